@@ -1,0 +1,1 @@
+"""A replicated load balancer for disaggregated LLM serving."""

@@ -1,0 +1,25 @@
+"""An engine as the fleet knows it. docs/redis.md describes the stored record."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+Role = Literal["prefill", "decode", "mixed"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+State = Literal["waiting", "serving", "down", "asleep", "draining", "drained", "tainted", "removed"]
+
+
+class Backend(msgspec.Struct, frozen=True):
+    address: str
+    url: str
+    role: Role
+    state: State = "waiting"
+    health: Literal["unknown", "up", "down"] = "unknown"
+    models: tuple[str, ...] = ()
+    group: str = ""
+    weight: float = 1
+    by_flags: bool = False
+    by_api: bool = False
+    reason: str = ""  # why an operator drained it
+    failing: dict[str, str] = {}  # replica -> what its probes run into

@@ -1,0 +1,149 @@
+"""Everything that configures a replica. docs/configuration.md lists the same flags."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+from proxy.address import Address, join_host_port, parse_address
+from proxy.backend import Backend, Role
+from proxy.errors import UsageError
+from proxy.flags import (
+    Parser,
+    flag,
+    number,
+    one_of,
+    read_flags,
+    seconds,
+    secret_key,
+    size,
+    whole_number,
+)
+
+port_number = whole_number(1, 65535)
+
+
+def _key_prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w.:-]{1,64}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not 1 to 64 letters, digits or any of _ . : -")
+    return text.removesuffix(":")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    host: str = flag("127.0.0.1", "address to listen on")
+    port: int = flag(8000, "port to listen on", port_number)
+    workers: int = flag(1, "processes on this port, each a replica", whole_number(1, 256))
+    log_level: str = flag(
+        "INFO",
+        "DEBUG, INFO, WARNING, ERROR or CRITICAL",
+        one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+    )
+    log_format: str = flag("text", "text or json", one_of("text", "json"))
+
+    prefill: tuple[Address, ...] = flag((), "prefill engines: host:port or URLs", parse_address)
+    decode: tuple[Address, ...] = flag((), "decode engines", parse_address)
+    mixed: tuple[Address, ...] = flag((), "engines that do both phases", parse_address)
+    prefiller_hosts: tuple[str, ...] = flag((), "hosts of prefillers", alias="--prefiller-host")
+    prefiller_ports: tuple[int, ...] = flag(
+        (), "their ports, in the same order", port_number, alias="--prefiller-port"
+    )
+    decoder_hosts: tuple[str, ...] = flag((), "hosts of decoders", alias="--decoder-host")
+    decoder_ports: tuple[int, ...] = flag(
+        (), "their ports, in the same order", port_number, alias="--decoder-port"
+    )
+
+    redis_url: str | None = flag(
+        None,
+        "redis://, rediss://, unix:// or redis+sentinel:// URL (default: a private Redis)",
+        secret=True,
+    )
+    redis_prefix: str = flag("pd", "start of every Redis key", _key_prefix)
+    redis_timeout: float = flag(0.5, "seconds before going on without Redis", seconds(0.05))
+    replica_ttl: float = flag(3, "seconds that a silent replica keeps its load", seconds(0.5))
+
+    policy: str = flag("least-load", "how backends are chosen", one_of("least-load"))
+    connector: str = flag("nixl", "the engines' P/D dialect", one_of("nixl"))
+    prefill_base_cost: float = flag(120, "load of a prefill, before its tokens", number)
+    prefill_token_cost: float = flag(0.0345, "load of each token in a prefill", number)
+    require_prefiller: bool = flag(False, "answer 503 rather than let a decoder prefill")
+
+    max_retries: int = flag(3, "attempts per request, in all", whole_number(1, 100))
+    retry_delay: float = flag(0.001, "seconds before a retry, doubled each time", seconds(0))
+    retry_interval: float | None = flag(None, "fixed seconds before a retry instead", seconds(0))
+    connect_timeout: float = flag(2, "seconds to open a connection to an engine", seconds())
+    prefill_timeout: float = flag(600, "seconds for a prefill", seconds())
+    first_token_timeout: float = flag(120, "seconds for a decoder's first token", seconds())
+    stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
+    max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
+
+    probe_interval: float = flag(2, "seconds between probes of a healthy backend", seconds())
+    probe_timeout: float = flag(5, "seconds for an engine to answer a probe", seconds())
+    waiting_retry_interval: float = flag(
+        1, "seconds between probes of a backend that is not up", seconds()
+    )
+    max_waiting_retries: int = flag(
+        900, "probes before an added backend that never came up is dropped", whole_number(1)
+    )
+
+    shutdown_delay: float = flag(2, "seconds of accepting requests after SIGTERM", seconds(0))
+    shutdown_grace: float = flag(120, "seconds for open requests to finish then", seconds(0))
+
+    api_key: tuple[str, ...] = flag((), "bearer keys for inference", secret_key, secret=True)
+    admin_key: str | None = flag(None, "bearer key for admin routes", secret_key, secret=True)
+    backend_api_key: str | None = flag(
+        None, "bearer key sent to engines (default: OPENAI_API_KEY)", secret_key, secret=True
+    )
+    admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
+    status_open: bool = flag(False, "let any caller read /status")
+
+    def declared_backends(self) -> list[Backend]:
+        roles: dict[Role, Sequence[Address]] = {
+            "prefill": [
+                *self.prefill,
+                *_pair("prefiller", self.prefiller_hosts, self.prefiller_ports, 8001),
+            ],
+            "decode": [
+                *self.decode,
+                *_pair("decoder", self.decoder_hosts, self.decoder_ports, 8002),
+            ],
+            "mixed": self.mixed,
+        }
+        backends: dict[str, Backend] = {}
+        for role, addresses in roles.items():
+            for name, url in addresses:
+                first = backends.setdefault(name, Backend(name, url, role, by_flags=True))
+                if first.role != role:
+                    raise UsageError(
+                        f"{name} is given as both {first.role} and {role}; "
+                        "name an engine that does both only with --mixed"
+                    )
+        return list(backends.values())
+
+
+def _pair(side: str, hosts: Sequence[str], ports: Sequence[int], usual_port: int) -> list[Address]:
+    hosts = hosts or ["localhost"] * len(ports)
+    ports = ports or [usual_port] * len(hosts)
+    if len(hosts) != len(ports):
+        raise UsageError(
+            f"--{side}-hosts has {len(hosts)} entries but --{side}-ports has {len(ports)}"
+        )
+    try:
+        return [parse_address(join_host_port(*pair)) for pair in zip(hosts, ports, strict=True)]
+    except ValueError as problem:
+        raise UsageError(f"--{side}-hosts: {problem}") from None
+
+
+def read_settings(
+    argv: Sequence[str], environ: Mapping[str, str], epilog: str | None = None
+) -> Settings:
+    parser = Parser(
+        "pd-proxy [serve]",
+        "Runs a replica. Each flag has a variable: --redis-url is PD_PROXY_REDIS_URL.",
+        epilog,
+    )
+    parser.add_flags(Settings)
+    if not environ.get("PD_PROXY_BACKEND_API_KEY"):
+        environ = {**environ, "PD_PROXY_BACKEND_API_KEY": environ.get("OPENAI_API_KEY", "")}
+    settings = read_flags(Settings, parser.parse(argv), environ)
+    settings.declared_backends()  # so that a mistake in the lists stops the command here
+    return settings
