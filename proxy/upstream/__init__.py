@@ -1,0 +1,1 @@
+"""HTTP out: the connections to the engines."""
