@@ -1,0 +1,7 @@
+-- Fails if the caller may not read the state, or could not understand it. It changes nothing.
+--
+-- Input:  format
+-- Result: nil
+--include format
+
+return nil

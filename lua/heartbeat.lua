@@ -1,0 +1,68 @@
+-- Keeps the caller alive and checks its leases. Outside a recovery window it also returns the
+-- load of dead replicas, and drains the backends that no live replica declares any more.
+--
+-- Input:  ttl, description  as for join
+--         version           of the caller's view
+--         digest            of the ids of the caller's leases, but for those in `pending`
+--         pending           ids whose reservation the caller has yet to hear of
+-- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/view.lua)}
+--include fence
+--include deregister
+--include view
+
+local ttl, description, version = input.ttl, input.description, input.version
+local digest, pending = input.digest, set_of(input.pending)
+
+-- The same sum as in leases.py. The prime keeps each product exact in a double.
+local function stored_digest()
+  local prime, sum = 67108859, 0
+  for _, id in ipairs(redis.call('HKEYS', key('leases', replica))) do
+    if not pending[id] then
+      local mixed = (tonumber(id) % prime * 48271 + 11) % prime
+      sum = sum + mixed * mixed % prime * mixed % prime + 1
+    end
+  end
+  return sum
+end
+
+local function reclaim_dead_replicas()
+  local reclaimed = {}
+  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
+    if redis.call('EXISTS', key('replica', id)) == 0 then
+      deregister(id)
+      publish({ event = 'reclaim', replica = id })
+      reclaimed[#reclaimed + 1] = id
+    end
+  end
+  return reclaimed
+end
+
+local function review_backends()
+  local declared = {}
+  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
+    for _, address in ipairs(redis.call('SMEMBERS', key('declared', id))) do
+      declared[address] = true
+    end
+  end
+  for _, backend in ipairs(all_backends()) do
+    if backend.by_flags == '1' and not declared[backend.address] then
+      backend.by_flags = '0'
+      save_backend(backend, is_declared(backend) and 'update' or 'taint')
+    else
+      settle(backend)
+    end
+  end
+end
+
+beat(ttl, description)
+
+local reclaimed = {}
+if not is_recovering() and now() >= meta('sweep_after') then
+  -- One sweep serves all replicas, so their number does not multiply its cost.
+  redis.call('HSET', key('meta'), 'sweep_after', now() + math.floor(ttl / 12))
+  reclaimed = reclaim_dead_replicas()
+  if redis.call('HDEL', key('meta'), 'review') == 1 then
+    review_backends()
+  end
+end
+return { stored_digest() == digest and 1 or 0, reclaimed, view_since(version) }

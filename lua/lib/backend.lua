@@ -1,0 +1,101 @@
+-- Backend records. All fields are strings. save_backend alone derives a state from the facts,
+-- and keeps the sorted sets and the subscribers in step with it.
+--include clock
+--include pool
+
+local function read_backend(address)
+  local backend = read_hash(key('backend', address))
+  return backend.address and backend or nil
+end
+
+local function all_backends()
+  local backends = {}
+  for i, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
+    backends[i] = read_backend(address)
+  end
+  return backends
+end
+
+local function new_backend(address, url, role)
+  return {
+    address = address, url = url, role = role, models = '[]', group = '', weight = '1',
+    incarnation = tostring(next_version()), inflight = '0', stamp = '0',
+    by_flags = '0', by_api = '0', wait_until = '0',
+    intent = 'serve', reason = '',
+    health = 'unknown', failing = '{}',
+    asleep = '0',
+  }
+end
+
+local function is_declared(backend)
+  return backend.by_flags == '1' or backend.by_api == '1'
+end
+
+local function state_of(backend)
+  local function is_idle()
+    return backend.inflight == '0' and not is_recovering()
+  end
+  if backend.intent == 'remove' or not is_declared(backend) then
+    return (backend.state == 'removed' or is_idle()) and 'removed' or 'tainted'
+  elseif backend.intent == 'drain' then
+    return is_idle() and 'drained' or 'draining'
+  elseif backend.health ~= 'up' then
+    return backend.health == 'down' and 'down' or 'waiting'
+  end
+  return backend.asleep == '1' and 'asleep' or 'serving'
+end
+
+-- Takes a backend out of every sorted set, and returns the load that it had.
+local function unlist(address)
+  local stored = read_backend(address)
+  if not stored then
+    return 0
+  end
+  for _, pool in ipairs(pools_of(stored.role, stored.state, stored.models)) do
+    redis.call('ZREM', pool, address)
+  end
+  local load = tonumber(redis.call('ZSCORE', key('load', stored.role), address)) or 0
+  redis.call('ZREM', key('load', stored.role), address)
+  return load
+end
+
+local function save_backend(backend, event)
+  local address, was_removed = backend.address, backend.state == 'removed'
+  local load, version = unlist(address), next_version()
+  backend.state = state_of(backend)
+
+  if backend.state == 'removed' and not is_declared(backend) then
+    -- No tombstone is needed: this one time marks every older record that is missing as removed.
+    redis.call('DEL', key('backend', address))
+    redis.call('ZREM', key('backends'), address)
+    redis.call('HSET', key('meta'), 'forgotten_at', version)
+  else
+    for field, value in pairs(backend) do
+      redis.call('HSET', key('backend', address), field, value)
+    end
+    redis.call('ZADD', key('backends'), version, address)
+  end
+  if backend.state ~= 'removed' then
+    redis.call('ZADD', key('load', backend.role), load, address)
+    score_in_pools(address, backend.role, backend.state, backend.models,
+      load / tonumber(backend.weight))
+  end
+
+  local news = { backend = address, role = backend.role, state = backend.state, version = version }
+  if event then
+    news.event = event
+    publish(news)
+  end
+  if backend.state == 'removed' and not was_removed then
+    news.event = 'remove'
+    publish(news)
+  end
+end
+
+-- Ends a drain or a removal that has nothing left to wait for, or reopens a drain.
+local function settle(backend)
+  local state = state_of(backend)
+  if state ~= backend.state then
+    save_backend(backend, state ~= 'removed' and state or nil)
+  end
+end

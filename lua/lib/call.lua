@@ -1,0 +1,28 @@
+-- Every script is called as: EVALSHA sha 0 <key prefix> <replica> <generation> <JSON input>
+local prefix, replica, generation = ARGV[1], ARGV[2], tonumber(ARGV[3])
+local input = cjson.decode(ARGV[4])
+
+local function key(name, id)
+  return prefix .. ':' .. name .. (id and ':' .. id or '')
+end
+
+local function read_hash(name)
+  local flat, hash = redis.call('HGETALL', name), {}
+  for i = 1, #flat, 2 do
+    hash[flat[i]] = flat[i + 1]
+  end
+  return hash
+end
+
+local function set_of(list)
+  local set = {}
+  for _, item in ipairs(list) do
+    set[item] = true
+  end
+  return set
+end
+
+-- pcall, because an ACL that forbids the channel must not stop a change halfway.
+local function publish(event)
+  redis.pcall('PUBLISH', key('events'), cjson.encode(event))
+end

@@ -1,0 +1,38 @@
+-- Merges a replica's last view into Redis, which may have lost some of it. Where both have a
+-- record, the later command of an operator wins. Where one lacks it, `forgotten_at` tells
+-- whether that side has removed it or has never heard of it.
+--include backend
+
+local COMMANDED = { 'url', 'role', 'group', 'weight', 'by_api', 'wait_until', 'intent', 'reason' }
+
+local function last_word(backend)
+  return math.max(tonumber(backend.incarnation), tonumber(backend.stamp))
+end
+
+local function restore(view)
+  local forgotten_at = meta('forgotten_at')
+  redis.call('HSET', key('meta'), 'version', math.max(meta('version'), view.version))
+
+  for address, remembered in pairs(view.records) do
+    local stored = read_backend(address)
+    if not stored and last_word(remembered) > forgotten_at then
+      remembered.inflight = '0'
+      save_backend(remembered, 'restore')
+    elseif stored and tonumber(remembered.stamp) > tonumber(stored.stamp) then
+      for _, field in ipairs(COMMANDED) do
+        stored[field] = remembered[field]
+      end
+      stored.stamp = remembered.stamp
+      save_backend(stored, 'restore')
+    end
+  end
+
+  for _, stored in ipairs(all_backends()) do
+    local was_removed = not view.records[stored.address] and last_word(stored) < view.forgotten_at
+    if was_removed and stored.by_api == '1' then
+      stored.by_api = '0'
+      save_backend(stored, 'taint')
+    end
+  end
+  redis.call('HSET', key('meta'), 'forgotten_at', math.max(meta('forgotten_at'), view.forgotten_at))
+end

@@ -1,0 +1,15 @@
+-- What a replica needs to bring its view up to date.
+--include clock
+
+-- Returns {version, forgotten_at, complete, records, replicas}. The records are those that
+-- changed after `version`, or all of them (complete = 1) if any was deleted since.
+local function view_since(version)
+  local complete = version == 0 or meta('forgotten_at') > version
+  local records = {}
+  local after = complete and '-inf' or '(' .. version
+  for i, address in ipairs(redis.call('ZRANGEBYSCORE', key('backends'), after, '+inf')) do
+    records[i] = redis.call('HGETALL', key('backend', address))
+  end
+  local replicas = redis.call('SMEMBERS', key('replicas'))
+  return { meta('version'), meta('forgotten_at'), complete and 1 or 0, records, replicas }
+end

@@ -1,0 +1,48 @@
+-- Records one replica's probe. A backend is up while any replica reaches it, and down once all
+-- have failed, so one replica's broken network takes nothing from the others.
+--
+-- Input:  address
+--         problem  what the probe ran into; absent if it passed
+--         models   optional: what the engine serves, as JSON text
+-- Result: nil
+--include fence
+--include backend
+
+local address, problem, models = input.address, input.problem, input.models
+
+local backend = read_backend(address)
+if not backend or backend.state == 'removed' then
+  return nil
+end
+
+local before = cjson.decode(backend.failing)
+local failing, all_fail, changed = {}, true, false
+for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
+  if id == replica then
+    failing[id] = problem
+  else
+    failing[id] = before[id]
+  end
+  all_fail = all_fail and failing[id] ~= nil
+  changed = changed or failing[id] ~= before[id]
+  before[id] = nil
+end
+changed = changed or next(before) ~= nil -- the word of a replica that is gone no longer counts
+
+local health = backend.health
+if not problem then
+  health = 'up'
+elseif all_fail and health == 'up' then
+  health = 'down'
+end
+
+local is_overdue = health == 'unknown' and backend.by_api == '1' and backend.by_flags == '0'
+  and now() >= tonumber(backend.wait_until)
+if is_overdue and all_fail then
+  backend.by_api, backend.stamp = '0', tostring(next_version())
+  save_backend(backend, 'drop')
+elseif changed or health ~= backend.health or (models and models ~= backend.models) then
+  backend.health, backend.models = health, models or backend.models
+  backend.failing = next(failing) and cjson.encode(failing) or '{}'
+  save_backend(backend, 'health')
+end

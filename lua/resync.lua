@@ -1,0 +1,9 @@
+-- Replaces the caller's leases with those that it says it holds.
+--
+-- Input:  leases   id -> lease
+--         pending  ids whose reservation the caller has yet to hear of; these stay as they are
+-- Result: nil
+--include fence
+--include lease
+
+replace_leases(replica, input.leases, set_of(input.pending))

@@ -1,0 +1,146 @@
+"""Keeps a replica registered, its leases true in Redis, and its view fresh."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+
+import msgspec
+
+from proxy.scheduler.endpoint import RedisUnavailable, RedisUnusable
+from proxy.scheduler.ledger import Ledger
+from proxy.scheduler.link import Link, explained
+from proxy.scheduler.view import View
+from proxy.settings import Settings
+from proxy.tasks import Tasks, wait_at_most
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+BEATS_PER_TTL = 6
+RECONNECT_SECONDS = 0.2
+# A burst of events is answered by one heartbeat, not by one each.
+MIN_BEAT_SECONDS = 0.02
+
+
+class Heartbeat:
+    def __init__(self, link: Link, ledger: Ledger, view: View, settings: Settings) -> None:
+        # Set once Redis has answered or has failed to.
+        self.has_tried = asyncio.Event()
+        self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
+        self._link = link
+        self._ledger = ledger
+        self._view = view
+        self._declared = settings.declared_backends()
+        self._interval = settings.replica_ttl / BEATS_PER_TTL
+        self._ttl = round(settings.replica_ttl * 1000)
+        self._news = asyncio.Event()
+        self._is_leaving = False
+        self._logged: RedisUnavailable | None = None
+
+    async def run(self) -> None:
+        while not self._is_leaving:
+            try:
+                async with self._link.opened(), Tasks() as tasks:
+                    await self.join()
+                    tasks.start(self._beat_regularly())
+                    tasks.start(self._listen())
+                    tasks.start(self._leave_old_primary())
+                    self._go_degraded(await self._link.wait_closed())
+            except RedisUnavailable as problem:
+                self._go_degraded(problem)
+                await asyncio.sleep(RECONNECT_SECONDS)
+            except Exception:
+                logger.exception("the state in Redis cannot be read")
+                self._go_degraded(RedisUnavailable("its state cannot be read"))
+                await asyncio.sleep(self._interval * BEATS_PER_TTL)
+            await asyncio.sleep(MIN_BEAT_SECONDS)
+
+    async def join(self) -> None:
+        whole_view = await self._link.call(
+            "join",
+            ttl=self._ttl,
+            description=self.description,
+            format=FORMAT,
+            view=self._view.memory,
+            declared=self._declared,
+            leases=self._ledger.held,
+        )
+        self._view.update(whole_view)
+        self._view.is_live, self._logged = True, None
+        self.has_tried.set()
+        logger.info(
+            "replica %s shares load in Redis at %s", self._link.replica, self._link.endpoint
+        )
+
+    async def beat(self) -> None:
+        leases_match, reclaimed, changes = await self._link.call(
+            "heartbeat",
+            ttl=self._ttl,
+            description=self.description,
+            version=self._view.memory.version,
+            digest=self._ledger.digest(),
+            pending=self._ledger.pending,
+        )
+        self._view.update(changes)
+        for replica in reclaimed:
+            logger.warning("replica %s fell silent; its load is returned", replica)
+        if not leases_match:
+            logger.warning("Redis has other leases than this replica; correcting them")
+            self._link.send("resync", leases=self._ledger.held, pending=self._ledger.pending)
+
+    async def leave(self) -> None:
+        """Deregisters for good, and lets `run` return."""
+        self._is_leaving = True
+        with contextlib.suppress(RedisUnavailable):
+            await self._link.call("leave")
+        self._link.close(RedisUnavailable("this replica has left"))
+
+    async def _beat_regularly(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(MIN_BEAT_SECONDS)
+                await wait_at_most(self._interval, self._news)
+                self._news.clear()
+                await self.beat()
+        except (RedisUnavailable, msgspec.MsgspecError, KeyError) as problem:
+            self._link.close(RedisUnavailable(str(problem)))
+
+    async def _listen(self) -> None:
+        """An event only brings the next heartbeat forward, so a missed one costs only time."""
+        while True:
+            try:
+                with explained():
+                    await self._subscribe()
+            except RedisUnusable as problem:
+                logger.warning("cannot subscribe, so changes arrive with heartbeats: %s", problem)
+                return
+            except RedisUnavailable:
+                await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _subscribe(self) -> None:
+        connection = await self._link.endpoint.connect()
+        try:
+            await connection.send_command("SUBSCRIBE", f"{self._link.prefix}:events")
+            while True:
+                await connection.read_response(disable_decoding=True)
+                self._news.set()
+        finally:
+            await connection.disconnect(nowait=True)
+
+    async def _leave_old_primary(self) -> None:
+        await self._link.endpoint.wait_for_failover()
+        self._link.close(RedisUnavailable("Sentinel names a new primary"))
+
+    def _go_degraded(self, problem: RedisUnavailable) -> None:
+        self._view.is_live = False
+        self.has_tried.set()
+        # Once per outage, and once more if it turns out to need an operator.
+        if not self._is_leaving and not isinstance(self._logged, type(problem)):
+            self._logged = problem
+            logger.warning(
+                "degraded: balancing by this replica's own load, without Redis at %s: %s",
+                self._link.endpoint,
+                problem,
+            )

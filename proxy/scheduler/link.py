@@ -1,0 +1,163 @@
+"""A replica's one connection for scripts.
+
+Calls run in the order in which they were made, and those of one event-loop turn share a write.
+Nothing is ever sent twice: any error or timeout closes the link, and the next `join` puts
+Redis right from what the replica knows.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import hiredis
+import msgspec
+import redis
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import NoPermissionError
+
+from proxy.scheduler.endpoint import Endpoint, RedisUnavailable, RedisUnusable
+from proxy.scheduler.scripts import read_scripts
+from proxy.tasks import Tasks, ticks
+
+# Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
+OPENING_TIMEOUTS = 4
+
+
+class Link:
+    def __init__(self, endpoint: Endpoint, prefix: str, replica: str, timeout: float) -> None:
+        self.endpoint = endpoint
+        self.prefix = prefix
+        self.replica = replica
+        self.generation = 0
+        self._timeout = timeout
+        self._scripts = read_scripts()
+        self._problem: RedisUnavailable | None = RedisUnavailable("not connected yet")
+        self._closed = asyncio.Event()
+        self._unsent: list[bytes] = []
+        self._has_unsent = asyncio.Event()
+        # Bounded by what a replica can ask within one timeout.
+        self._unanswered: deque[tuple[float, asyncio.Future[Any] | None]] = deque()
+        self._clock = 0.0
+
+    def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
+        """Queues the call at once; awaiting it gives the result or RedisUnavailable."""
+        reply = asyncio.get_running_loop().create_future()
+        if self._problem:
+            reply.set_exception(RedisUnavailable(str(self._problem)))
+        else:
+            self._queue(script, arguments, reply)
+        return reply
+
+    def send(self, script: str, /, **arguments: Any) -> None:
+        """A call whose result nobody waits for. It is dropped while the link is closed."""
+        if not self._problem:
+            self._queue(script, arguments, None)
+
+    def close(self, problem: RedisUnavailable) -> None:
+        if self._problem:
+            return
+        self._problem = problem
+        self._closed.set()
+        self._unsent.clear()
+        while self._unanswered:
+            _, reply = self._unanswered.popleft()
+            if reply and not reply.done():
+                reply.set_exception(type(problem)(str(problem)))
+
+    async def wait_closed(self) -> RedisUnavailable:
+        await self._closed.wait()
+        assert self._problem
+        return self._problem
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Opens a new generation. No other task runs before the block's first statement."""
+        async with contextlib.AsyncExitStack() as stack:
+            with explained():
+                async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
+                    connection = await self.endpoint.connect()
+                    stack.push_async_callback(connection.disconnect, nowait=True)
+                    await self._prepare(connection)
+            tasks = await stack.enter_async_context(Tasks())
+            stack.callback(self.close, RedisUnavailable("reconnecting"))
+            self.generation += 1
+            self._problem = None
+            self._closed.clear()
+            tasks.start(self._write(connection))
+            tasks.start(self._read(connection))
+            tasks.start(self._enforce_timeout())
+            yield
+
+    async def _prepare(self, connection: AbstractConnection) -> None:
+        commands = [("SCRIPT", "LOAD", script.source) for script in self._scripts.values()]
+        await connection.send_packed_command(connection.pack_commands([("HELLO", 2), *commands]))
+        hello = await connection.read_response()
+        mode = hello[hello.index("mode") + 1]
+        if mode == "cluster":
+            raise RedisUnusable("it runs in cluster mode; use one primary, with Sentinel if needed")
+        if mode == "sentinel":
+            raise RedisUnusable("it is a Sentinel; use redis+sentinel://HOST:PORT/SERVICE")
+        for _ in commands:
+            await connection.read_response()
+
+    def _queue(
+        self, script: str, arguments: dict[str, Any], reply: asyncio.Future[Any] | None
+    ) -> None:
+        # Lua does not read JSON's null as nil.
+        given = {name: value for name, value in arguments.items() if value is not None}
+        caller = (self.prefix, self.replica, self.generation)
+        command = ("EVALSHA", self._scripts[script].sha, 0, *caller, msgspec.json.encode(given))
+        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
+        self._unanswered.append((self._clock + self._timeout, reply))
+        self._has_unsent.set()
+
+    async def _write(self, connection: AbstractConnection) -> None:
+        with self._closing_on_error():
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
+                batch, self._unsent = self._unsent, []
+                if batch:
+                    await connection.send_packed_command(b"".join(batch), check_health=False)
+
+    async def _read(self, connection: AbstractConnection) -> None:
+        with self._closing_on_error():
+            while True:
+                result = await connection.read_response(disconnect_on_error=False)
+                if self._problem:
+                    return
+                _, reply = self._unanswered.popleft()
+                if reply and not reply.done():
+                    reply.set_result(result)
+
+    async def _enforce_timeout(self) -> None:
+        async for elapsed in ticks(self._timeout / 5):
+            self._clock += elapsed
+            if self._unanswered and self._unanswered[0][0] < self._clock:
+                self.close(RedisUnavailable(f"no answer within {self._timeout:g} s"))
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            with explained():
+                yield
+        except RedisUnavailable as problem:
+            self.close(problem)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns what redis-py raises into RedisUnavailable or RedisUnusable."""
+    try:
+        yield
+    except redis.AuthenticationError:
+        raise RedisUnusable("the user or password in --redis-url is wrong or missing") from None
+    except TimeoutError:
+        raise RedisUnavailable("no answer while connecting") from None
+    except (redis.RedisError, OSError) as problem:
+        text = str(problem)
+        is_lasting = isinstance(problem, NoPermissionError) or any(
+            sign in text for sign in ("FORMAT ", "can't access", "can't run", "ACL failure")
+        )
+        raise (RedisUnusable if is_lasting else RedisUnavailable)(text) from None

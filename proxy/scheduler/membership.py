@@ -1,0 +1,115 @@
+"""Changes who is in the fleet, and reads how loaded they are."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from proxy.address import Address
+from proxy.backend import Backend, Role
+from proxy.scheduler.endpoint import RedisUnavailable
+from proxy.scheduler.heartbeat import Heartbeat
+from proxy.scheduler.ledger import Ledger
+from proxy.scheduler.link import Link
+from proxy.scheduler.view import View, backend_of, record_of
+
+
+class Refused(Exception):
+    """A change that contradicts the fleet's state. Nothing was changed."""
+
+
+class BackendLoad(NamedTuple):
+    backend: Backend
+    load: int
+    inflight: int
+
+
+class Replica(NamedTuple):
+    id: str
+    description: str | None  # None once its heartbeat has stopped
+    leases: int
+
+
+class Snapshot(NamedTuple):
+    backends: list[BackendLoad]
+    replicas: list[Replica]
+    is_shared: bool  # otherwise the figures are this replica's alone
+    is_recovering: bool
+
+
+class Membership:
+    """The changes raise Refused, or RedisUnavailable rather than be known to one replica only."""
+
+    def __init__(self, link: Link, heartbeat: Heartbeat, ledger: Ledger, view: View) -> None:
+        self._link = link
+        self._heartbeat = heartbeat
+        self._ledger = ledger
+        self._view = view
+
+    async def add(
+        self,
+        role: Role,
+        addresses: Sequence[Address],
+        wait: float,
+        group: str | None = None,
+        weight: float | None = None,
+    ) -> None:
+        await self._change(
+            "add",
+            role=role,
+            backends=[{"address": name, "url": url} for name, url in dict(addresses).items()],
+            wait=round(wait * 1000),
+            group=group,
+            weight=None if weight is None else f"{weight:g}",
+        )
+
+    async def remove(self, names: set[str], role: Role | None = None) -> None:
+        await self._change("remove", addresses=names, role=role)
+
+    async def drain(self, names: set[str], reason: str = "", force: bool = False) -> None:
+        await self._change("drain", addresses=names, intent="drain", reason=reason, force=force)
+
+    async def undrain(self, names: set[str]) -> None:
+        await self._change("drain", addresses=names, intent="serve", reason="")
+
+    async def report_health(
+        self, address: str, problem: str | None, models: tuple[str, ...] | None = None
+    ) -> None:
+        listed = None if models is None else msgspec.json.encode(models).decode()
+        try:
+            await self._link.call("report_health", address=address, problem=problem, models=listed)
+        except RedisUnavailable:
+            self._view.assume_health(address, problem is None, models)
+
+    async def refresh(self) -> None:
+        """Brings the view up to date, if Redis is there."""
+        with contextlib.suppress(RedisUnavailable):
+            await self._heartbeat.beat()
+
+    async def snapshot(self) -> Snapshot:
+        try:
+            flat_records, replicas, is_recovering = await self._link.call("status")
+        except RedisUnavailable:
+            return self._own_snapshot()
+        backends = [
+            BackendLoad(backend_of(record), int(record["load"]), int(record["inflight"]))
+            for record in map(record_of, flat_records)
+        ]
+        backends.sort(key=lambda entry: entry.backend.address)
+        return Snapshot(backends, sorted(Replica(*row) for row in replicas), True, is_recovering)
+
+    def _own_snapshot(self) -> Snapshot:
+        inflight = self._ledger.inflight()
+        backends = [
+            BackendLoad(backend, self._ledger.load[address], inflight[address])
+            for address, backend in sorted(self._view.backends.items())
+        ]
+        this = Replica(self._link.replica, self._heartbeat.description, len(self._ledger.held))
+        return Snapshot(backends, [this], False, False)
+
+    async def _change(self, script: str, **arguments: Any) -> None:
+        if refusal := await self._link.call(script, **arguments):
+            raise Refused(refusal)
+        # So that the change is in a view, and outlives Redis, before it is confirmed.
+        await self._heartbeat.beat()

@@ -1,0 +1,39 @@
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+
+from proxy.scheduler.endpoint import Endpoint
+from proxy.scheduler.heartbeat import Heartbeat
+from proxy.scheduler.ledger import Ledger
+from proxy.scheduler.link import Link
+from proxy.scheduler.membership import Membership
+from proxy.scheduler.suspicions import Suspicions
+from proxy.scheduler.view import View
+from proxy.settings import Settings
+from proxy.tasks import Tasks
+
+
+class Scheduler:
+    """One replica's part in the shared schedule."""
+
+    def __init__(self, settings: Settings) -> None:
+        assert settings.redis_url
+        self.replica = secrets.token_hex(6)
+        endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
+        self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
+        self.view = View(settings.declared_backends())
+        self.suspicions = Suspicions()
+        self.ledger = Ledger(self.link, self.view)
+        self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
+        self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enters once the replica has joined, or has found Redis missing."""
+        async with contextlib.aclosing(self.link.endpoint), Tasks() as tasks:
+            tasks.start(self.heartbeat.run())
+            await self.heartbeat.has_tried.wait()
+            try:
+                yield
+            finally:
+                await self.heartbeat.leave()

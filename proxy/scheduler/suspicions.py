@@ -1,0 +1,21 @@
+"""What this replica alone thinks of the backends. The relay raises doubts; probes settle them."""
+
+
+class Suspicions:
+    """Each set holds addresses of registered backends only."""
+
+    def __init__(self) -> None:
+        self.to_probe: set[str] = set()
+        self.avoided: set[str] = set()  # chosen only when no other backend is left
+        self.stalled: set[str] = set()  # must generate a token to be trusted again
+        self.unreachable: set[str] = set()  # failed its probes: never chosen, nor waited for
+
+    def suspect(self, address: str, *, stalled: bool = False) -> None:
+        self.to_probe.add(address)
+        self.avoided.add(address)
+        if stalled:
+            self.stalled.add(address)
+
+    def clear(self, address: str) -> None:
+        for doubts in (self.to_probe, self.avoided, self.stalled, self.unreachable):
+            doubts.discard(address)
