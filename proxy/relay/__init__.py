@@ -1,0 +1,1 @@
+"""One request's life, from its body to its last event."""

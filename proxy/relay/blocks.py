@@ -1,0 +1,62 @@
+"""Frees the KV that a prefiller holds for a decode that will never be sent."""
+
+import asyncio
+import contextlib
+import logging
+import random
+
+from msgspec import Raw
+
+from proxy.relay.dialect import Dialect
+from proxy.relay.engines import Engines
+from proxy.relay.failure import Failure
+from proxy.relay.reply import Headers
+from proxy.scheduler.suspicions import Suspicions
+from proxy.scheduler.view import View
+from proxy.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+# Past these bounds the blocks are left to the prefiller's own timer.
+MAX_RELEASES = 1000
+MAX_DECODERS_TRIED = 3
+RELEASE_SECONDS = 10
+
+
+class BlockReleaser:
+    def __init__(
+        self, engines: Engines, dialect: Dialect, view: View, suspicions: Suspicions
+    ) -> None:
+        self.tasks = Tasks()
+        self._engines = engines
+        self._dialect = dialect
+        self._view = view
+        self._suspicions = suspicions
+
+    def release(self, params: Raw, model: str | None, headers: Headers) -> None:
+        if len(self.tasks) < MAX_RELEASES:
+            self.tasks.start(self._release(self._dialect.release_body(params), model, headers))
+
+    async def _release(self, body: bytes, model: str | None, headers: Headers) -> None:
+        # Only a decoder can tell the prefiller. One that is draining does it as well as any.
+        decoders = [
+            backend
+            for backend in self._view.backends.values()
+            if backend.role == "decode" and (model is None or model in backend.models)
+        ]
+        avoided = self._suspicions.avoided
+        decoders.sort(
+            key=lambda each: (each.health != "up", each.address in avoided, random.random())
+        )
+        for decoder in decoders[:MAX_DECODERS_TRIED]:
+            sent = asyncio.Event()
+            with contextlib.suppress(Failure, TimeoutError):
+                url = f"{decoder.url}/v1/completions"
+                async with (
+                    asyncio.timeout(RELEASE_SECONDS),
+                    self._engines.post(url, b"", headers, body, sent.set) as answer,
+                ):
+                    await answer.read()
+            if sent.is_set():
+                return
+        logger.debug("no decoder could free a prefiller's blocks")

@@ -1,0 +1,85 @@
+"""The reply of /status, in words and as a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from proxy.backend import ROLES
+
+BAR_WIDTH = 20
+
+Json = dict[str, Any]
+
+_DEGRADED = {
+    "no-redis": "Redis is unavailable, so these figures are one replica's",
+    "no-prefiller": "no prefiller is serving",
+}
+
+
+def progress_of(backend: Json) -> str:
+    """A backend's state, with what it is waiting for."""
+    note = _note(backend)
+    return f"{backend['state']} ({note})" if note else str(backend["state"])
+
+
+def render(status: Json) -> str:
+    backends = sorted(status["backends"], key=lambda each: ROLES.index(each["role"]))
+    # Prefill and decode load have different units, so each role has its own scale.
+    peaks = {
+        role: max((each["load"] for each in backends if each["role"] == role), default=0)
+        for role in ROLES
+    }
+    backend_rows = [
+        (
+            *(each[column] for column in ("role", "address", "state", "inflight", "load")),
+            _bar(each["load"], peaks[each["role"]]),
+            "; ".join(filter(None, (each["reason"], _note(each)))),
+        )
+        for each in backends
+    ]
+    replica_rows = [
+        (each["id"], each["leases"], each["description"] or "silent") for each in status["replicas"]
+    ]
+    lines = [f"{status['status']}: {status['request_num']} requests in flight"]
+    lines += [f"  {_DEGRADED.get(reason, reason)}" for reason in status["degraded"]]
+    if status["recovering"]:
+        lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
+    lines += ["", *_table(("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", ""), backend_rows)]
+    lines += ["", *_table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
+    return "\n".join(lines)
+
+
+def _note(backend: Json) -> str:
+    if backend["state"] in ("draining", "tainted"):
+        inflight = backend["inflight"]
+        return f"{inflight} in flight" if inflight else "waiting for all replicas to report"
+    if backend["state"] == "drained":
+        count = backend["engine_requests"]
+        if count is None:
+            return "not confirmed: the engine does not report its requests"
+        return f"not confirmed: the engine still has {count}" if count else "confirmed"
+    if failing := backend["failing"]:
+        return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
+    return ""
+
+
+def _bar(load: int, peak: int) -> str:
+    filled = max(1, round(BAR_WIDTH * load / peak)) if load > 0 else 0
+    return "#" * filled + "." * (BAR_WIDTH - filled)
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    widths = [
+        max(len(_printable(cell)) for cell in column) for column in zip(titles, *rows, strict=True)
+    ]
+    return [
+        "  ".join(
+            str(cell).rjust(width) if isinstance(cell, int) else _printable(cell).ljust(width)
+            for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in (titles, *rows)
+    ]
+
+
+def _printable(cell: Any) -> str:
+    """A drain's reason must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(cell))
