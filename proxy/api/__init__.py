@@ -1,0 +1,1 @@
+"""HTTP in: inference, admin and status routes, and who may call them."""

@@ -1,0 +1,172 @@
+"""The routes that change the fleet."""
+
+import logging
+from collections.abc import Awaitable
+from typing import Annotated, Any, TypeVar
+
+import httpx
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from proxy.address import Address, parse_address, split_list
+from proxy.api.auth import Auth
+from proxy.api.errors import AdminError
+from proxy.api.status import describe, members
+from proxy.backend import ROLES, Role
+from proxy.fleet.broadcast import broadcast
+from proxy.fleet.health import HealthMonitor
+from proxy.fleet.probe import Prober
+from proxy.relay.body import Body
+from proxy.relay.client import ClientGone, read_body
+from proxy.relay.failure import Failure
+from proxy.scheduler.endpoint import RedisUnavailable
+from proxy.scheduler.membership import Refused
+from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
+from proxy.telemetry.table import progress_of
+from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 1024**2
+MAX_INSTANCES = 1000
+# An engine that is up is in the reply to its add; one that hangs does not hold the reply up.
+FIRST_PROBE_SECONDS = 1
+
+
+class Change(msgspec.Struct, kw_only=True):
+    instances: str | list[str]
+    type: Role | None = None
+
+
+class Addition(Change, kw_only=True):
+    type: Role
+    group: Annotated[str, msgspec.Meta(max_length=200)] | None = None
+    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] | None = None
+
+
+class Drain(Change, kw_only=True):
+    reason: Annotated[str, msgspec.Meta(max_length=200)] | None = None
+    force: bool | None = None
+
+
+C = TypeVar("C", bound=Change)
+
+
+class Admin:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        monitor: HealthMonitor,
+        prober: Prober,
+        client: httpx.AsyncClient,
+        auth: Auth,
+        settings: Settings,
+    ) -> None:
+        self._view = scheduler.view
+        self._membership = scheduler.membership
+        self._monitor = monitor
+        self._prober = prober
+        self._client = client
+        self._auth = auth
+        self._settings = settings
+
+    async def add(self, request: Request) -> Response:
+        change, addresses = await self._read(request, Addition)
+        names = _names(addresses)
+        wait = self._settings.waiting_retry_interval * (self._settings.max_waiting_retries - 1)
+        adding = self._membership.add(change.type, addresses, wait, change.group, change.weight)
+        await self._apply(request, names, adding)
+        await self._monitor.probe_now(names, FIRST_PROBE_SECONDS)
+        return await self._answer(names, "dropped")
+
+    async def remove(self, request: Request) -> Response:
+        change, addresses = await self._read(request, Change)
+        names = _names(addresses)
+        await self._membership.refresh()
+        known = self._view.backends.keys() & names
+        await self._apply(request, names, self._membership.remove(names, change.type))
+        return await self._answer(names, "removed", unknown=names - known)
+
+    async def drain(self, request: Request) -> Response:
+        change, addresses = await self._read(request, Drain)
+        names = _names(addresses)
+        draining = self._membership.drain(names, change.reason or "", bool(change.force))
+        await self._apply(request, names, draining)
+        return await self._answer(names, "removed")
+
+    async def undrain(self, request: Request) -> Response:
+        _, addresses = await self._read(request, Change)
+        names = _names(addresses)
+        await self._apply(request, names, self._membership.undrain(names))
+        return await self._answer(names, "removed")
+
+    async def reset_prefix_cache(self, request: Request) -> Response:
+        self._auth.check_admin(request)
+        await self._membership.refresh()
+        # An engine that has never been up has served nothing of ours.
+        engines = [each for each in self._view.backends.values() if each.health != "unknown"]
+        _log_change(request, {engine.address for engine in engines})
+        path, query = request.scope["path"], request.scope["query_string"]
+        failed = await broadcast(self._client, engines, path, query, self._settings.probe_timeout)
+        return JSONResponse({"failed": failed}, 500) if failed else Response()
+
+    async def _read(self, request: Request, shape: type[C]) -> tuple[C, list[Address]]:
+        self._auth.check_admin(request)
+        try:
+            length = request.headers.get("content-length", "").encode()
+            body = Body(await read_body(request.receive, length, MAX_BODY_BYTES))
+            change = msgspec.json.decode(body.encode(), type=shape, strict=False)
+            given = [change.instances] if isinstance(change.instances, str) else change.instances
+            addresses = [parse_address(text) for text in split_list(" ".join(given))]
+        except Failure as failure:
+            raise AdminError(failure.reply.status, failure.cause) from None
+        except ClientGone:
+            raise AdminError(400, "the request body is incomplete") from None
+        except (ValueError, msgspec.DecodeError) as problem:
+            hint = f"; use {', '.join(ROLES)}" if "type`" in str(problem) else ""
+            raise AdminError(400, f"{problem}{hint}") from None
+        if not 1 <= len(addresses) <= MAX_INSTANCES:
+            raise AdminError(400, f"instances must hold 1 to {MAX_INSTANCES} addresses")
+        return change, addresses
+
+    async def _apply(self, request: Request, names: set[str], change: Awaitable[None]) -> None:
+        try:
+            await change
+        except Refused as refusal:
+            raise AdminError(400, str(refusal)) from None
+        except RedisUnavailable:
+            message = "Redis is unavailable, so the change is not confirmed; send it again"
+            raise AdminError(503, message) from None
+        _log_change(request, names)
+
+    async def _answer(
+        self, names: set[str], if_gone: str, unknown: set[str] | None = None
+    ) -> Response:
+        fleet = await self._membership.snapshot()
+        concerned = [entry for entry in fleet.backends if entry.backend.address in names]
+        instances = await describe(concerned, self._prober)
+        states = dict.fromkeys(names, if_gone) | dict.fromkeys(unknown or (), "not registered")
+        states |= {each["address"]: progress_of(each) for each in instances}
+        current = {
+            f"current_{role}_instances": [entry.backend.address for entry in members(fleet, role)]
+            for role in ROLES
+        }
+        message = "; ".join(f"{name} is {state}" for name, state in sorted(states.items()))
+        return JSONResponse({"message": message, **current, "instances": instances})
+
+
+def _names(addresses: list[Address]) -> set[str]:
+    return {address.name for address in addresses}
+
+
+def _log_change(request: Request, names: set[str]) -> None:
+    fields: dict[str, Any] = {
+        "route": request.scope["path"],
+        "backends": sorted(names),
+        "caller": request.client and request.client.host,
+    }
+    if forwarded := request.headers.get("x-forwarded-for"):
+        fields["forwarded_for"] = forwarded[-MAX_LOGGED_CHARACTERS:]
+    logger.info("admin change", extra={"fields": fields})

@@ -1,0 +1,146 @@
+"""The routes that say how a replica and its fleet are."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from proxy.api.auth import Auth
+from proxy.backend import ROLES, Role
+from proxy.fleet.probe import Prober
+from proxy.scheduler.membership import BackendLoad, Snapshot
+from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
+
+
+@dataclasses.dataclass
+class Readiness:
+    has_probed: bool = False
+    is_stopping: bool = False
+
+
+class Status:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        prober: Prober,
+        readiness: Readiness,
+        auth: Auth,
+        settings: Settings,
+    ) -> None:
+        self._scheduler = scheduler
+        self._prober = prober
+        self._readiness = readiness
+        self._auth = auth
+        self._require_prefiller = settings.require_prefiller
+
+    async def livez(self, request: Request) -> Response:
+        return PlainTextResponse("alive\n")
+
+    async def readyz(self, request: Request) -> Response:
+        if self._readiness.is_stopping:
+            return PlainTextResponse("stopping\n", 503)
+        if not self._readiness.has_probed:
+            return PlainTextResponse("starting\n", 503)
+        return PlainTextResponse("ready\n")
+
+    async def healthcheck(self, request: Request) -> Response:
+        fleet = await self._scheduler.membership.snapshot()
+        counts = {f"{role}_instances": len(members(fleet, role)) for role in ROLES}
+        totals = {"request_num": _count_requests(fleet), "replicas": len(fleet.replicas)}
+        return JSONResponse(_verdict(fleet) | counts | totals)
+
+    async def health(self, request: Request) -> Response:
+        fleet = await self._scheduler.membership.snapshot()
+        backends = [entry.backend for entry in fleet.backends]
+        unready = [backend for backend in backends if backend.state != "serving"]
+        serving = _serving_roles(fleet)
+        can_prefill = "prefill" in serving or not self._require_prefiller
+        if not unready and ("mixed" in serving or ("decode" in serving and can_prefill)):
+            return Response()
+        lines = [f"{len(backends) - len(unready)}/{len(backends)} ready"]
+        lines += [f"{backend.address}: {backend.state}" for backend in unready]
+        if not unready:
+            lines.append(f"no {'prefill' if 'decode' in serving else 'decode'} backend")
+        return PlainTextResponse("\n".join(lines) + "\n", 500)
+
+    async def list_endpoints(self, request: Request) -> Response:
+        fleet = await self._scheduler.membership.snapshot()
+        nodes = {f"{role}_nodes": list(map(_node, members(fleet, role))) for role in ROLES}
+        return JSONResponse(_verdict(fleet) | nodes)
+
+    async def status(self, request: Request) -> Response:
+        self._auth.check_status(request)
+        fleet = await self._scheduler.membership.snapshot()
+        details = {
+            "replica": self._scheduler.replica,
+            "recovering": fleet.is_recovering,
+            "request_num": _count_requests(fleet),
+            "backends": await describe(fleet.backends, self._prober),
+            "replicas": [replica._asdict() for replica in fleet.replicas],
+        }
+        return JSONResponse(_verdict(fleet) | details)
+
+
+def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
+    """A tainted backend counts until it is gone, and a waiting one does not count yet."""
+    return [
+        entry
+        for entry in fleet.backends
+        if entry.backend.role == role and entry.backend.health != "unknown"
+    ]
+
+
+async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str, Any]]:
+    async def describe_one(entry: BackendLoad) -> dict[str, Any]:
+        backend = entry.backend
+        sources = {"flags": backend.by_flags, "api": backend.by_api}
+        description: dict[str, Any] = {
+            name: getattr(backend, name)
+            for name in ("address", "url", "role", "state", "models", "group", "weight", "reason")
+        }
+        description |= {
+            "load": entry.load,
+            "inflight": entry.inflight,
+            "declared_by": [source for source, declares in sources.items() if declares],
+            "failing": backend.failing,
+        }
+        if backend.state == "drained":
+            # A replica that is cut off from Redis may still be using it.
+            count = await prober.count_requests(backend)
+            description |= {"engine_requests": count, "confirmed": count == 0}
+        return description
+
+    return list(await asyncio.gather(*map(describe_one, entries)))
+
+
+def _verdict(fleet: Snapshot) -> dict[str, Any]:
+    serving = _serving_roles(fleet)
+    missing = {
+        "no-redis": not fleet.is_shared,
+        "no-prefiller": "decode" in serving and not serving & {"prefill", "mixed"},
+    }
+    reasons = [reason for reason, applies in missing.items() if applies]
+    return {"status": "degraded" if reasons else "ok", "degraded": reasons}
+
+
+def _serving_roles(fleet: Snapshot) -> set[Role]:
+    return {entry.backend.role for entry in fleet.backends if entry.backend.state == "serving"}
+
+
+def _count_requests(fleet: Snapshot) -> int:
+    return sum(entry.inflight for entry in fleet.backends if entry.backend.role != "prefill")
+
+
+def _node(entry: BackendLoad) -> dict[str, Any]:
+    host, _, port = entry.backend.address.rpartition(":")
+    return {
+        "endpoint": entry.backend.address,
+        "host": host.strip("[]"),
+        "port": int(port),
+        "active_tokens": entry.load,
+        "active_requests": entry.inflight,
+        "state": entry.backend.state,
+    }

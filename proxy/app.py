@@ -1,0 +1,96 @@
+"""Builds a replica's parts and wires them together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import httpx
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from proxy.api import errors
+from proxy.api.admin import Admin
+from proxy.api.auth import Auth
+from proxy.api.inference import Inference
+from proxy.api.models import Models
+from proxy.api.status import Readiness, Status
+from proxy.fleet.health import HealthMonitor
+from proxy.fleet.probe import Prober
+from proxy.relay.blocks import BlockReleaser
+from proxy.relay.dialect import DIALECTS
+from proxy.relay.engines import Engines
+from proxy.relay.exchange import Relay
+from proxy.relay.watchdog import Watchdog
+from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
+from proxy.tasks import Tasks
+from proxy.upstream.transport import Transport
+
+# Early requests wait this long for the first probes, rather than find a fleet with no health.
+FIRST_PROBES_SECONDS = 1
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.scheduler = scheduler = Scheduler(settings)
+        self.readiness = Readiness()
+        self.watchdog = Watchdog(scheduler.suspicions.unreachable)
+
+        transport = Transport()
+        auth = Auth(settings)
+        self._client = client = httpx.AsyncClient(
+            transport=transport,
+            headers=auth.for_engine([]),
+            timeout=httpx.Timeout(None, connect=settings.connect_timeout),
+            trust_env=False,
+        )
+        prober = Prober(client, settings)
+        self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
+
+        dialect = DIALECTS[settings.connector]()
+        engines = Engines(transport, settings.connect_timeout)
+        self._releaser = BlockReleaser(engines, dialect, scheduler.view, scheduler.suspicions)
+        relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
+
+        inference = Inference(relay, auth)
+        models = Models(scheduler, client, auth, settings.probe_timeout)
+        status = Status(scheduler, prober, self.readiness, auth, settings)
+        admin = Admin(scheduler, monitor, prober, client, auth, settings)
+        self.app = Starlette(
+            routes=[
+                Route("/v1/chat/completions", inference, methods=["POST"]),
+                Route("/v1/completions", inference, methods=["POST"]),
+                Route("/v1/models", models.list_models),
+                Route("/livez", status.livez),
+                Route("/readyz", status.readyz),
+                Route("/healthcheck", status.healthcheck),
+                Route("/health", status.health),
+                Route("/listEndPoints", status.list_endpoints),
+                Route("/status", status.status),
+                Route("/instances/add", admin.add, methods=["POST"]),
+                Route("/instances/remove", admin.remove, methods=["POST"]),
+                Route("/instances/drain", admin.drain, methods=["POST"]),
+                Route("/instances/undrain", admin.undrain, methods=["POST"]),
+                Route("/reset_prefix_cache", admin.reset_prefix_cache, methods=["POST"]),
+            ],
+            exception_handlers={
+                HTTPException: errors.on_http_error,
+                errors.AdminError: errors.on_admin_error,
+                Exception: errors.on_crash,
+            },
+            lifespan=self._running,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _running(self, app: Starlette) -> AsyncIterator[None]:
+        async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
+            tasks.start(self.watchdog.run())
+            tasks.start(self._monitor.run())
+            await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
+            yield
+
+    async def _become_ready(self) -> None:
+        await self._monitor.probe_now(each.address for each in self.settings.declared_backends())
+        self.readiness.has_probed = True

@@ -1,0 +1,52 @@
+"""The `pd-proxy` command. Each subcommand imports what it needs, so that they all start fast."""
+
+import os
+import sys
+
+from proxy.errors import CommandError, UsageError
+
+OTHER_COMMANDS = """other commands, each with its own --help:
+  status   show backends, load and replicas
+  add      add backends to a running fleet
+  remove   remove backends, once their requests end
+  drain    send backends nothing new, for maintenance
+  undrain  end that
+  demo     run simulated engines, Redis and two replicas, with light traffic
+  sim      run one simulated engine
+"""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    has_command = arguments and not arguments[0].startswith("-")
+    command = arguments.pop(0) if has_command else "serve"
+    try:
+        _run(command, arguments)
+    except CommandError as problem:
+        print(f"pd-proxy: {' '.join(str(problem).splitlines())}", file=sys.stderr)
+        sys.exit(2 if isinstance(problem, UsageError) else 1)
+    except KeyboardInterrupt:
+        # That is how a server is meant to end, but an interrupted wait has not succeeded.
+        sys.exit(0 if command in ("serve", "demo", "sim", "status") else 130)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command == "serve":
+        from proxy.serve import serve
+        from proxy.settings import read_settings
+
+        serve(read_settings(arguments, os.environ, OTHER_COMMANDS))
+    elif command in ("status", "add", "remove", "drain", "undrain"):
+        from proxy import control
+
+        control.main(command, arguments, os.environ)
+    elif command == "demo":
+        from proxy.sim import demo
+
+        demo.main(arguments, os.environ)
+    elif command == "sim":
+        from proxy.sim import command as sim
+
+        sim.main(arguments, os.environ)
+    else:
+        raise UsageError(f"unknown command {command[:40]!r}; see --help")

@@ -1,0 +1,143 @@
+"""`pd-proxy status`, `add`, `remove`, `drain` and `undrain`: clients of a replica's routes."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import httpx
+
+from proxy.address import Address, parse_address, split_list
+from proxy.backend import ROLES
+from proxy.errors import CommandError, UsageError
+from proxy.flags import Parser, flag, read_flags, secret_key
+from proxy.telemetry.table import Json, progress_of, render
+
+REQUEST_SECONDS = 30
+WATCH_SECONDS = 1
+WAIT_SECONDS = 0.25
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_DESCRIPTIONS = {
+    "status": "Shows the fleet's backends, their load, and the replicas.",
+    "add": "Adds backends. Each gets requests once it answers a probe.",
+    "remove": "Removes backends. Each gets nothing new, and leaves when its last request ends.",
+    "drain": "Sends backends nothing new until they are undrained. They stay registered.",
+    "undrain": "Lets drained backends serve again.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    url: Address | None = flag(None, "any replica (default: 127.0.0.1:8000)", parse_address)
+    admin_key: str | None = flag(None, "the replicas' --admin-key", secret_key, secret=True)
+
+
+class Api:
+    def __init__(self, target: Target, usual_port: str) -> None:
+        self._url = target.url.url if target.url else f"http://127.0.0.1:{usual_port}"
+        self._headers = {"authorization": f"Bearer {target.admin_key}"} if target.admin_key else {}
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Json:
+        try:
+            # A transport of its own makes httpx ignore HTTP_PROXY.
+            with httpx.Client(
+                headers=self._headers, timeout=REQUEST_SECONDS, transport=httpx.HTTPTransport()
+            ) as http:
+                answer = http.request(method, self._url + path, json=body)
+            reply: Json = answer.json()
+        except (httpx.HTTPError, httpx.InvalidURL) as problem:
+            raise CommandError(f"cannot reach {self._url}: {problem}; see --url") from None
+        except ValueError:
+            raise CommandError(
+                f"{self._url} answered {answer.status_code}, not as pd-proxy"
+            ) from None
+        if not answer.is_success:
+            raise CommandError(f"{reply.get('error', reply)} ({answer.status_code})")
+        return reply
+
+
+def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+    given = _parser(command).parse(argv)
+    # Inside a replica's container, the variables that configure it also lead to it.
+    api = Api(read_flags(Target, given, environ), environ.get("PD_PROXY_PORT") or "8000")
+    if command == "status":
+        _show_status(api, given.watch, given.json)
+    else:
+        _change(api, command, given)
+
+
+def _parser(command: str) -> Parser:
+    parser = Parser(f"pd-proxy {command}", _DESCRIPTIONS[command])
+    parser.add_flags(Target)
+    if command == "status":
+        parser.add_argument("--watch", action="store_true", help="show it again every second")
+        parser.add_argument("--json", action="store_true", help="print the reply of /status")
+        return parser
+    if command == "add":
+        parser.add_argument("type", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
+        parser.add_argument("--group", help="a label, shown in the status")
+        parser.add_argument("--weight", help="its share of load against others' 1")
+    if command == "drain":
+        parser.add_argument("--reason", help="a note, shown in the status")
+        parser.add_argument("--force", action="store_true", help="even the last one of a role")
+    parser.add_argument("instances", nargs="+", metavar="ADDR", help="host:port or a URL")
+    parser.add_argument("--wait", action="store_true", help="show progress until it is done")
+    return parser
+
+
+def _show_status(api: Api, watch: bool, as_json: bool) -> None:
+    while True:
+        try:
+            status = api.call("GET", "/status")
+            text = json.dumps(status, indent=None if watch else 2) if as_json else render(status)
+        except CommandError as problem:
+            if not watch:
+                raise
+            text = json.dumps({"error": str(problem)}) if as_json else str(problem)
+        clears = watch and not as_json and sys.stdout.isatty()
+        print(_CLEAR_SCREEN * clears + text, flush=True)
+        if not watch:
+            return
+        time.sleep(WATCH_SECONDS)
+
+
+def _change(api: Api, command: str, given: argparse.Namespace) -> None:
+    try:
+        names = {parse_address(text).name for text in split_list(" ".join(given.instances))}
+    except ValueError as problem:
+        raise UsageError(str(problem)) from None
+    fields = ("type", "instances", "group", "weight", "reason", "force")
+    body: dict[str, Any] = {name: getattr(given, name, None) for name in fields}
+    lines = api.call("POST", f"/instances/{command}", body)["message"].split("; ")
+    print(*lines, sep="\n", flush=True)
+    shown = set(lines)
+    while given.wait and names:
+        status = api.call("GET", "/status")
+        backends = {each["address"]: each for each in status["backends"]}
+        # Without Redis, a replica knows only of its own requests.
+        for name in sorted(names) if "no-redis" not in status["degraded"] else ():
+            backend = backends.get(name)
+            line = f"{name} is {progress_of(backend) if backend else 'removed'}"
+            if line not in shown:
+                shown.add(line)
+                print(line, flush=True)
+            if _is_done(command, name, backend):
+                names.remove(name)
+        time.sleep(WAIT_SECONDS if names else 0)
+
+
+def _is_done(command: str, name: str, backend: Json | None) -> bool:
+    state = backend["state"] if backend else "removed"
+    if backend and command == "drain" and state == "drained":
+        if backend["engine_requests"] is None:
+            raise CommandError(f"{name} has no leases, but its engine does not confirm the drain")
+        return bool(backend["confirmed"])
+    goal = {"remove": "removed", "drain": "drained"}.get(command, "serving")
+    on_the_way = {"remove": ("tainted",), "drain": ("draining",)}.get(command, ("waiting", "down"))
+    if state != goal and state not in on_the_way:
+        raise CommandError(f"{name} is {state}, and will not be {goal} without another command")
+    return bool(state == goal)

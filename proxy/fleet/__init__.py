@@ -1,0 +1,1 @@
+"""What feeds membership, and what is asked of all engines at once."""

@@ -1,0 +1,127 @@
+"""Decides which backends this replica probes and when, and acts on what it finds.
+
+A healthy backend is probed by one replica. One that anybody doubts is probed by all, and
+lua/report_health.lua weighs their reports.
+"""
+
+import asyncio
+import dataclasses
+import logging
+import time
+import zlib
+from collections.abc import Iterable
+
+from proxy.backend import Backend
+from proxy.fleet.probe import WEDGED, Prober, Verdict
+from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
+from proxy.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+SCAN_SECONDS = 0.1
+# One failure may be a hiccup, or this replica's own freeze.
+FAILURES_TO_GIVE_UP = 2
+MAX_BACKOFF_SECONDS = 30
+
+
+@dataclasses.dataclass
+class History:
+    probe: asyncio.Task[None] | None = None  # the one under way
+    last_probed: float | None = None
+    failures: int = 0
+    wedges: int = 0
+
+
+class HealthMonitor:
+    def __init__(self, scheduler: Scheduler, prober: Prober, settings: Settings) -> None:
+        self._replica = scheduler.replica
+        self._view = scheduler.view
+        self._suspicions = scheduler.suspicions
+        self._membership = scheduler.membership
+        self._prober = prober
+        self._settings = settings
+        self._histories: dict[str, History] = {}
+        self._tasks = Tasks()
+
+    async def run(self) -> None:
+        async with self._tasks:
+            while True:
+                self._forget_the_departed()
+                for backend in self._view.backends.values():
+                    if self._is_due(backend):
+                        self._start_probe(backend)
+                await asyncio.sleep(SCAN_SECONDS)
+
+    async def probe_now(self, addresses: Iterable[str], patience: float | None = None) -> None:
+        """Returns with the results in the view, or when `patience` is over."""
+        backends = self._view.backends
+        if probes := [self._start_probe(backends[each]) for each in addresses if each in backends]:
+            await asyncio.wait(probes, timeout=patience)
+            await self._membership.refresh()
+
+    def _forget_the_departed(self) -> None:
+        known = self._histories.keys() | self._suspicions.to_probe
+        for address in known - self._view.backends.keys():
+            self._suspicions.clear(address)
+            history = self._histories.pop(address, None)
+            if history and history.probe:
+                history.probe.cancel()
+
+    def _is_due(self, backend: Backend) -> bool:
+        history = self._histories.get(backend.address) or History()
+        if history.probe:
+            return False
+        if backend.address in self._suspicions.to_probe and not history.failures:
+            return True
+        if history.failures or backend.failing or backend.health != "up":
+            interval = self._settings.waiting_retry_interval
+            if history.wedges:
+                interval = min(interval * 2 ** min(history.wedges, 10), MAX_BACKOFF_SECONDS)
+        elif self._is_ours(backend):
+            interval = self._settings.probe_interval
+        else:
+            return False
+        return history.last_probed is None or time.monotonic() - history.last_probed >= interval
+
+    def _is_ours(self, backend: Backend) -> bool:
+        if not self._view.is_live:
+            return True
+        replicas = self._view.replicas
+        return replicas[zlib.crc32(backend.address.encode()) % len(replicas)] == self._replica
+
+    def _start_probe(self, backend: Backend) -> asyncio.Task[None]:
+        history = self._histories.setdefault(backend.address, History())
+        history.probe = history.probe or self._tasks.start(self._probe(backend, history))
+        return history.probe
+
+    async def _probe(self, backend: Backend, history: History) -> None:
+        address = backend.address
+        self._suspicions.to_probe.discard(address)
+        must_generate = address in self._suspicions.stalled or WEDGED in backend.failing.values()
+        try:
+            verdict = await self._prober.probe(backend, must_generate)
+            self._judge(address, history, verdict)
+            if not verdict.problem or history.failures >= FAILURES_TO_GIVE_UP:
+                await self._membership.report_health(address, verdict.problem, verdict.models)
+        finally:
+            history.probe, history.last_probed = None, time.monotonic()
+
+    def _judge(self, address: str, history: History, verdict: Verdict) -> None:
+        suspicions = self._suspicions
+        if verdict.problem:
+            history.failures += 1
+            history.wedges = history.wedges + 1 if verdict.problem == WEDGED else 0
+            suspicions.avoided.add(address)
+            if history.wedges:
+                suspicions.stalled.add(address)
+            if history.failures == FAILURES_TO_GIVE_UP:
+                suspicions.unreachable.add(address)
+                logger.warning("this replica finds that %s %s", address, verdict.problem)
+            return
+        if history.failures >= FAILURES_TO_GIVE_UP:
+            logger.info("this replica reaches %s again", address)
+        history.failures = history.wedges = 0
+        suspicions.unreachable.discard(address)
+        if address not in suspicions.to_probe:  # or a request failed while the probe ran
+            suspicions.clear(address)

@@ -1,0 +1,83 @@
+"""Asks one engine how it is."""
+
+import asyncio
+import re
+from typing import NamedTuple
+
+import httpx
+import msgspec
+
+from proxy.backend import Backend
+from proxy.settings import Settings
+
+WEDGED = "answers /health but does not generate"
+MAX_MODELS = 1000
+
+_BUSY_METRIC = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? +([\d.]+)", re.M)
+
+
+class Verdict(NamedTuple):
+    problem: str | None  # one of a few fixed texts, since it is shared through Redis
+    models: tuple[str, ...] | None = None  # None if the engine would not say
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class Prober:
+    def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
+        self._client = client
+        self._timeout = settings.probe_timeout
+        self._generation_timeout = settings.stall_timeout
+
+    async def probe(self, backend: Backend, must_generate: bool) -> Verdict:
+        try:
+            # Not /v1/models, which stays 200 when the engine behind the server has died.
+            status = (await self._get(backend, "/health")).status_code
+        except (TimeoutError, httpx.TimeoutException):
+            return Verdict("does not answer")
+        except httpx.HTTPError:
+            return Verdict("cannot be reached")
+        if status != 200:
+            return Verdict(f"/health answers {status}")
+        models = await self._models(backend)
+        if must_generate and not await self._generates(backend, models or backend.models):
+            return Verdict(WEDGED)
+        return Verdict(None, models)
+
+    async def count_requests(self, backend: Backend) -> int | None:
+        """How many requests the engine itself says it has, from anyone; None if it does not say."""
+        try:
+            counts = _BUSY_METRIC.findall((await self._get(backend, "/metrics")).text)
+            return round(sum(map(float, counts))) if counts else None
+        except (TimeoutError, httpx.HTTPError, ValueError):
+            return None
+
+    async def _get(self, backend: Backend, path: str) -> httpx.Response:
+        async with asyncio.timeout(self._timeout):
+            # A new connection each time, because an old one can outlive the engine's port.
+            return await self._client.get(backend.url + path, headers={"connection": "close"})
+
+    async def _models(self, backend: Backend) -> tuple[str, ...] | None:
+        try:
+            listed = msgspec.json.decode(
+                (await self._get(backend, "/v1/models")).content, type=_Models
+            )
+        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
+            return None
+        return tuple(dict.fromkeys(model.id for model in listed.data[:MAX_MODELS]))
+
+    async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
+        body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
+        try:
+            async with asyncio.timeout(self._generation_timeout):
+                answer = await self._client.post(f"{backend.url}/v1/completions", json=body)
+        except (TimeoutError, httpx.HTTPError):
+            return False
+        # A 4xx, such as for a missing key, would otherwise keep the engine out for ever.
+        return answer.status_code < 500

@@ -1,0 +1,70 @@
+"""`pd-proxy serve`: checks what can be checked, then runs one replica or several workers."""
+
+import contextlib
+import dataclasses
+import logging
+import multiprocessing.connection
+import signal
+import socket
+import time
+from multiprocessing.process import BaseProcess
+
+from proxy.address import join_host_port
+from proxy.app import Replica
+from proxy.listener import listen
+from proxy.processes import interrupt_on_sigterm, start_child, stop_children
+from proxy.scheduler.embedded import embedded_redis
+from proxy.scheduler.preflight import check_redis
+from proxy.server import Server
+from proxy.settings import Settings
+from proxy.telemetry.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+RESTART_SECONDS = 0.5
+
+
+def serve(settings: Settings) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    interrupt_on_sigterm()
+    with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
+        if settings.redis_url:
+            check_redis(settings)
+        else:
+            redis = stack.enter_context(embedded_redis())
+            settings = dataclasses.replace(settings, redis_url=redis.url)
+            logger.warning(
+                "no --redis-url, so Redis is private and other replicas will not share it; "
+                "see the load with: %s ZRANGE %s:load:decode 0 -1 WITHSCORES",
+                redis.cli,
+                settings.redis_prefix,
+            )
+        logger.info("listening on http://%s", join_host_port(settings.host, settings.port))
+        if settings.workers == 1:
+            run_replica(settings, listener)
+        else:
+            _supervise_workers(settings, listener)
+
+
+def run_replica(settings: Settings, listener: socket.socket) -> None:
+    configure_logging(settings.log_level, settings.log_format)
+    Server(Replica(settings)).run([listener])
+
+
+def _supervise_workers(settings: Settings, listener: socket.socket) -> None:
+    workers: list[BaseProcess] = []
+    try:
+        while True:
+            while len(workers) < settings.workers:
+                workers.append(start_child(run_replica, settings, listener))
+            multiprocessing.connection.wait([worker.sentinel for worker in workers])
+            time.sleep(RESTART_SECONDS)
+            for dead in [worker for worker in workers if not worker.is_alive()]:
+                logger.error("worker %s ended with %s; starting another", dead.pid, dead.exitcode)
+                workers.remove(dead)
+    finally:
+        # The workers get a second Ctrl-C by themselves, and Redis has to outlast them.
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop_signal, signal.SIG_IGN)
+        listener.close()
+        stop_children(workers)
