@@ -1,0 +1,1 @@
+"""The simulated engine and the demo. The serving path never imports this package."""

@@ -1,0 +1,110 @@
+"""The simulated engine's routes: vLLM's, and a few under /sim/ of its own."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from proxy.sim.completions import Completions
+from proxy.sim.engine import Engine
+from proxy.sim.faults import Fault
+
+
+class SimApp:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._routes = Starlette(
+            routes=[
+                Route("/v1/chat/completions", Completions(engine), methods=["POST"]),
+                Route("/v1/completions", Completions(engine), methods=["POST"]),
+                Route("/v1/models", self._models),
+                Route("/health", self._health),
+                Route("/metrics", self._metrics),
+                Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
+                Route("/sim/kv", self._give_out_kv, methods=["POST"]),
+                Route("/sim/faults", self._add_fault, methods=["POST"]),
+                Route("/sim/faults", self._heal, methods=["DELETE"]),
+            ],
+            lifespan=self._running,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, key = scope.get("path", ""), self._engine.settings.api_key
+        if path and path != "/sim/faults":
+            await self._engine.stay_frozen()
+        is_guarded = key and path.startswith("/v1")
+        if is_guarded and Request(scope).headers.get("authorization") != f"Bearer {key}":
+            await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
+        else:
+            await self._routes(scope, receive, send)
+
+    @contextlib.asynccontextmanager
+    async def _running(self, app: Starlette) -> AsyncIterator[None]:
+        async with self._engine.client:
+            yield
+
+    async def _health(self, request: Request) -> Response:
+        return Response(status_code=503 if self._engine.is_dead else 200)
+
+    async def _models(self, request: Request) -> Response:
+        settings = self._engine.settings
+        card = {
+            "id": settings.model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "pd-proxy-sim",
+            "root": settings.model,
+            "parent": None,
+            "max_model_len": settings.max_model_len,
+            "permission": [],
+        }
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def _metrics(self, request: Request) -> Response:
+        engine = self._engine
+        values = {
+            "vllm:num_requests_running": engine.running,
+            "vllm:num_requests_waiting": 0,
+            "vllm:prefix_cache_queries_total": engine.cache.queried_tokens,
+            "vllm:prefix_cache_hits_total": engine.cache.hit_tokens,
+            "vllm:external_prefix_cache_hits_total": engine.transfers.pulled_tokens,
+            "sim:held_transfers": engine.transfers.count_held(),
+        }
+        labels = f'engine="0",model_name={json.dumps(engine.settings.model, ensure_ascii=False)}'
+        return PlainTextResponse(
+            "".join(
+                f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+                f"{name}{{{labels}}} {float(value)}\n"
+                for name, value in values.items()
+            )
+        )
+
+    async def _reset_prefix_cache(self, request: Request) -> Response:
+        is_free = not self._engine.running and not self._engine.transfers.count_held()
+        if is_free:
+            self._engine.cache.clear()
+        return JSONResponse({"success": is_free})
+
+    async def _give_out_kv(self, request: Request) -> Response:
+        if self._engine.is_dead:
+            return Response(status_code=503)
+        return JSONResponse(self._engine.transfers.give_out(str(await request.json())))
+
+    async def _add_fault(self, request: Request) -> Response:
+        try:
+            self._engine.faults.add(msgspec.json.decode(await request.body(), type=Fault))
+        except msgspec.DecodeError as problem:
+            return JSONResponse({"error": str(problem)}, 400)
+        return Response()
+
+    async def _heal(self, request: Request) -> Response:
+        self._engine.faults.clear()
+        self._engine.is_dead = False
+        return Response()

@@ -1,0 +1,168 @@
+"""`pd-proxy demo`: a whole fleet on this machine, with light traffic."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import random
+import shlex
+import shutil
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import httpx
+
+from proxy.address import Address, parse_address
+from proxy.errors import CommandError
+from proxy.flags import Parser, flag, read_flags, whole_number
+from proxy.listener import listen
+from proxy.processes import interrupt_on_sigterm, start_child, stop_children
+from proxy.scheduler.embedded import embedded_redis
+from proxy.serve import run_replica
+from proxy.settings import Settings
+from proxy.sim.command import run_engine
+from proxy.sim.engine import SimSettings
+from proxy.telemetry.logs import configure_logging
+
+HOST = "127.0.0.1"
+CLIENTS = 4
+START_SECONDS = 60
+REPORT_SECONDS = 10
+
+GUIDE = """
+The demo is running: 2 replicas, 2 prefillers and 2 decoders (simulated), and {clients} clients.
+
+Ask either replica, {first} or {second}:
+  curl -N {first}/v1/chat/completions \\
+    -d '{{"model": "sim", "messages": [{{"role": "user", "content": "Hi"}}], "stream": true}}'
+
+Watch the load that they share:
+  {command} status --watch --url {second}
+  {redis_cli} ZRANGE pd:load:decode 0 -1 WITHSCORES
+
+Take a decoder out gently, or kill a prefiller. No request fails:
+  {command} drain {decoder} --wait --url {first}
+  kill -9 {prefiller_pid}
+
+Ctrl-C stops everything.
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class DemoSettings:
+    port: int = flag(
+        8000, "the first replica's port; the second takes the next", whole_number(1, 65534)
+    )
+
+
+@dataclasses.dataclass
+class Tally:
+    answered: int = 0
+    failed: int = 0
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
+    parser = Parser("pd-proxy demo", "Runs simulated engines, Redis and two replicas.")
+    parser.add_flags(DemoSettings)
+    port = read_flags(DemoSettings, parser.parse(argv), environ, "PD_PROXY_DEMO_").port
+    configure_logging("WARNING")
+    interrupt_on_sigterm()
+    with contextlib.ExitStack() as stack:
+        try:
+            listeners = [stack.enter_context(listen(HOST, port + offset)) for offset in (0, 1)]
+        except CommandError as problem:
+            raise CommandError(f"{problem}; choose another with --port") from None
+        redis = stack.enter_context(embedded_redis())
+        engines: list[BaseProcess] = []
+        replicas: list[BaseProcess] = []
+        stack.callback(stop_children, engines)
+        stack.callback(stop_children, replicas)
+
+        addresses = [_start_engine(engines) for _ in range(4)]
+        settings = Settings(
+            prefill=tuple(addresses[:2]),
+            decode=tuple(addresses[2:]),
+            redis_url=redis.url,
+            log_level="WARNING",
+            shutdown_delay=0,
+            shutdown_grace=1,
+        )
+        urls = [_start_replica(replicas, settings, listener) for listener in listeners]
+        guide = GUIDE.format(
+            clients=CLIENTS,
+            first=urls[0],
+            second=urls[1],
+            command=_own_command(),
+            redis_cli=redis.cli,
+            decoder=addresses[2].name,
+            prefiller_pid=engines[0].pid,
+        )
+        asyncio.run(_drive(urls, guide))
+
+
+def _start_engine(engines: list[BaseProcess]) -> Address:
+    with listen(HOST, 0) as listener:
+        engines.append(start_child(run_engine, SimSettings(), listener))
+        return parse_address(f"{HOST}:{listener.getsockname()[1]}")
+
+
+def _start_replica(replicas: list[BaseProcess], settings: Settings, listener: socket.socket) -> str:
+    with listener:
+        port = listener.getsockname()[1]
+        replicas.append(
+            start_child(run_replica, dataclasses.replace(settings, port=port), listener)
+        )
+        return f"http://{HOST}:{port}"
+
+
+def _own_command() -> str:
+    """The environment that the demo was installed into may not be on PATH."""
+    script = Path(sys.executable).with_name("pd-proxy")
+    if shutil.which("pd-proxy") == str(script):
+        return "pd-proxy"
+    return shlex.join([str(script)] if script.exists() else [sys.executable, "-m", "proxy"])
+
+
+async def _drive(urls: list[str], guide: str) -> None:
+    async with httpx.AsyncClient(trust_env=False, timeout=START_SECONDS) as http:
+        await _wait_until_healthy(http, urls)
+        print(guide, flush=True)
+        tally = Tally()
+        async with asyncio.TaskGroup() as clients:
+            for url in itertools.islice(itertools.cycle(urls), CLIENTS):
+                clients.create_task(_chat_for_ever(http, url, tally))
+            while True:
+                await asyncio.sleep(REPORT_SECONDS)
+                print(f"{tally.answered} requests answered, {tally.failed} failed", flush=True)
+
+
+async def _wait_until_healthy(http: httpx.AsyncClient, urls: list[str]) -> None:
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            for url, path in itertools.product(urls, ("/readyz", "/health")):
+                while not (await http.get(url + path)).is_success:
+                    await asyncio.sleep(0.1)
+    except (TimeoutError, httpx.HTTPError):
+        raise CommandError("the demo's fleet did not come up") from None
+
+
+async def _chat_for_ever(http: httpx.AsyncClient, url: str, tally: Tally) -> None:
+    while True:
+        question = f"Question {random.random()}: " + "why? " * random.randint(10, 2000)
+        body = {
+            "model": "sim",
+            "messages": [{"role": "user", "content": question}],
+            "max_tokens": random.randint(30, 150),
+            "stream": True,
+        }
+        try:
+            answer = await http.post(f"{url}/v1/chat/completions", json=body)
+            is_whole = answer.is_success and b'data: {"error"' not in answer.content
+        except httpx.HTTPError:
+            is_whole = False
+        tally.answered += is_whole
+        tally.failed += not is_whole
+        await asyncio.sleep(random.uniform(0.1, 0.5))
