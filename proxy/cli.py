@@ -41,12 +41,12 @@ def _run(command: str, arguments: list[str]) -> None:
 
         control.main(command, arguments, os.environ)
     elif command == "demo":
-        from proxy.sim import demo
+        from proxy.sim.demo import main as demo
 
-        demo.main(arguments, os.environ)
+        demo(arguments, os.environ)
     elif command == "sim":
-        from proxy.sim import command as sim
+        from proxy.sim.command import main as sim
 
-        sim.main(arguments, os.environ)
+        sim(arguments, os.environ)
     else:
         raise UsageError(f"unknown command {command[:40]!r}; see --help")

@@ -44,7 +44,7 @@ class Body:
         return msgspec.json.encode(fields)
 
     def can_be_split(self) -> bool:
-        """Whether a decoder gives the right answer from a prefiller's KV.
+        """Whether a decoder can answer from a prefiller's KV.
 
         One transfer holds one sequence, and none of the logprobs of its prompt.
         """

@@ -7,6 +7,7 @@ Redis right from what the replica knows.
 
 import asyncio
 import contextlib
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -23,6 +24,9 @@ from proxy.tasks import Tasks, ticks
 
 # Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
 OPENING_TIMEOUTS = 4
+
+# A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
+_LASTING = re.compile(r"FORMAT |DB index|cluster mode|ACL failure|can't (access|run)")
 
 
 class Link:
@@ -157,7 +161,5 @@ def explained() -> Iterator[None]:
         raise RedisUnavailable("no answer while connecting") from None
     except (redis.RedisError, OSError) as problem:
         text = str(problem)
-        is_lasting = isinstance(problem, NoPermissionError) or any(
-            sign in text for sign in ("FORMAT ", "can't access", "can't run", "ACL failure")
-        )
+        is_lasting = isinstance(problem, NoPermissionError) or _LASTING.search(text)
         raise (RedisUnusable if is_lasting else RedisUnavailable)(text) from None

@@ -113,7 +113,7 @@ class Answer:
         ]
 
     def token_event(self, choice: Choice, piece: str) -> Json:
-        ending = {"logprobs": None, "finish_reason": choice.finish_reason}
+        ending: Json = {"logprobs": None, "finish_reason": choice.finish_reason}
         if choice.finish_reason or not self._is_chat:
             ending["stop_reason"] = choice.stop_reason
         if self._is_chat:
