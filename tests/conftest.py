@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.fleet import Fleet
+from tests.support.redis_server import RedisServer
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chaos-seconds", type=float, default=45, help="length of the chaos test")
+    parser.addoption("--chaos-seed", type=int, default=1)
+    for role in ("prefill", "decode", "plain"):
+        parser.addoption(f"--real-{role}", metavar="URLS", help="real engines for tests/real")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("PD_PROXY_") or name == "OPENAI_API_KEY":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+async def fleet(redis_server):
+    """Replicas and simulated engines in this process, on real sockets and a real Redis."""
+    async with Fleet(redis_server) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+async def cluster(tmp_path):
+    """The same as processes of their own, with nginx."""
+    async with Cluster(tmp_path) as cluster:
+        yield cluster

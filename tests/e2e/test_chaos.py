@@ -1,0 +1,247 @@
+"""Steady streams through nginx, while a seeded sequence of faults strikes everything behind it.
+
+For the long run: tests/run tests/e2e/test_chaos.py --chaos-seconds 600 -s
+"""
+
+import asyncio
+import itertools
+import json
+import random
+import signal
+import time
+from collections import Counter
+
+import httpx
+import pytest
+
+from proxy.backend import ROLES
+from tests.support.basics import until
+from tests.support.requests import chat, events_of, expected, http_client, text_of
+from tests.support.sentinel import Sentinelled
+
+CHAT = "/v1/chat/completions"
+CLIENTS = 16
+LONG_STREAMS = 4
+HEALING_SECONDS = 5
+
+
+class Chaos:
+    def __init__(self, cluster, seed):
+        self.cluster, self.random = cluster, random.Random(seed)
+        self.struck, self.answered = Counter(), 0
+        self.failed, self.wrong = {}, []
+        self.hurt = []  # (host of a replica, from, until)
+        self.open_streams, self.is_asking = 0, True
+        self.ids = (f"request{number}" for number in itertools.count())
+
+    async def start(self):
+        self.redis = await Sentinelled().start(self.cluster)
+        engines = await asyncio.gather(*(self.cluster.engine() for _ in range(6)))
+        self.prefillers, self.decoders, self.spare = engines[:2], engines[2:5], engines[5]
+        self.states = {engine.address: "serving" for engine in engines[:5]}
+        self.replicas = list(await asyncio.gather(*(self.start_replica() for _ in range(3))))
+        self.url = (await self.cluster.nginx()).url
+
+    async def start_replica(self):
+        return await self.cluster.replica(
+            *("--redis-url", self.redis.url, "--admin-key", "root"),
+            *("--prefill", *(engine.address for engine in self.prefillers)),
+            *("--decode", *(engine.address for engine in self.decoders)),
+        )
+
+    async def keep_asking(self, seed):
+        lengths = random.Random(seed)
+        async with http_client() as http:
+            while self.is_asking:
+                body = chat(stream=lengths.random() < 0.8, max_tokens=lengths.randint(1, 40))
+                request_id, began = next(self.ids), time.monotonic()
+                try:
+                    response = await http.post(
+                        self.url + CHAT, json=body, headers={"x-request-id": request_id}
+                    )
+                    events = events_of(response.raise_for_status())
+                    problem = next((event for event in events if "error" in event), None)
+                except httpx.HTTPError as error:
+                    problem = repr(error)
+                if problem:
+                    self.failed[request_id] = (began, time.monotonic(), problem)
+                elif text_of(response) != expected(body):
+                    self.wrong.append(request_id)
+                else:
+                    self.answered += 1
+
+    async def keep_a_stream_open(self):
+        """Leases that last through many faults, so that healing has something to get right."""
+        async with http_client() as http:
+            while True:
+                body = chat(stream=True, max_tokens=100000, ignore_eos=True)
+                request_id, began, pieces = next(self.ids), time.monotonic(), []
+                headers = {"x-request-id": request_id}
+                self.open_streams += 1
+                try:
+                    async with http.stream(
+                        "POST", self.url + CHAT, json=body, headers=headers
+                    ) as reply:
+                        async for line in reply.raise_for_status().aiter_lines():
+                            if line:
+                                pieces.append(
+                                    json.loads(line[6:])["choices"][0]["delta"]["content"]
+                                )
+                except (httpx.HTTPError, KeyError) as error:
+                    self.failed[request_id] = (began, time.monotonic(), repr(error))
+                finally:
+                    self.open_streams -= 1
+                    if not expected(body).startswith("".join(pieces)):
+                        self.wrong.append(request_id)
+
+    async def kill_a_replica(self):
+        replacement = await self.start_replica()
+        victim = self.replicas.pop(self.random.randrange(len(self.replicas)))
+        self.replicas.append(replacement)
+        began = time.monotonic()
+        victim.kill_group()
+        self.hurt.append((victim.host, began, time.monotonic()))
+        self.cluster.dns.hosts.remove(victim.host)
+
+    async def freeze_a_replica(self):
+        victim, began = self.random.choice(self.replicas), time.monotonic()
+        await self.freeze(victim)
+        self.hurt.append((victim.host, began, time.monotonic()))
+
+    async def restart_redis(self):
+        primary = self.redis.primary
+        primary.kill()
+        await asyncio.sleep(self.random.uniform(0, 4))
+        primary.start()
+        await self.redis.repair()
+
+    async def flush_redis(self):
+        self.redis.primary.client.flushall()
+
+    async def freeze_redis(self):
+        await self.freeze(self.redis.primary.process)
+        await self.redis.repair()
+
+    async def fail_over(self):
+        await self.redis.fail_over()
+        await self.redis.repair()
+
+    async def drop_pubsub(self):
+        self.redis.primary.client.client_kill_filter(_type="pubsub")
+
+    async def add_or_remove_a_backend(self):
+        is_member = self.states.pop(self.spare.address, None)
+        await self.command("remove" if is_member else "add", self.spare, type="decode")
+        if not is_member:
+            self.states[self.spare.address] = "serving"
+
+    async def drain_or_undrain_a_backend(self):
+        engine = self.random.choice([self.prefillers[0], self.decoders[0]])
+        is_serving = self.states[engine.address] == "serving"
+        await self.command("drain" if is_serving else "undrain", engine)
+        self.states[engine.address] = "drained" if is_serving else "serving"
+
+    async def freeze(self, process):
+        process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(self.random.uniform(0.3, 5))
+        process.send_signal(signal.SIGCONT)
+
+    async def command(self, route, engine, **fields):
+        async def is_confirmed():
+            reply = await self.cluster.http.post(
+                f"{self.url}/instances/{route}",
+                json={"instances": engine.address, **fields},
+                headers={"authorization": "Bearer root"},
+            )
+            assert reply.status_code in (200, 503), reply.text
+            return reply.is_success
+
+        await until(is_confirmed)
+
+    async def strike_for(self, seconds):
+        """Every kind of fault strikes once before any strikes again, and at least once."""
+        faults = [
+            self.kill_a_replica,
+            self.freeze_a_replica,
+            self.restart_redis,
+            self.flush_redis,
+            self.freeze_redis,
+            self.fail_over,
+            self.drop_pubsub,
+            self.add_or_remove_a_backend,
+            self.drain_or_undrain_a_backend,
+        ]
+        deadline = time.monotonic() + seconds
+        while True:
+            for fault in self.random.sample(faults, len(faults)):
+                await asyncio.sleep(self.random.uniform(0.2, 1.5))
+                await fault()
+                self.struck[fault.__name__] += 1
+                if time.monotonic() > deadline and len(self.struck) == len(faults):
+                    return
+
+    def load_is_exact(self):
+        """Redis knows just the live replicas and their open streams, and load is their sum."""
+        client = self.redis.primary.client
+        owners = sorted(client.smembers("pd:replicas"))
+        at_once = client.pipeline()
+        at_once.keys("pd:leases:*")
+        for role in ROLES:
+            at_once.zrange(f"pd:load:{role}", 0, -1, withscores=True)
+        for owner in owners:
+            at_once.get(f"pd:replica:{owner}").hvals(f"pd:leases:{owner}")
+        keys, prefill, decode, mixed, *rest = at_once.execute()
+        pids = sorted(int(beat.split()[-1]) if beat else 0 for beat in rest[::2])
+        leases = [json.loads(lease) for held in rest[1::2] for lease in held]
+        charged = Counter()
+        for charge in (charge for lease in leases for charge in lease.values()):
+            charged[charge["backend"]] += charge["load"]
+        return (
+            pids == sorted(replica.pid for replica in self.replicas)
+            and {key.removeprefix("pd:leases:") for key in keys} <= set(owners)
+            and sum("decode" in lease for lease in leases) == self.open_streams
+            and charged == Counter(dict(prefill + decode + mixed))
+        )
+
+    def unexcused_failures(self):
+        tried = self.cluster.replicas_tried()
+        return {
+            request_id: (tried[request_id], problem)
+            for request_id, (began, ended, problem) in self.failed.items()
+            if not any(
+                tried[request_id][-1:] == [host] and began <= until and ended >= since
+                for host, since, until in self.hurt
+            )
+        }
+
+
+@pytest.mark.timeout(0)
+async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pytestconfig):
+    seconds = pytestconfig.getoption("--chaos-seconds")
+    chaos = Chaos(cluster, pytestconfig.getoption("--chaos-seed"))
+    async with asyncio.timeout(seconds + 240), asyncio.TaskGroup() as tasks:
+        await chaos.start()
+        streams = [tasks.create_task(chaos.keep_a_stream_open()) for _ in range(LONG_STREAMS)]
+        for number in range(CLIENTS):
+            tasks.create_task(chaos.keep_asking(number))
+        await chaos.strike_for(seconds)
+
+        last_fault, chaos.is_asking = time.monotonic(), False
+        await until(chaos.load_is_exact, HEALING_SECONDS)
+        healed_after = time.monotonic() - last_fault
+        for stream in streams:
+            stream.cancel()
+
+    redis = chaos.redis.primary
+    await until(redis.is_idle)
+    await until(lambda: {name: redis.state(name) for name in redis.load()} == chaos.states)
+    print(
+        f"\n{chaos.struck.total()} faults {dict(chaos.struck)}\n{chaos.answered} right answers, "
+        f"{len(chaos.wrong)} wrong, {len(chaos.failed)} failed "
+        f"({len(chaos.unexcused_failures())} not on a hurt replica); "
+        f"load exact {healed_after:.1f} s after the last fault"
+    )
+    assert chaos.wrong == []
+    assert chaos.unexcused_failures() == {}
+    assert chaos.answered > len(chaos.failed)
+    assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("pd-proxy-*.log"))

@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from proxy.relay.body import Body
+from proxy.relay.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens
+from proxy.relay.dialect import Nixl
+from proxy.settings import Settings
+
+
+def body(**fields):
+    return Body(json.dumps(fields).encode())
+
+
+def test_values_keep_their_bytes():
+    data = b'{"a":1.10,"b":12345678901234567890123,"c":"\\u00e9\xc3\xa9","d":[ 1, {"z":1,"y":2} ]}'
+    assert Body(data).encode() == data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'{"kv_transfer_params": {"do_remote_prefill": true}}',
+        b'{"kv_transfer_param\\u0073": {"do_remote_prefill": true}}',
+        b'{"kv_transfer_params": null, "kv_transfer_params": {"do_remote_prefill": true}}',
+        b'{"vllm_xargs": {"kv_transfer_params": "x", "kept": 1}}',
+    ],
+)
+def test_a_clients_transfer_parameters_are_dropped_however_written(data):
+    encoded = Body(data).encode()
+    assert b"kv_transfer" not in encoded
+    assert (b"kept" in encoded) == (b"kept" in data)
+
+
+@pytest.mark.parametrize(
+    ("fields", "can"),
+    [
+        ({"prompt": "[a], [b]"}, True),
+        ({"prompt": ["a"]}, True),
+        ({"prompt": [1, 2, 3]}, True),
+        ({"prompt": [[1, 2, 3]]}, True),
+        ({"prompt": []}, True),
+        ({"n": 1, "best_of": None, "use_beam_search": False, "echo": True}, True),
+        ({"logprobs": 1}, True),
+        ({"prompt": ["a", "b"]}, False),
+        ({"prompt": [[1], [2]]}, False),
+        ({"n": 2}, False),
+        ({"n": "2"}, False),
+        ({"best_of": 2}, False),
+        ({"use_beam_search": True}, False),
+        ({"prompt_logprobs": 0}, False),
+        ({"echo": True, "logprobs": 0}, False),
+    ],
+)
+def test_only_one_sequence_goes_through_a_prefiller(fields, can):
+    assert body(**fields).can_be_split() == can
+    assert Body(json.dumps(fields, indent=80).encode()).can_be_split() == can
+
+
+def test_the_prefill_leg_asks_for_one_token():
+    asked = body(max_completion_tokens=9, min_tokens=5, stream=True, stream_options={}, top_k=7)
+    assert json.loads(Nixl().prefill_body(asked)) == {
+        "max_tokens": 1,
+        "max_completion_tokens": 1,
+        "min_tokens": 1,
+        "stream": False,
+        "top_k": 7,
+        "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
+    }
+
+
+def test_a_shared_store_needs_no_parameters():
+    params = Nixl().read_params(b'{"choices": [], "kv_transfer_params": null}')
+    assert Nixl().decode_body(body(a=1), params) == b'{"a":1}'
+
+
+def test_text_is_estimated_and_ids_are_counted():
+    assert estimate_tokens(body(prompt="x" * 4000)) == 1000
+    assert estimate_tokens(body(prompt=[123456] * 300)) == 300
+    assert estimate_tokens(body(prompt=[[1, 2], [3]])) == 3
+    assert (
+        2000 < estimate_tokens(body(messages=[{"content": "x" * 4000}], tools=["y" * 4000])) < 2010
+    )
+
+
+def test_media_counts_a_fixed_amount():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**6}}
+    content = [image, {"type": "text", "text": "x" * 400}]
+    tokens = estimate_tokens(body(messages=[{"role": "user", "content": content}]))
+    assert 100 < tokens - MEDIA_TOKENS < 120
+
+
+@pytest.mark.parametrize("odd", [None, 7, "x", {}, [7], [{"content": [7, {"type": 7}]}]])
+def test_what_the_engine_will_reject_still_has_a_cost(odd):
+    assert cost_of(body(messages=odd, prompt=odd, tools=odd), Settings()).decode > 0
+
+
+def test_costs_follow_the_settings():
+    assert cost_of(body(prompt=[1] * 2000), Settings()) == Cost(prefill=189, decode=2256)
+    cheap = Settings(prefill_base_cost=10, prefill_token_cost=0.01)
+    assert cost_of(body(prompt=[1] * 2000), cheap).prefill == 30

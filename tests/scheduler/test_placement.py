@@ -1,0 +1,110 @@
+"""One table of rules, for both the Lua and the fallback that works without Redis."""
+
+from collections import Counter
+
+import pytest
+
+from proxy.address import parse_address
+from tests.support.stepped import Stepped
+
+PD = "--prefill p1:1 p2:1 --decode d1:1 d2:1"
+BOTH = "--prefill p1:1 --decode d1:1 --mixed m1:1"
+ALL_PD = "p1 p2 d1 d2"
+
+
+@pytest.fixture(params=["lua", "fallback"])
+def start(request, any_redis):
+    async def start(flags, prepare=None):
+        replica = await Stepped(any_redis, "a", flags).start()
+        if prepare:
+            await prepare(replica.membership)
+            await replica.heartbeat.beat()
+        if request.param == "fallback":
+            replica.link.close()
+        return replica
+
+    return start
+
+
+async def chosen(replica, times=12, **demand):
+    """How often each backend is chosen while all are idle."""
+    for shunned in ("avoided", "excluded"):
+        demand[shunned] = [f"{host}:1" for host in demand.get(shunned, "").split()]
+    demand["avoided"] += demand["excluded"]
+    counts = Counter()
+    for _ in range(times):
+        if lease := await replica.reserve(**demand):
+            counts.update(charge.backend[:-2] for charge in (lease.prefill, lease.decode) if charge)
+            lease.release()
+    return counts
+
+
+RULES = {
+    "idle backends take turns": (PD, {}, ALL_PD),
+    "both kinds of fleet are used": (BOTH, {}, "p1 d1 m1"),
+    "mixed backends need no prefiller": ("--mixed m1:1 m2:1", {}, "m1 m2"),
+    "a whole request skips the prefiller": (BOTH, {"plan": "whole"}, "d1 m1"),
+    "a finished prefill needs a decoder": (BOTH, {"plan": "decode"}, "d1"),
+    "an avoided backend is passed over": (PD, {"avoided": "p1 d2"}, "p2 d1"),
+    "avoiding never empties a pool": (PD, {"avoided": ALL_PD}, ALL_PD),
+    "avoided comes before excluded": (PD, {"avoided": "d1", "excluded": "d2"}, "p1 p2 d1"),
+    "mixed comes before an avoided prefiller": (BOTH, {"avoided": "p1"}, "m1"),
+    "mixed comes before a lone decoder": (BOTH, {"excluded": "p1", "avoided": "m1"}, "m1"),
+    "without a prefiller a decoder serves": (PD, {"excluded": "p1 p2"}, "d1 d2"),
+    "unless that is turned off": (PD, {"excluded": "p1 p2", "alone": False}, ""),
+    "without a decoder nothing is reserved": (PD, {"excluded": "d1 d2"}, ""),
+    "an empty fleet serves nothing": ("", {}, ""),
+    "a model that all serve": (PD, {"model": "m"}, ALL_PD),
+}
+
+
+@pytest.mark.parametrize(("flags", "demand", "wanted"), RULES.values(), ids=RULES)
+async def test_eligibility(start, flags, demand, wanted):
+    assert set(await chosen(await start(flags), **demand)) == set(wanted.split())
+
+
+STATES = {
+    "down": lambda fleet: fleet.report_health("d1:1", "cannot be reached"),
+    "draining": lambda fleet: fleet.drain({"d1:1"}),
+    "tainted": lambda fleet: fleet.remove({"d1:1"}),
+    "another model": lambda fleet: fleet.report_health("d1:1", None, ("other",)),
+}
+
+
+@pytest.mark.parametrize("prepare", STATES.values(), ids=STATES)
+async def test_only_serving_backends_of_the_model_are_chosen(start, prepare):
+    assert set(await chosen(await start(PD, prepare), model="m")) == {"p1", "p2", "d2"}
+
+
+async def test_a_waiting_backend_is_not_chosen(start):
+    replica = await start(PD, lambda fleet: fleet.add("decode", [parse_address("d3:1")], wait=60))
+    assert set(await chosen(replica)) == set(ALL_PD.split())
+
+
+async def test_ties_rotate_evenly_around_the_shunned_and_the_loaded(start):
+    replica = await start("--decode " + " ".join(f"d{number}:1" for number in range(7)))
+    await replica.reserve("whole", avoided=[f"d{number}:1" for number in range(7) if number != 4])
+    counts = await chosen(replica, 12, avoided="d0 d2 d6")
+    assert counts == {"d1": 4, "d3": 4, "d5": 4}
+
+
+async def test_the_least_loaded_wins(start):
+    replica = await start("--decode d1:1 d2:1")
+    heavy = await replica.reserve("whole", prefill_load=0, decode_load=1000)
+    light = [await replica.reserve("whole", prefill_load=0, decode_load=300) for _ in range(5)]
+    on_heavy = [lease.decode.backend == heavy.decode.backend for lease in light]
+    assert on_heavy == [False, False, False, False, True]
+
+
+async def test_weight_scales_a_share(start):
+    replica = await start(
+        "--decode d1:1 d2:1",
+        lambda fleet: fleet.add("decode", [parse_address("d2:1")], 60, weight=3),
+    )
+    counts = Counter([(await replica.reserve("whole")).decode.backend for _ in range(40)])
+    assert counts == {"d1:1": 10, "d2:1": 30}
+
+
+async def test_a_backend_that_prefills_by_itself_is_charged_for_both(start):
+    lease = await (await start("--mixed m1:1")).reserve(prefill_load=7, decode_load=20)
+    assert (lease.prefill, lease.decode.load) == (None, 27)

@@ -1,0 +1,97 @@
+"""Requests for the simulated model, and the answers that they must get."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+
+import httpx
+
+from proxy.sim import model
+
+_serial = itertools.count(100000)
+
+
+def chat(**fields):
+    messages = [{"role": "user", "content": f"{next(_serial)}: héllo"}]
+    return {"model": "sim", "messages": messages, "max_tokens": 12, **fields}
+
+
+def completion(**fields):
+    return {"model": "sim", "prompt": f"{next(_serial)} once upon", "max_tokens": 12, **fields}
+
+
+def path_of(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def expected(body):
+    prompt = model.render_chat(body["messages"]) if "messages" in body else body["prompt"]
+    kv = model.kv_of(model.tokenize(prompt))
+    least = body["max_tokens"] if body.get("ignore_eos") else 0
+    return "".join(itertools.islice(model.generate(kv, least), body["max_tokens"]))
+
+
+def events_of(response):
+    """Fails on half an event."""
+    if not response.headers["content-type"].startswith("text/event-stream"):
+        return [response.json()]
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def text_of(response, index=0):
+    choices = [choice for event in events_of(response) for choice in event.get("choices", [])]
+    return "".join(
+        (choice.get("delta") or choice.get("message") or {}).get("content")
+        or choice.get("text", "")
+        for choice in choices
+        if choice["index"] == index
+    )
+
+
+def assert_right(response, body):
+    assert response.status_code == 200, response.text
+    assert not any("error" in event for event in events_of(response)), response.text
+    assert text_of(response) == expected(body)
+
+
+def http_client(**options):
+    limits = httpx.Limits(max_connections=None)
+    return httpx.AsyncClient(timeout=30, limits=limits, trust_env=False, **options)
+
+
+class Traffic:
+    def __init__(self):
+        self.answered = 0
+        self.failures = []
+
+
+@contextlib.asynccontextmanager
+async def traffic(urls, clients=6, **fields):
+    """Steady requests for as long as the block runs. Every answer must be right."""
+    tally, stop = Traffic(), asyncio.Event()
+
+    async def keep_asking(url, stream):
+        async with http_client() as http:
+            while not stop.is_set():
+                body = chat(stream=stream, **fields)
+                try:
+                    assert_right(await http.post(url + path_of(body), json=body), body)
+                    tally.answered += 1
+                except (AssertionError, httpx.HTTPError) as failure:
+                    tally.failures.append(repr(failure))
+                    await asyncio.sleep(0.05)
+
+    tasks = [
+        asyncio.create_task(keep_asking(urls[number % len(urls)], number % 3 > 0))
+        for number in range(clients)
+    ]
+    try:
+        yield tally
+    finally:
+        stop.set()
+        await asyncio.gather(*tasks)
+    assert tally.answered
+    assert tally.failures == []

@@ -1,0 +1,45 @@
+import json
+import logging
+
+from proxy.telemetry.logs import JsonFormatter, TextFormatter
+from proxy.telemetry.table import render
+
+HOSTILE = 'a\nb="c"\x1b[2J\x85\u2028'
+
+
+def record():
+    return logging.makeLogRecord({"msg": "request", "levelname": "INFO", "fields": {"id": HOSTILE}})
+
+
+def test_a_clients_text_stays_one_value_on_one_line():
+    text, as_json = TextFormatter().format(record()), JsonFormatter().format(record())
+    assert text.isprintable()
+    assert as_json.isprintable()
+    assert (
+        json.loads(text.partition(" INFO request id=")[2]) == json.loads(as_json)["id"] == HOSTILE
+    )
+
+
+def test_the_table_scales_bars_by_role_and_shows_text_as_text():
+    def backend(role, address, load, **fields):
+        idle = {"state": "serving", "inflight": 1, "reason": "", "failing": {}}
+        return idle | {"role": role, "address": address, "load": load} | fields
+
+    backends = [
+        backend("decode", "d1:1", 4000),
+        backend("decode", "d2:1", 1000, state="draining", reason="\x1b[2J"),
+        backend("prefill", "p1:1", 120),
+    ]
+    replicas = [{"id": "abc", "leases": 2, "description": None}]
+    head = {"status": "ok", "degraded": [], "recovering": False, "request_num": 2}
+    assert render(head | {"backends": backends, "replicas": replicas}).splitlines() == [
+        "ok: 2 requests in flight",
+        "",
+        "ROLE     BACKEND  STATE     REQUESTS  LOAD",
+        "prefill  p1:1     serving          1   120  ####################",
+        "decode   d1:1     serving          1  4000  ####################",
+        r"decode   d2:1     draining         1  1000  #####...............  \x1b[2J; 1 in flight",
+        "",
+        "REPLICA  LEASES  PROCESS",
+        "abc           2  silent",
+    ]
