@@ -12,9 +12,20 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from proxy.sim.completions import Completions
+from proxy.sim.ask import Json
 from proxy.sim.engine import Engine
+from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault
+from proxy.sim.generation import Generation
+from proxy.sim.routes.answer import Answer
+from proxy.sim.routes.chat import ChatAnswer
+from proxy.sim.routes.completions import CompletionAnswer
+from proxy.sim.routes.single import SINGLE_ROUTES
+
+GENERATING_ROUTES: dict[str, type[Answer]] = {
+    "/v1/chat/completions": ChatAnswer,
+    "/v1/completions": CompletionAnswer,
+}
 
 
 class SimApp:
@@ -22,8 +33,11 @@ class SimApp:
         self._engine = engine
         self._routes = Starlette(
             routes=[
-                Route("/v1/chat/completions", Completions(engine), methods=["POST"]),
-                Route("/v1/completions", Completions(engine), methods=["POST"]),
+                *(
+                    Route(path, Generation(engine, route), methods=["POST"])
+                    for path, route in GENERATING_ROUTES.items()
+                ),
+                *(Route(path, self._single, methods=["POST"]) for path in SINGLE_ROUTES),
                 Route("/v1/models", self._models),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
@@ -49,6 +63,16 @@ class SimApp:
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
         async with self._engine.client:
             yield
+
+    async def _single(self, request: Request) -> Response:
+        route = SINGLE_ROUTES[request.scope["path"]]
+        try:
+            with rejecting_bad_input():
+                body = msgspec.json.decode(await request.body(), type=Json)
+                self._engine.check_model(body.get("model"))
+                return JSONResponse(route(body, self._engine.settings))
+        except EngineError as error:
+            return JSONResponse(error.body, error.status)
 
     async def _health(self, request: Request) -> Response:
         return Response(status_code=503 if self._engine.is_dead else 200)
@@ -95,7 +119,9 @@ class SimApp:
     async def _give_out_kv(self, request: Request) -> Response:
         if self._engine.is_dead:
             return Response(status_code=503)
-        return JSONResponse(self._engine.transfers.give_out(str(await request.json())))
+        return JSONResponse(
+            msgspec.to_builtins(self._engine.transfers.give_out(str(await request.json())))
+        )
 
     async def _add_fault(self, request: Request) -> Response:
         try:

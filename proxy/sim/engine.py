@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import math
 import time
@@ -10,39 +9,22 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from proxy.flags import flag, seconds, secret_key, whole_number
-from proxy.settings import port_number
 from proxy.sim import model
+from proxy.sim.ask import Ask
 from proxy.sim.cache import PrefixCache
+from proxy.sim.choice import Choice
+from proxy.sim.errors import Cut, EndedEarly, EngineError
 from proxy.sim.faults import Fault, Faults
+from proxy.sim.routes.answer import Answer
+from proxy.sim.settings import SimSettings
 from proxy.sim.transfers import Transfers
-from proxy.sim.wire import Answer, Ask, Choice, EngineError
 from proxy.upstream.transport import Transport
+
+__all__ = ["Engine", "SimSettings"]
 
 # Each running request makes a decoding step this much longer.
 BATCH_SLOWDOWN = 0.01
 MAX_CHOICES = 128
-
-
-@dataclasses.dataclass(frozen=True)
-class SimSettings:
-    host: str = flag("127.0.0.1", "address to listen on")
-    port: int = flag(8100, "port to listen on", port_number)
-    model: str = flag("sim", "name of the model")
-    max_model_len: int = flag(131072, "tokens in a prompt and its answer", whole_number(2))
-    cache_blocks: int = flag(16384, "blocks of 32 tokens in the prefix cache", whole_number(0))
-    prefill_time: float = flag(0.03, "seconds for a prefill, before its tokens", seconds(0))
-    prefill_token_time: float = flag(3.45e-5, "seconds for each uncached token", seconds(0))
-    token_time: float = flag(0.02, "seconds between tokens", seconds(0))
-    api_key: str | None = flag(None, "bearer key for /v1 routes", secret_key, secret=True)
-
-
-class Cut(Exception):
-    """The connection is to break here."""
-
-
-class EndedEarly(Exception):
-    """The HTTP answer is to end here, as if it were whole."""
 
 
 class Engine:
@@ -56,15 +38,15 @@ class Engine:
         self.running = 0
         self._prefills_end = 0.0
 
-    async def admit(self, ask: Ask, prompts: list[list[int]], fault: Fault | None) -> None:
+    async def admit(self, answer: Answer, fault: Fault | None) -> None:
         """Raises what vLLM's handler would, and then frees the prefiller's blocks as it does."""
-        params = ask.kv_transfer_params or {}
+        ask, params = answer.ask, answer.ask.params
         needed = {"remote_block_ids", "remote_request_id", "remote_host", "remote_port"}
         if params.get("do_remote_prefill") and not needed <= params.keys():
             self.is_dead = True
         self._check_alive()
         try:
-            self._validate(ask, max(map(len, prompts)))
+            self._validate(ask, max(map(len, answer.prompts)))
             if fault and fault.kind == "status":
                 raise EngineError(fault.status, "a simulated fault")
         except EngineError:
@@ -72,14 +54,19 @@ class Engine:
                 with contextlib.suppress(EngineError):
                     await self.transfers.pull(params)
             raise
+        copies = (prompt for prompt in answer.prompts for _ in range(ask.n or 1))
+        answer.choices = [Choice(index, prompt, ask) for index, prompt in enumerate(copies)]
 
     async def generate(
-        self, ask: Ask, answer: Answer, fault: Fault | None, address: tuple[str, int]
-    ) -> AsyncIterator[tuple[Choice, str]]:
-        """Yields each token, after adding it to its choice."""
+        self, answer: Answer, fault: Fault | None, address: tuple[str, int]
+    ) -> AsyncIterator[Choice]:
+        """Yields a choice whenever it has enough for an event."""
+        ask = answer.ask
         kvs = await self._load_kvs(ask, answer, address)
         least = math.inf if ask.ignore_eos else ask.min_tokens
-        models = [model.generate(kv, least) for kv in kvs]
+        models = [model.generate(kv, least, ask.tool_use(self.settings)) for kv in kvs]
+        for choice, kv in zip(answer.choices, kvs, strict=True):
+            choice.is_thinking = kv.is_thinking and ask.messages is not None
         for step in itertools.count():
             unfinished = [choice for choice in answer.choices if not choice.finish_reason]
             if not unfinished:
@@ -88,21 +75,30 @@ class Engine:
                 await asyncio.sleep(self.settings.token_time * (1 + BATCH_SLOWDOWN * self.running))
             await self.stay_frozen()
             is_evicted = fault and fault.after == step and await self._strike(fault)
+            abort_at = fault.after if fault and fault.kind == "abort" else None
             self._check_alive()
             for choice in unfinished:
-                piece = "" if is_evicted else next(models[choice.index], "")
-                choice.pieces += [piece] if piece else []
+                if is_evicted:
+                    choice.finish("stop", "recomputed")
+                elif abort_at != 0:
+                    choice.add(next(models[choice.index]))
                 room = ask.limit or self.settings.max_model_len - len(choice.prompt)
-                if not piece or len(choice.pieces) == room:
-                    choice.finish_reason = "length" if piece else "stop"
-                    choice.stop_reason = "recomputed" if is_evicted else None
-                yield choice, piece
+                if choice.generated == room:
+                    choice.finish("length")
+                if choice.generated == abort_at:
+                    choice.finish("abort")
+                if choice.finish_reason or choice.untaken_tokens >= self.settings.tokens_per_event:
+                    yield choice
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.settings.model):
+            raise EngineError(404, f"The model `{name}` does not exist.", "model")
 
     async def stay_frozen(self) -> None:
         while self.faults.is_frozen:
             await asyncio.sleep(0.02)
 
-    async def _load_kvs(self, ask: Ask, answer: Answer, address: tuple[str, int]) -> list[int]:
+    async def _load_kvs(self, ask: Ask, answer: Answer, address: tuple[str, int]) -> list[model.Kv]:
         params, copies = ask.kv_transfer_params or {}, ask.n or 1
         if params.get("do_remote_prefill"):
             # One transfer serves every prompt of the request, rightly or not.
@@ -122,6 +118,8 @@ class Engine:
                 )
                 for kv, choice in zip(kvs, answer.choices, strict=True)
             ]
+            if self.settings.no_cached_param:
+                del answer.transfer_params["remote_prefill_cached_tokens"]
         return kvs
 
     async def _compute(self, tokens: int) -> None:
@@ -151,8 +149,7 @@ class Engine:
 
     def _validate(self, ask: Ask, longest_prompt: int) -> None:
         most, limit = self.settings.max_model_len, ask.limit
-        if ask.model not in (None, self.settings.model):
-            raise EngineError(404, f"The model `{ask.model}` does not exist.", "model")
+        self.check_model(ask.model)
         if limit is not None and not 1 <= limit <= most:
             raise EngineError(400, f"max_tokens must be from 1 to {most}", "max_tokens")
         if longest_prompt + (limit or 1) > most:

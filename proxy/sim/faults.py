@@ -11,7 +11,7 @@ MAX_FAULTS = 1000
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
     """docs/simulator.md says what each kind does."""
 
-    kind: Literal["status", "cut", "end", "error", "stall", "evict", "die", "freeze"]
+    kind: Literal["status", "cut", "end", "error", "stall", "evict", "abort", "die", "freeze"]
     after: Annotated[int, msgspec.Meta(ge=0)] = 0  # tokens of the answer
     status: Annotated[int, msgspec.Meta(ge=200, le=599)] = 500
     times: Annotated[int, msgspec.Meta(ge=1)] | None = 1  # requests; None is all of them

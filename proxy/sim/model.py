@@ -1,52 +1,96 @@
-"""A language model that is a hash: each token depends on all of the text before it.
+"""A language model that is a hash: each token depends on all of the bytes before it.
 
-So a wrong prompt, a stale KV or a lost token changes everything that follows.
+So a wrong prompt, a stale KV or a lost token changes everything that follows, and an answer that
+is continued from its ids or its text goes on exactly as it would have.
 """
 
+import itertools
+import re
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
-TOKEN_BYTES = 4
-# One token in this many ends the answer, unless the request says ignore_eos.
-MEAN_ANSWER_TOKENS = 200
-MIN_ANSWER_TOKENS = 32
+import msgspec
 
-_WORDS = "the cat sat on a mat and saw sun sea sky red old new fox ran far to it was 海 é"
-_PIECES = (*(f" {word}" for word in _WORDS.split()), ",", ".", "\n", '"', "🙂")
+from proxy.sim.template import ASSISTANT, THINK
+from proxy.sim.tokens import CALL, EOS, THINK_END, WORDS, bytes_of, split
 
+# One word in this many ends the answer, unless the request says ignore_eos.
+MEAN_ANSWER_WORDS = 200
+# The context must end in this many of the model's own words first. That leaves at least 32 for a
+# prompt that happens to end in a few of them.
+MIN_RUN_WORDS = 40
+THINKING_TOKENS = 8
+TOKENS_BEFORE_CALL = 6
+WINDOW_BYTES = 256
 
-def tokenize(text: str) -> list[int]:
-    """An id is its own bytes, so any text survives the round trip without a vocabulary."""
-    data = text.encode()
-    starts = range(0, len(data), TOKEN_BYTES)
-    return [int.from_bytes(b"\x01" + data[start : start + TOKEN_BYTES]) for start in starts]
+ToolUse = Literal["none", "chosen", "forced"]
 
-
-def bytes_of(ids: list[int]) -> bytes:
-    return b"".join(each.to_bytes((each.bit_length() + 7) // 8)[1:] for each in ids)
-
-
-def render_chat(messages: list[dict[str, Any]]) -> str:
-    def text_of(content: Any) -> str:
-        if isinstance(content, str):
-            return content
-        return "".join(part.get("text", "<media>") for part in content or [])
-
-    turns = (f"<{message['role']}>{text_of(message.get('content'))}</>" for message in messages)
-    return "".join(turns) + "<assistant>"
+_CALL_TOKENS = (CALL, b"{", b'"', b"city", b'":', b' "', b"Paris", b'"', b"}")
+_NEXT_PART = {b"".join(word[:at]): word[at] for word in WORDS for at in range(1, len(word))}
+_LONG_RUN = re.compile(
+    b"(?:%s){%d}\\Z" % (b"|".join(re.escape(b"".join(word)) for word in WORDS), MIN_RUN_WORDS)
+)
 
 
-def kv_of(ids: list[int]) -> int:
-    """All that the model keeps of a prompt."""
-    return zlib.crc32(bytes_of(ids))
+class Kv(msgspec.Struct, frozen=True):
+    """All that the model keeps of its context."""
+
+    checksum: int
+    tail: bytes = b""
+    turn: bytes | None = None  # how the assistant's turn begins, in a chat
+
+    @property
+    def is_thinking(self) -> bool:
+        turn = self.turn or b""
+        return turn.startswith(THINK.encode()) and THINK_END not in turn
+
+    def after(self, token: bytes) -> "Kv":
+        turn = None if self.turn is None else (self.turn + token)[:WINDOW_BYTES]
+        return Kv(zlib.crc32(token, self.checksum), (self.tail + token)[-WINDOW_BYTES:], turn)
 
 
-def generate(kv: int, min_tokens: float) -> Iterator[str]:
-    """Yields tokens until the model ends its answer."""
-    count = 0
-    while count < max(min_tokens, MIN_ANSWER_TOKENS) or kv % MEAN_ANSWER_TOKENS:
-        piece = _PIECES[(kv >> 8) % len(_PIECES)]
-        yield piece
-        kv = zlib.crc32(piece.encode(), kv)
-        count += 1
+def kv_of(ids: list[int]) -> Kv:
+    data = bytes_of(ids)
+    _, is_chat, turn = data.rpartition(ASSISTANT.encode())
+    return Kv(zlib.crc32(data), data[-WINDOW_BYTES:], turn[:WINDOW_BYTES] if is_chat else None)
+
+
+def generate(kv: Kv, min_tokens: float = 0, tool_use: ToolUse = "none") -> Iterator[bytes]:
+    """Yields tokens, the last of which is EOS."""
+    for count in itertools.count():
+        if tool_use == "forced" and not kv.is_thinking:
+            # A grammar starts over with each request, whatever the context holds.
+            yield from (*_CALL_TOKENS, EOS)
+            return
+        token = _next_token(kv, count >= min_tokens, tool_use == "chosen")
+        yield token
+        if token == EOS:
+            return
+        kv = kv.after(token)
+
+
+def _next_token(kv: Kv, may_end: bool, will_call: bool) -> bytes:
+    for start, part in _NEXT_PART.items():
+        if kv.tail.endswith(start):
+            return part
+    word = WORDS[(kv.checksum >> 8) % len(WORDS)]
+    if kv.is_thinking:
+        thought = (kv.turn or b"").removeprefix(THINK.encode())
+        return _within(THINKING_TOKENS - len(split(thought)), word, THINK_END)
+    if will_call:
+        said, is_calling, call = (kv.turn or b"").rpartition(THINK_END)[2].partition(CALL)
+        if not is_calling:
+            return _within(TOKENS_BEFORE_CALL - len(split(said)), word, CALL)
+        starts = itertools.accumulate(_CALL_TOKENS)
+        return dict(zip(starts, _CALL_TOKENS[1:], strict=False)).get(CALL + call, EOS)
+    if may_end and kv.checksum % MEAN_ANSWER_WORDS == 0 and _LONG_RUN.search(kv.tail):
+        return EOS
+    return word[0]
+
+
+def _within(room: int, word: tuple[bytes, ...], marker: bytes) -> bytes:
+    """Keeps the marker from landing inside a character."""
+    if room <= 0:
+        return marker
+    return (word if len(word) <= room else WORDS[0])[0]

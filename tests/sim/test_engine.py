@@ -1,48 +1,16 @@
 """The simulator against what real vLLM was recorded doing."""
 
-import json
-
 import pytest
 
-from proxy.relay.sse import data_of, split_events
 from proxy.sim.cache import PrefixCache
+from tests.sim.helpers import post, prefill, shapes
 from tests.support.basics import capture, until
-from tests.support.requests import chat, completion, expected, path_of, text_of
-
-FOR_DECODE = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+from tests.support.requests import chat, completion, expected, text_of
 
 
 @pytest.fixture
 async def pair(fleet):
     return [await fleet.engine(model="smol", max_model_len=2048) for _ in range(2)]
-
-
-async def post(fleet, engine, body, path=None):
-    return await fleet.http.post(
-        engine.url + (path or path_of(body)), json=body | {"model": "smol"}
-    )
-
-
-async def prefill(fleet, engine, body):
-    one_token = body | FOR_DECODE | {"stream": False, "stream_options": None}
-    return {
-        "kv_transfer_params": (await post(fleet, engine, one_token)).json()["kv_transfer_params"]
-    }
-
-
-def shape(value):
-    """The keys at every depth, with each value as present or null."""
-    if isinstance(value, dict):
-        # vLLM gives this one as a number or as null, from one request to the next.
-        return {key: key == "created_cache_tokens" or shape(each) for key, each in value.items()}
-    if isinstance(value, list) and all(isinstance(each, dict) for each in value):
-        return [shape(each) for each in value]
-    return value is not None
-
-
-def shapes(text):
-    parts = map(data_of, split_events(text.encode())) if text.startswith("data:") else [text]
-    return [part if part == b"[DONE]" else shape(json.loads(part)) for part in parts]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +27,17 @@ def shapes(text):
         "decode_completions_stream",
         "decode_completions_stream_include_usage",
         "decode_completions_stream_token_ids",
+        "decode_chat_nonstream_logprobs",
+        "decode_chat_stream_continuous_usage",
+        "decode_chat_stream_logprobs",
+        "decode_chat_tool_named_nonstream",
+        "decode_chat_tool_named_stream",
+        "decode_chat_tool_required_stream",
+        "decode_completions_stream_continuous_usage",
+        "detokenize",
+        "tokenize_chat",
+        "tokenize_prompt",
+        "midstream_abort_by_pause",
         "error_400_max_tokens_too_large_decode_only",
         "error_400_min_tokens_over_max_tokens",
         "error_400_missing_messages",
@@ -75,6 +54,8 @@ async def test_an_answer_has_the_recorded_shape(fleet, pair, name):
         body |= await prefill(fleet, pair[0], body)
     if "prefiller_dead" in name:
         await pair[0].kill()
+    if "abort" in name:
+        pair[1].fail("abort", after=3)
     response = await post(fleet, pair[1], body, request["path"])
     assert response.status_code == recorded["status"]
     assert response.headers["content-type"] == dict(recorded["headers"])["content-type"]

@@ -7,7 +7,7 @@ import json
 
 import httpx
 
-from proxy.sim import model
+from proxy.sim import model, template, tokens
 
 _serial = itertools.count(100000)
 
@@ -26,10 +26,18 @@ def path_of(body):
 
 
 def expected(body):
-    prompt = model.render_chat(body["messages"]) if "messages" in body else body["prompt"]
-    kv = model.kv_of(model.tokenize(prompt))
-    least = body["max_tokens"] if body.get("ignore_eos") else 0
-    return "".join(itertools.islice(model.generate(kv, least), body["max_tokens"]))
+    """The text from an engine with default settings, before any stop string is applied."""
+    prompt = body.get("prompt")
+    if "messages" in body:
+        options = body.keys() & {"add_generation_prompt", "continue_final_message"}
+        prompt = template.render_chat(body["messages"], **{name: body[name] for name in options})
+    kv = model.kv_of(tokens.tokenize(prompt) if isinstance(prompt, str) else prompt)
+    limit = body.get("max_completion_tokens") or body.get("max_tokens")
+    limit = limit or (None if "messages" in body else 16)
+    least = float("inf") if body.get("ignore_eos") else body.get("min_tokens", 0)
+    text = b"".join(itertools.islice(model.generate(kv, least), limit)).decode(errors="replace")
+    # A token that ends inside a character is never shown, not even the space that it starts with.
+    return text.removesuffix(" \ufffd").removesuffix("\ufffd")
 
 
 def events_of(response):

@@ -1,0 +1,1 @@
+"""What each of the simulated engine's routes reads and writes, in vLLM's shapes."""

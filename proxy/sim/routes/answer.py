@@ -1,0 +1,79 @@
+"""What the routes that generate have in common."""
+
+import abc
+import time
+
+import msgspec
+
+from proxy.relay.sse import DONE_EVENT, event_of
+from proxy.sim.ask import Ask, Json
+from proxy.sim.cache import BLOCK_TOKENS
+from proxy.sim.choice import Choice, Delta
+from proxy.sim.errors import EngineError
+from proxy.sim.settings import SimSettings
+
+FINGERPRINT = "pd-proxy-sim"
+
+
+class Answer(abc.ABC):
+    """Reads one request, and writes its choices as a reply or as the events of a stream."""
+
+    id_prefix: str
+    last_bytes = DONE_EVENT
+
+    def __init__(self, body: Json, request_id: str, settings: SimSettings) -> None:
+        self.ask = self.read(body)
+        self.prompts = self.ask.prompts(settings)
+        self.id = self.id_prefix + request_id
+        self.model = settings.model
+        self.created = int(time.time())
+        self.choices: list[Choice] = []
+        self.prompt_tokens = sum(map(len, self.prompts))
+        self.cached_tokens = 0
+        self.transfer_params: Json | None = None
+        self.gives_ids = bool(self.ask.return_token_ids) and not settings.no_token_ids
+
+    @abc.abstractmethod
+    def read(self, body: Json) -> Ask: ...
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
+
+    @abc.abstractmethod
+    def delta_events(self, choice: Choice, delta: Delta) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def closing_events(self) -> list[Json]: ...
+
+    def opening_events(self) -> list[Json]:
+        return []
+
+    def error_event(self, error: EngineError) -> Json:
+        return error.body
+
+    @staticmethod
+    def error_body(error: EngineError) -> Json:
+        return error.body
+
+    def frame(self, event: Json) -> bytes:
+        return event_of(msgspec.json.encode(event))
+
+    @property
+    def generated(self) -> int:
+        return sum(choice.generated for choice in self.choices)
+
+    @property
+    def created_cache_tokens(self) -> int:
+        return max(0, self.prompt_tokens // BLOCK_TOKENS * BLOCK_TOKENS - self.cached_tokens)
+
+    def usage(self, **details: int | None) -> Json:
+        cached = {"cached_tokens": self.cached_tokens, **details}
+        return counts(self.prompt_tokens, self.generated) | {"prompt_tokens_details": cached}
+
+
+def counts(prompt_tokens: int, generated: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + generated,
+        "completion_tokens": generated,
+    }

@@ -1,0 +1,84 @@
+"""/v1/chat/completions."""
+
+import uuid
+
+import msgspec
+
+from proxy.sim.ask import Ask, Json
+from proxy.sim.choice import Choice, Delta
+from proxy.sim.routes.envelope import EnvelopedAnswer
+from proxy.sim.routes.logprobs import chat_logprobs
+
+
+class ChatAnswer(EnvelopedAnswer):
+    id_prefix = "chatcmpl-"
+    chunk_kind = "chat.completion.chunk"
+
+    def read(self, body: Json) -> Ask:
+        ask = msgspec.convert(body, Ask, strict=False)
+        ask.check("messages")
+        self._tool_name = ask.tool_name()
+        return ask
+
+    def whole(self) -> Json:
+        choices = [self._whole(each) for each in self.choices]
+        return self.reply("chat.completion", choices, prompt_logprobs=None, **self._prompt())
+
+    def opening_events(self) -> list[Json]:
+        role = {"role": "assistant", "content": ""}
+        entry = {"delta": role, "logprobs": None, "finish_reason": None}
+        return [
+            self.chunk(each, entry, completion_tokens_details=None) | self._prompt()
+            for each in self.choices
+        ]
+
+    def delta_events(self, choice: Choice, delta: Delta) -> list[Json]:
+        said: Json = {}
+        if delta.text or (delta.has_content_token and not choice.finish_reason):
+            said["content"] = delta.text
+        if delta.reasoning:
+            said["reasoning"] = delta.reasoning
+        if delta.opens_call or delta.arguments:
+            call: Json = (self._call_head() if delta.opens_call else {}) | {"index": 0}
+            call["function"] = {"name": self._tool_name} if delta.opens_call else {}
+            if delta.arguments:
+                call["function"]["arguments"] = delta.arguments
+            said |= {"content": delta.text or None, "tool_calls": [call]}
+        if not (said or choice.finish_reason or self.gives_ids or self.ask.logprobs):
+            return []
+        entry = {"delta": said, **self._ending(choice, delta)}
+        if not choice.finish_reason:
+            del entry["stop_reason"]
+        return [self.chunk(choice, entry, completion_tokens_details=None)]
+
+    def closing_events(self) -> list[Json]:
+        return self.usage_events(created_cache_tokens=self.created_cache_tokens)
+
+    def _whole(self, choice: Choice) -> Json:
+        delta = choice.take()
+        content = None if delta.reasoning and not delta.text else delta.text
+        message: Json = {"role": "assistant", "content": content}
+        message |= dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
+        if delta.opens_call:
+            function = {"name": self._tool_name, "arguments": delta.arguments}
+            message["tool_calls"] = [self._call_head() | {"function": function}]
+        message["reasoning"] = delta.reasoning or None
+        ending = self._ending(choice, delta)
+        return {"index": choice.index, "message": message, **ending, "routed_experts": None}
+
+    def _ending(self, choice: Choice, delta: Delta) -> Json:
+        ask, reason = self.ask, choice.finish_reason
+        if reason == "stop" and choice.is_calling and not isinstance(ask.tool_choice, dict):
+            reason = "tool_calls"
+        return {
+            "logprobs": chat_logprobs(delta, ask.top_logprobs or 0) if ask.logprobs else None,
+            "finish_reason": reason,
+            "stop_reason": choice.stop_reason,
+            "token_ids": self.if_asked(delta.ids),
+        }
+
+    def _call_head(self) -> Json:
+        return {"id": f"chatcmpl-tool-{uuid.uuid4().hex[:16]}", "type": "function"}
+
+    def _prompt(self) -> Json:
+        return {"prompt_token_ids": self.if_asked(self.prompts[0]), "prompt_text": None}

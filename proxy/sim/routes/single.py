@@ -1,0 +1,31 @@
+"""The routes that one engine answers at once, each a function from a body to a reply."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from proxy.sim.ask import Ask, Json, TokenIds
+from proxy.sim.errors import EngineError
+from proxy.sim.settings import SimSettings
+from proxy.sim.tokens import detokenize
+
+SingleRoute = Callable[[Json, SimSettings], Json]
+
+
+def _tokenize(body: Json, settings: SimSettings) -> Json:
+    [ids] = msgspec.convert(body, Ask, strict=False).prompts(settings)
+    most = settings.max_model_len
+    return {"count": len(ids), "max_model_len": most, "tokens": ids, "token_strs": None}
+
+
+def _detokenize(body: Json, settings: SimSettings) -> Json:
+    if settings.no_detokenize:
+        raise EngineError(404, "Not Found")
+    ids = [] if body["tokens"] == [] else msgspec.convert(body["tokens"], TokenIds)
+    return {"prompt": detokenize(ids)}
+
+
+SINGLE_ROUTES: dict[str, SingleRoute] = {
+    "/tokenize": _tokenize,
+    "/detokenize": _detokenize,
+}

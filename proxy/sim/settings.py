@@ -1,0 +1,26 @@
+import dataclasses
+
+from proxy.flags import flag, one_of, seconds, secret_key, whole_number
+from proxy.settings import port_number
+
+
+@dataclasses.dataclass(frozen=True)
+class SimSettings:
+    host: str = flag("127.0.0.1", "address to listen on")
+    port: int = flag(8100, "port to listen on", port_number)
+    model: str = flag("sim", "name of the model")
+    max_model_len: int = flag(131072, "tokens in a prompt and its answer", whole_number(2))
+    cache_blocks: int = flag(16384, "blocks of 32 tokens in the prefix cache", whole_number(0))
+    prefill_time: float = flag(0.03, "seconds for a prefill, before its tokens", seconds(0))
+    prefill_token_time: float = flag(3.45e-5, "seconds for each uncached token", seconds(0))
+    token_time: float = flag(0.02, "seconds between tokens", seconds(0))
+    api_key: str | None = flag(None, "bearer key for /v1 routes", secret_key, secret=True)
+    connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
+    role: str = flag("decode", "prefill or decode, for sglang", one_of("prefill", "decode"))
+    tokens_per_event: int = flag(1, "tokens merged into one event", whole_number(1))
+    reasoning: bool = flag(False, "think before answering a chat")
+    calls_tools: bool = flag(False, "call a tool in every chat that offers one")
+    ignore_prompt_ids: bool = flag(False, "ignore kv_transfer_params.prompt_token_ids")
+    no_token_ids: bool = flag(False, "ignore return_token_ids")
+    no_detokenize: bool = flag(False, "answer /detokenize with 404")
+    no_cached_param: bool = flag(False, "do not tell the decoder of the prefiller's cache hits")
