@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from proxy.address import join_host_port
 from proxy.sim.ask import Json
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
@@ -20,11 +21,18 @@ from proxy.sim.generation import Generation
 from proxy.sim.routes.answer import Answer
 from proxy.sim.routes.chat import ChatAnswer
 from proxy.sim.routes.completions import CompletionAnswer
+from proxy.sim.routes.generate import GenerateAnswer
+from proxy.sim.routes.messages import MessagesAnswer
+from proxy.sim.routes.responses import ResponsesAnswer
 from proxy.sim.routes.single import SINGLE_ROUTES
+from proxy.sim.transfers import Claim
 
 GENERATING_ROUTES: dict[str, type[Answer]] = {
     "/v1/chat/completions": ChatAnswer,
     "/v1/completions": CompletionAnswer,
+    "/v1/responses": ResponsesAnswer,
+    "/v1/messages": MessagesAnswer,
+    "/inference/v1/generate": GenerateAnswer,
 }
 
 
@@ -42,6 +50,7 @@ class SimApp:
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
                 Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
+                Route("/query", self._bootstrap),
                 Route("/sim/kv", self._give_out_kv, methods=["POST"]),
                 Route("/sim/faults", self._add_fault, methods=["POST"]),
                 Route("/sim/faults", self._heal, methods=["DELETE"]),
@@ -53,7 +62,7 @@ class SimApp:
         path, key = scope.get("path", ""), self._engine.settings.api_key
         if path and path != "/sim/faults":
             await self._engine.stay_frozen()
-        is_guarded = key and path.startswith("/v1")
+        is_guarded = key and path.startswith(("/v1", "/v2", "/inference"))
         if is_guarded and Request(scope).headers.get("authorization") != f"Bearer {key}":
             await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
         else:
@@ -72,7 +81,9 @@ class SimApp:
                 self._engine.check_model(body.get("model"))
                 return JSONResponse(route(body, self._engine.settings))
         except EngineError as error:
-            return JSONResponse(error.body, error.status)
+            is_anthropic = request.scope["path"].startswith("/v1/messages")
+            content = MessagesAnswer.error_body(error) if is_anthropic else error.body
+            return JSONResponse(content, error.status)
 
     async def _health(self, request: Request) -> Response:
         return Response(status_code=503 if self._engine.is_dead else 200)
@@ -116,12 +127,23 @@ class SimApp:
             self._engine.cache.clear()
         return JSONResponse({"success": is_free})
 
+    async def _bootstrap(self, request: Request) -> Response:
+        if self._engine.settings.connector != "mooncake":
+            return Response(status_code=404)
+        workers = {"0": {"0": f"tcp://{join_host_port(*request.scope['server'])}"}}
+        rank = {"engine_id": self._engine.transfers.engine_id, "worker_addr": workers}
+        return JSONResponse({"0": rank})
+
     async def _give_out_kv(self, request: Request) -> Response:
         if self._engine.is_dead:
             return Response(status_code=503)
-        return JSONResponse(
-            msgspec.to_builtins(self._engine.transfers.give_out(str(await request.json())))
-        )
+        try:
+            with rejecting_bad_input():
+                claim = msgspec.json.decode(await request.body(), type=Claim)
+            blocks = await self._engine.transfers.give_out(claim, request.is_disconnected)
+        except EngineError as error:
+            return JSONResponse(error.body, error.status)
+        return JSONResponse(msgspec.to_builtins(blocks))
 
     async def _add_fault(self, request: Request) -> Response:
         try:

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
-import time
 from collections.abc import AsyncIterator
 
 import httpx
@@ -13,8 +13,10 @@ from proxy.sim import model
 from proxy.sim.ask import Ask
 from proxy.sim.cache import PrefixCache
 from proxy.sim.choice import Choice
+from proxy.sim.connectors import CONNECTORS, Address
 from proxy.sim.errors import Cut, EndedEarly, EngineError
 from proxy.sim.faults import Fault, Faults
+from proxy.sim.prefill import Prefills
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 from proxy.sim.transfers import Transfers
@@ -36,33 +38,46 @@ class Engine:
         self.faults = Faults()
         self.is_dead = False
         self.running = 0
-        self._prefills_end = 0.0
+        prefills = Prefills(settings, self.cache)
+        self.connector = CONNECTORS[settings.connector](settings, prefills, self.transfers)
 
     async def admit(self, answer: Answer, fault: Fault | None) -> None:
         """Raises what vLLM's handler would, and then frees the prefiller's blocks as it does."""
-        ask, params = answer.ask, answer.ask.params
-        needed = {"remote_block_ids", "remote_request_id", "remote_host", "remote_port"}
-        if params.get("do_remote_prefill") and not needed <= params.keys():
-            self.is_dead = True
+        ask = answer.ask
+        self.is_dead |= self.connector.is_killed_by(ask)
         self._check_alive()
         try:
             self._validate(ask, max(map(len, answer.prompts)))
+            self.connector.check(answer)
             if fault and fault.kind == "status":
                 raise EngineError(fault.status, "a simulated fault")
         except EngineError:
-            if params.get("do_remote_prefill"):
-                with contextlib.suppress(EngineError):
-                    await self.transfers.pull(params)
+            with contextlib.suppress(EngineError):
+                await self.connector.release(ask)
             raise
         copies = (prompt for prompt in answer.prompts for _ in range(ask.n or 1))
         answer.choices = [Choice(index, prompt, ask) for index, prompt in enumerate(copies)]
 
-    async def generate(
-        self, answer: Answer, fault: Fault | None, address: tuple[str, int]
+    async def start(
+        self, answer: Answer, fault: Fault | None, address: Address
     ) -> AsyncIterator[Choice]:
-        """Yields a choice whenever it has enough for an event."""
+        """Returns once the reply's headers may go. Then a choice comes whenever it has an event."""
+        load = functools.partial(self.connector.load, answer, address)
+        loaded = await load() if self.connector.answers_after_transfer else None
+
+        async def run() -> AsyncIterator[Choice]:
+            kvs = loaded or await load()
+            async for choice in self._decode(answer, fault, kvs):
+                yield choice
+            self.connector.on_finish(answer, kvs)
+
+        return run()
+
+    async def _decode(
+        self, answer: Answer, fault: Fault | None, prompt_kvs: list[model.Kv]
+    ) -> AsyncIterator[Choice]:
         ask = answer.ask
-        kvs = await self._load_kvs(ask, answer, address)
+        kvs = [kv for kv in prompt_kvs for _ in range(ask.n or 1)]
         least = math.inf if ask.ignore_eos else ask.min_tokens
         models = [model.generate(kv, least, ask.tool_use(self.settings)) for kv in kvs]
         for choice, kv in zip(answer.choices, kvs, strict=True):
@@ -97,38 +112,6 @@ class Engine:
     async def stay_frozen(self) -> None:
         while self.faults.is_frozen:
             await asyncio.sleep(0.02)
-
-    async def _load_kvs(self, ask: Ask, answer: Answer, address: tuple[str, int]) -> list[model.Kv]:
-        params, copies = ask.kv_transfer_params or {}, ask.n or 1
-        if params.get("do_remote_prefill"):
-            # One transfer serves every prompt of the request, rightly or not.
-            kv = await self.transfers.pull(params)
-            self.transfers.pulled_tokens += answer.prompt_tokens
-            answer.cached_tokens = params.get("remote_prefill_cached_tokens", answer.prompt_tokens)
-            return [kv] * len(answer.choices)
-        prompts = [choice.prompt for choice in answer.choices[::copies]]
-        answer.cached_tokens = sum(self.cache.admit(ids, ask.cache_salt) for ids in prompts)
-        await self._compute(answer.prompt_tokens - answer.cached_tokens)
-        kvs = [model.kv_of(choice.prompt) for choice in answer.choices]
-        if params.get("do_remote_decode"):
-            # Every choice holds blocks, but the answer names only the first one's.
-            answer.transfer_params, *_ = [
-                self.transfers.hold(
-                    answer.id, kv, len(choice.prompt), answer.cached_tokens, address
-                )
-                for kv, choice in zip(kvs, answer.choices, strict=True)
-            ]
-            if self.settings.no_cached_param:
-                del answer.transfer_params["remote_prefill_cached_tokens"]
-        return kvs
-
-    async def _compute(self, tokens: int) -> None:
-        """Prefills queue for the GPU's time, but not for their fixed part."""
-        now = time.monotonic()
-        self._prefills_end = (
-            max(self._prefills_end, now) + tokens * self.settings.prefill_token_time
-        )
-        await asyncio.sleep(self._prefills_end - now + self.settings.prefill_time)
 
     async def _strike(self, fault: Fault) -> bool:
         """Returns whether the request is evicted."""

@@ -41,7 +41,7 @@ class Generation:
                 body = msgspec.convert(json.loads(data), Json)
                 answer = self._route(body, request_id, engine.settings)
             await engine.admit(answer, fault)
-            ready = engine.generate(answer, fault, request.scope["server"])
+            ready = await engine.start(answer, fault, request.scope["server"])
             await (_stream if answer.ask.stream else _reply)(answer, ready, client)
         except EngineError as error:
             content = msgspec.json.encode(self._route.error_body(error))

@@ -14,7 +14,9 @@ class SimSettings:
     prefill_time: float = flag(0.03, "seconds for a prefill, before its tokens", seconds(0))
     prefill_token_time: float = flag(3.45e-5, "seconds for each uncached token", seconds(0))
     token_time: float = flag(0.02, "seconds between tokens", seconds(0))
-    api_key: str | None = flag(None, "bearer key for /v1 routes", secret_key, secret=True)
+    api_key: str | None = flag(
+        None, "bearer key for /v1, /v2 and /inference", secret_key, secret=True
+    )
     connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
     role: str = flag("decode", "prefill or decode, for sglang", one_of("prefill", "decode"))
     tokens_per_event: int = flag(1, "tokens merged into one event", whole_number(1))

@@ -1,19 +1,33 @@
 """KV transfer between simulated engines, with the hazards of the real one."""
 
+import asyncio
 import time
 import uuid
+from collections.abc import Awaitable, Callable
+from typing import Literal
 
 import httpx
 import msgspec
 
-from proxy.address import join_host_port
-from proxy.sim.ask import Json
-from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.errors import EngineError
 from proxy.sim.model import Kv
 
 LEASE_SECONDS = 30
 PULL_SECONDS = 5
+POLL_SECONDS = 0.005
+
+
+class Blocks(msgspec.Struct):
+    kv: Kv
+    cached_tokens: int = 0
+
+
+class Claim(msgspec.Struct):
+    """What a decoder asks of a prefiller. Only `read` takes it that the prefill is done."""
+
+    name: str
+    action: Literal["read", "wait", "release"] = "read"
+    engine_id: str | None = None
 
 
 class Transfers:
@@ -21,47 +35,60 @@ class Transfers:
 
     def __init__(self, client: httpx.AsyncClient) -> None:
         self.pulled_tokens = 0
+        self.engine_id = str(uuid.uuid4())
         self._client = client
-        self._engine_id = str(uuid.uuid4())
-        self._held: dict[str, tuple[Kv, float]] = {}
+        self._held: dict[str, tuple[Blocks, float]] = {}
+        self._released_early: dict[str, float] = {}
 
     def count_held(self) -> int:
-        now = time.monotonic()
-        self._held = {name: held for name, held in self._held.items() if held[1] > now}
+        self._expire()
         return len(self._held)
 
-    def hold(self, request_id: str, kv: Kv, tokens: int, cached: int, at: tuple[str, int]) -> Json:
-        self.count_held()
-        name = f"{request_id}-{uuid.uuid4().hex[:8]}"
-        self._held[name] = (kv, time.monotonic() + LEASE_SECONDS)
-        return {
-            "do_remote_prefill": True,
-            "do_remote_decode": False,
-            "remote_block_ids": [list(range(1, tokens // BLOCK_TOKENS + 2))],
-            "remote_engine_id": self._engine_id,
-            "remote_request_id": name,
-            "remote_host": at[0],
-            "remote_port": at[1],
-            "tp_size": 1,
-            "dcp_size": 1,
-            "pp_size": 1,
-            "remote_num_tokens": tokens,
-            "remote_blocks_expiry_time": None,
-            "transfer_mode": "pull",
-            "remote_prefill_cached_tokens": cached,
-        }
+    def hold(self, name: str, blocks: Blocks) -> None:
+        self._expire()
+        if self._released_early.pop(name, None) is None:
+            self._held[name] = (blocks, time.monotonic() + LEASE_SECONDS)
 
-    def give_out(self, name: str) -> Kv:
-        """Blocks that were freed hold something else by now, and nothing says so."""
-        kv, expires = self._held.pop(name, (Kv(0), 0))
-        return kv if expires > time.monotonic() else Kv(uuid.uuid4().int % 2**32)
+    async def hold_until_pulled(self, named: dict[str, Blocks]) -> None:
+        for name, blocks in named.items():
+            self.hold(name, blocks)
+        try:
+            async with asyncio.timeout(LEASE_SECONDS - 1):
+                while named.keys() & self._held.keys():
+                    await asyncio.sleep(POLL_SECONDS)
+        except TimeoutError:
+            raise EngineError(500, "no decoder came for the KV") from None
+        finally:
+            for name in named:
+                self._held.pop(name, None)
 
-    async def pull(self, params: Json) -> Kv:
-        url = f"http://{join_host_port(params['remote_host'], params['remote_port'])}/sim/kv"
+    async def give_out(self, claim: Claim, is_gone: Callable[[], Awaitable[bool]]) -> Blocks:
+        if claim.engine_id not in (None, self.engine_id):
+            raise EngineError(404, "that is another engine's id")
+        self._expire()
+        deadline = time.monotonic() + LEASE_SECONDS
+        while claim.action == "wait" and claim.name not in self._held:
+            await asyncio.sleep(POLL_SECONDS)
+            if time.monotonic() > deadline or await is_gone():
+                raise EngineError(504, "no prefill came")
+        if claim.name in self._held:
+            return self._held.pop(claim.name)[0]
+        if claim.action == "release":
+            self._released_early[claim.name] = deadline
+        # Blocks that were freed hold something else by now, and nothing says so.
+        return Blocks(Kv(uuid.uuid4().int % 2**32))
+
+    async def pull(self, origin: str, claim: Claim) -> Blocks:
+        timeout = PULL_SECONDS + (LEASE_SECONDS if claim.action == "wait" else 0)
         try:
             answer = await self._client.post(
-                url, json=params["remote_request_id"], timeout=PULL_SECONDS
+                f"{origin}/sim/kv", content=msgspec.json.encode(claim), timeout=timeout
             )
-            return msgspec.json.decode(answer.raise_for_status().content, type=Kv)
-        except httpx.HTTPError:
+            return msgspec.json.decode(answer.raise_for_status().content, type=Blocks)
+        except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
             raise EngineError(500, "Internal server error") from None
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        self._held = {name: held for name, held in self._held.items() if held[1] > now}
+        self._released_early = {name: at for name, at in self._released_early.items() if at > now}

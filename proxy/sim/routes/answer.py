@@ -13,6 +13,15 @@ from proxy.sim.errors import EngineError
 from proxy.sim.settings import SimSettings
 
 FINGERPRINT = "pd-proxy-sim"
+_ON_EVERY_ROUTE = (
+    "model",
+    "stream",
+    "cache_salt",
+    "kv_transfer_params",
+    "bootstrap_host",
+    "bootstrap_port",
+    "bootstrap_room",
+)
 
 
 class Answer(abc.ABC):
@@ -55,7 +64,8 @@ class Answer(abc.ABC):
     def error_body(error: EngineError) -> Json:
         return error.body
 
-    def frame(self, event: Json) -> bytes:
+    @staticmethod
+    def frame(event: Json) -> bytes:
         return event_of(msgspec.json.encode(event))
 
     @property
@@ -77,3 +87,12 @@ def counts(prompt_tokens: int, generated: int) -> Json:
         "total_tokens": prompt_tokens + generated,
         "completion_tokens": generated,
     }
+
+
+def named_event(event: Json) -> bytes:
+    return b"event: %s\n%s" % (event["type"].encode(), event_of(msgspec.json.encode(event)))
+
+
+def shared_fields(body: Json, *more: str) -> Json:
+    """The fields of a body that mean the same as in a chat. A route ignores the others."""
+    return {name: body[name] for name in (*_ON_EVERY_ROUTE, *more) if name in body}

@@ -6,6 +6,8 @@ import msgspec
 
 from proxy.sim.ask import Ask, Json, TokenIds
 from proxy.sim.errors import EngineError
+from proxy.sim.routes.messages import read_messages
+from proxy.sim.routes.pooling import embed, rerank, score
 from proxy.sim.settings import SimSettings
 from proxy.sim.tokens import detokenize
 
@@ -25,7 +27,15 @@ def _detokenize(body: Json, settings: SimSettings) -> Json:
     return {"prompt": detokenize(ids)}
 
 
+def _count_tokens(body: Json, settings: SimSettings) -> Json:
+    return {"input_tokens": len(read_messages(body).prompts(settings)[0])}
+
+
 SINGLE_ROUTES: dict[str, SingleRoute] = {
     "/tokenize": _tokenize,
     "/detokenize": _detokenize,
+    "/v1/messages/count_tokens": _count_tokens,
+    "/v1/embeddings": embed,
+    **dict.fromkeys(("/score", "/v1/score"), score),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), rerank),
 }

@@ -1,0 +1,178 @@
+"""The handshakes by which a prefiller and a decoder find each other."""
+
+import abc
+import uuid
+from typing import TypeVar
+
+from proxy.address import join_host_port
+from proxy.sim.ask import Ask
+from proxy.sim.cache import BLOCK_TOKENS
+from proxy.sim.errors import EngineError
+from proxy.sim.model import Kv
+from proxy.sim.prefill import Prefills
+from proxy.sim.routes.answer import Answer
+from proxy.sim.settings import SimSettings
+from proxy.sim.transfers import Blocks, Claim, Transfers
+
+T = TypeVar("T")
+Address = tuple[str, int]
+
+
+class Connector(abc.ABC):
+    def __init__(self, settings: SimSettings, prefills: Prefills, transfers: Transfers) -> None:
+        self._settings = settings
+        self._prefills = prefills
+        self._transfers = transfers
+
+    @abc.abstractmethod
+    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+        """Returns each prompt's KV, computed here or pulled."""
+
+    @property
+    def answers_after_transfer(self) -> bool:
+        return False
+
+    def is_killed_by(self, ask: Ask) -> bool:
+        return False
+
+    def check(self, answer: Answer) -> None:
+        return
+
+    async def release(self, ask: Ask) -> None:
+        """Tells the prefiller that a rejected request needs no blocks."""
+        return
+
+    def on_finish(self, answer: Answer, kvs: list[Kv]) -> None:
+        return
+
+    async def _pull_for_all(self, answer: Answer, origin: str, claim: Claim) -> list[Kv]:
+        """On vLLM one transfer serves every prompt of the request, rightly or not."""
+        blocks = await self._transfers.pull(origin, claim)
+        self._transfers.pulled_tokens += answer.prompt_tokens
+        told = answer.ask.params.get("remote_prefill_cached_tokens")
+        answer.cached_tokens = answer.prompt_tokens if told is None else told
+        return [blocks.kv] * len(answer.prompts)
+
+
+class Nixl(Connector):
+    def is_killed_by(self, ask: Ask) -> bool:
+        needed = {"remote_block_ids", "remote_request_id", "remote_host", "remote_port"}
+        return bool(ask.params.get("do_remote_prefill")) and not needed <= ask.params.keys()
+
+    async def release(self, ask: Ask) -> None:
+        if ask.params.get("do_remote_prefill"):
+            await self._transfers.pull(*self._source(ask))
+
+    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+        if answer.ask.params.get("do_remote_prefill"):
+            return await self._pull_for_all(answer, *self._source(answer.ask))
+        kvs = await self._prefills.run(answer)
+        if answer.ask.params.get("do_remote_decode"):
+            # Every choice holds blocks, but the answer names only the first one's.
+            names = [f"{answer.id}-{uuid.uuid4().hex[:8]}" for _ in answer.choices]
+            for name in names:
+                self._transfers.hold(name, Blocks(kvs[0]))
+            self._describe(answer, names[0], address)
+        return kvs
+
+    def _source(self, ask: Ask) -> tuple[str, Claim]:
+        address = join_host_port(ask.params["remote_host"], ask.params["remote_port"])
+        return f"http://{address}", Claim(str(ask.params["remote_request_id"]))
+
+    def _describe(self, answer: Answer, name: str, address: Address) -> None:
+        tokens = len(answer.prompts[0])
+        answer.transfer_params = {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [list(range(1, tokens // BLOCK_TOKENS + 2))],
+            "remote_engine_id": self._transfers.engine_id,
+            "remote_request_id": name,
+            "remote_host": address[0],
+            "remote_port": address[1],
+            "tp_size": 1,
+            "dcp_size": 1,
+            "pp_size": 1,
+            "remote_num_tokens": tokens,
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": "pull",
+        }
+        if not self._settings.no_cached_param:
+            answer.transfer_params["remote_prefill_cached_tokens"] = answer.cached_tokens
+
+
+class Mooncake(Connector):
+    def check(self, answer: Answer) -> None:
+        if missing := self._missing(answer.ask):
+            raise EngineError(400, f"kv_transfer_params lacks {', '.join(missing)}")
+
+    async def release(self, ask: Ask) -> None:
+        if ask.params.get("do_remote_prefill") and not self._missing(ask):
+            origin, claim = self._source(ask)
+            claim.action = "release"
+            await self._transfers.pull(origin, claim)
+
+    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+        if answer.ask.params.get("do_remote_prefill"):
+            return await self._pull_for_all(answer, *self._source(answer.ask))
+        return await self._prefills.run(answer)
+
+    def on_finish(self, answer: Answer, kvs: list[Kv]) -> None:
+        params = answer.ask.params
+        # As on vLLM, any other finish loses the blocks.
+        if params.get("do_remote_decode") and answer.choices[0].finish_reason == "length":
+            self._transfers.hold(str(params["transfer_id"]), Blocks(kvs[0]))
+
+    def _missing(self, ask: Ask) -> list[str]:
+        needed = ["transfer_id"] if ask.params.get("do_remote_decode") else []
+        if ask.params.get("do_remote_prefill"):
+            needed = ["transfer_id", "remote_engine_id", "remote_bootstrap_addr"]
+        return [name for name in needed if not ask.params.get(name)]
+
+    def _source(self, ask: Ask) -> tuple[str, Claim]:
+        claim = Claim(str(ask.params["transfer_id"]), "wait", str(ask.params["remote_engine_id"]))
+        return str(ask.params["remote_bootstrap_addr"]), claim
+
+
+class Sglang(Connector):
+    @property
+    def answers_after_transfer(self) -> bool:
+        return self._settings.role == "prefill"
+
+    def check(self, answer: Answer) -> None:
+        self._rooms(answer)
+        if self._settings.role == "prefill":
+            answer.ask.max_completion_tokens = 1
+
+    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+        rooms = self._rooms(answer)
+        if self._settings.role == "prefill":
+            kvs = await self._prefills.run(answer)
+            held = (Blocks(kv, answer.cached_tokens) for kv in kvs)
+            await self._transfers.hold_until_pulled(dict(zip(rooms, held, strict=True)))
+            return kvs
+        pulled = [await self._transfers.pull(at, Claim(room, "wait")) for room, at in rooms.items()]
+        self._transfers.pulled_tokens += answer.prompt_tokens
+        answer.cached_tokens = pulled[0].cached_tokens
+        return [blocks.kv for blocks in pulled]
+
+    def _rooms(self, answer: Answer) -> dict[str, str]:
+        """Each prompt's room, and where its prefiller is."""
+        ask, count = answer.ask, len(answer.prompts)
+        hosts = _listed(ask.bootstrap_host, count)
+        ports = _listed(ask.bootstrap_port, count)
+        rooms = _listed(ask.bootstrap_room, 1)
+        if not len(hosts) == len(ports) == len(rooms) == len(set(rooms)) == count:
+            raise EngineError(400, "each prompt needs a bootstrap host, port and room of its own")
+        return {
+            str(room): f"http://{join_host_port(host, port)}"
+            for host, port, room in zip(hosts, ports, rooms, strict=True)
+        }
+
+
+def _listed(value: T | list[T] | None, copies: int) -> list[T]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value] * copies
+
+
+CONNECTORS: dict[str, type[Connector]] = {"nixl": Nixl, "mooncake": Mooncake, "sglang": Sglang}

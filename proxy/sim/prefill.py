@@ -1,0 +1,25 @@
+"""Computing a prompt's KV, and the time that it takes."""
+
+import asyncio
+import time
+
+from proxy.sim.cache import PrefixCache
+from proxy.sim.model import Kv, kv_of
+from proxy.sim.routes.answer import Answer
+from proxy.sim.settings import SimSettings
+
+
+class Prefills:
+    def __init__(self, settings: SimSettings, cache: PrefixCache) -> None:
+        self._settings = settings
+        self._cache = cache
+        self._queue_ends = 0.0
+
+    async def run(self, answer: Answer) -> list[Kv]:
+        """Prefills queue for the GPU's time, but not for their fixed part."""
+        salt, now = answer.ask.cache_salt, time.monotonic()
+        answer.cached_tokens = sum(self._cache.admit(ids, salt) for ids in answer.prompts)
+        work = (answer.prompt_tokens - answer.cached_tokens) * self._settings.prefill_token_time
+        self._queue_ends = max(self._queue_ends, now) + work
+        await asyncio.sleep(self._queue_ends - now + self._settings.prefill_time)
+        return [kv_of(ids) for ids in answer.prompts]
