@@ -6,6 +6,7 @@
 --         description  text for people, kept in the heartbeat key
 --         view         {version, forgotten_at, records}, as last read from Redis
 --         declared     [{address, url, role}], from the replica's flags
+--         reached      address -> models (JSON text), for the backends that it believes are up
 --         leases       id -> lease
 -- Result: the whole view; see lib/view.lua
 --include format
@@ -14,7 +15,7 @@
 --include view
 
 local format, ttl, description = input.format, input.ttl, input.description
-local view, declared, leases = input.view, input.declared, input.leases
+local view, declared, reached, leases = input.view, input.declared, input.reached, input.leases
 
 -- A tombstone stays one, so a starting replica does not bring back what an operator removed.
 local function declare(address, url, role)
@@ -27,6 +28,15 @@ local function declare(address, url, role)
   if has_moved or backend.by_flags == '0' then
     backend.by_flags = '1'
     save_backend(backend, 'add')
+  end
+end
+
+-- Or a backend that came up during an outage would get no requests until its next probe.
+local function vouch_for(address, models)
+  local backend = read_backend(address)
+  if backend and backend.state ~= 'removed' and backend.health ~= 'up' then
+    backend.health, backend.models = 'up', models
+    save_backend(backend, 'health')
   end
 end
 
@@ -45,6 +55,9 @@ end
 restore(view)
 for _, backend in ipairs(declared) do
   declare(backend.address, backend.url, backend.role)
+end
+for address, models in pairs(reached) do
+  vouch_for(address, models)
 end
 replace_leases(replica, leases, {})
 request_review()

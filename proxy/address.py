@@ -5,6 +5,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import httpx
+
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_.])?")
 
@@ -63,6 +65,7 @@ def _parse(text: str) -> Address:
 def _canonical_host(host: str) -> str:
     if ":" in host or host.replace(".", "").isdigit():
         return str(ipaddress.ip_address(host))
-    if not _HOST_NAME.fullmatch(host):
+    # httpx raises a ValueError for bad punycode, which is better here than at each request.
+    if not (_HOST_NAME.fullmatch(host) and httpx.URL(f"http://{host}").host):
         raise ValueError("the host is not a valid name")
     return host

@@ -25,6 +25,8 @@ def main() -> None:
     except CommandError as problem:
         print(f"pd-proxy: {' '.join(str(problem).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(problem, UsageError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
     except KeyboardInterrupt:
         # That is how a server is meant to end, but an interrupted wait has not succeeded.
         sys.exit(0 if command in ("serve", "demo", "sim", "status") else 130)

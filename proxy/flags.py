@@ -82,7 +82,9 @@ class Parser(argparse.ArgumentParser):
             if field.default is False:
                 self.add_argument(*names, action="store_const", const="true", help=spec.help)
             elif spec.many:
-                self.add_argument(*names, action="extend", nargs="+", metavar="X", help=spec.help)
+                # Or a stray word after a key would become a key too.
+                count = "+" if field.repr else 1
+                self.add_argument(*names, action="extend", nargs=count, metavar="X", help=spec.help)
             else:
                 default = "" if field.default is None else f" (default: {field.default})"
                 self.add_argument(*names, metavar="X", help=spec.help + default)

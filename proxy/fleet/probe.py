@@ -13,7 +13,9 @@ from proxy.settings import Settings
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
 
-_BUSY_METRIC = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? +([\d.]+)", re.M)
+_SAMPLE = r"(?m)^(?:vllm|sglang):(?:%s)(?:\{.*\})? +(\S+)"
+_REQUESTS = re.compile(_SAMPLE % "num_requests_(?:running|waiting)|num_(?:running|queue)_reqs")
+_TOKENS = re.compile(_SAMPLE % "(?:generation|prompt)_tokens_total")
 
 
 class Verdict(NamedTuple):
@@ -52,10 +54,13 @@ class Prober:
 
     async def count_requests(self, backend: Backend) -> int | None:
         """How many requests the engine itself says it has, from anyone; None if it does not say."""
+        return await self._metric(backend, _REQUESTS)
+
+    async def _metric(self, backend: Backend, samples: re.Pattern[str]) -> int | None:
         try:
-            counts = _BUSY_METRIC.findall((await self._get(backend, "/metrics")).text)
-            return round(sum(map(float, counts))) if counts else None
-        except (TimeoutError, httpx.HTTPError, ValueError):
+            values = samples.findall((await self._get(backend, "/metrics")).text)
+            return round(sum(map(float, values))) if values else None
+        except (TimeoutError, httpx.HTTPError, ValueError, OverflowError):
             return None
 
     async def _get(self, backend: Backend, path: str) -> httpx.Response:
@@ -74,10 +79,14 @@ class Prober:
 
     async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
         body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
+        tokens_before = await self._metric(backend, _TOKENS)
         try:
             async with asyncio.timeout(self._generation_timeout):
                 answer = await self._client.post(f"{backend.url}/v1/completions", json=body)
-        except (TimeoutError, httpx.HTTPError):
+        except TimeoutError:
+            # Our token may just be far back in a queue that moves.
+            return await self._metric(backend, _TOKENS) not in (None, tokens_before)
+        except httpx.HTTPError:
             return False
-        # A 4xx, such as for a missing key, would otherwise keep the engine out for ever.
-        return answer.status_code < 500
+        # A refusal, for a missing key or for lack of room, says nothing against the engine.
+        return answer.status_code < 500 or answer.status_code == 503

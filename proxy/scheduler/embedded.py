@@ -5,6 +5,8 @@ it, starts it again if it dies, and removes it when the replica ends in any way.
 """
 
 import contextlib
+import ctypes
+import functools
 import itertools
 import logging
 import os
@@ -15,7 +17,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 START_SECONDS = 20
 RESTART_SECONDS = 0.5
 MAX_FOLDER_BYTES = 64  # a socket's whole path must fit in about 100
+
+_PR_SET_PDEATHSIG = 1
 
 
 class EmbeddedRedis(NamedTuple):
@@ -85,7 +89,9 @@ def _run_redis(program: str, path: Path) -> None:
     listen = ["--port", "0", "--unixsocket", str(path), "--unixsocketperm", "700"]
     command = [program, *listen, "--save", "", "--dir", str(path.parent)]
     while True:
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, preexec_fn=_die_with_parent()
+        ) as server:
             try:
                 status = server.wait()
             finally:
@@ -94,6 +100,12 @@ def _run_redis(program: str, path: Path) -> None:
         if status > 0:
             return  # it gave up by itself, and would do so again
         time.sleep(RESTART_SECONDS)
+
+
+def _die_with_parent() -> Callable[[], object] | None:
+    """For when the keeper itself gets SIGKILL. Only Linux offers it."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return prctl and functools.partial(prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def _run_fakeredis(path: Path) -> None:

@@ -1,6 +1,8 @@
 """Turns --redis-url into open connections to the primary."""
 
 import asyncio
+import codecs
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,9 +44,9 @@ class Endpoint:
             if urlsplit(url).scheme in _SENTINEL_SCHEMES:
                 self._read_sentinel_url(url, timeout)
             else:
-                self._options = {**parse_url(url), **self._options}
+                self._options = {**_options_in(url), **self._options}
             self._new_connection()
-        except (ValueError, TypeError, redis.RedisError):
+        except (ValueError, TypeError, LookupError, redis.RedisError):
             # The library's message may quote a piece of the password.
             raise UsageError(
                 "--redis-url: expected redis://[USER:PASSWORD@]HOST:PORT/DB, rediss://..., "
@@ -105,9 +107,7 @@ class Endpoint:
         if not hosts or not self._service or "@" in parts.path:
             raise ValueError
         scheme = parts.scheme.removesuffix("+sentinel")
-        options: dict[str, Any] = {
-            **parse_url(f"{scheme}://{credentials}@primary/{database}?{parts.query}")
-        }
+        options = _options_in(f"{scheme}://{credentials}@primary/{database}?{parts.query}")
         for_sentinels = {
             **self._options,
             "socket_timeout": timeout,
@@ -123,3 +123,14 @@ class Endpoint:
             [(address.hostname or "", address.port or _SENTINEL_PORT) for address in addresses],
             sentinel_kwargs=for_sentinels,
         )
+
+
+def _options_in(url: str) -> dict[str, Any]:
+    options: dict[str, Any] = {**parse_url(url)}
+    if "path" not in options and "db" not in options and urlsplit(url).path.strip("/"):
+        raise ValueError  # redis-py would silently use database 0
+    codecs.lookup(options.get("encoding", "utf-8"))
+    for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+        if name in options and not os.access(options[name], os.R_OK):
+            raise UsageError(f"--redis-url: cannot read {name}, {options[name]!r}")
+    return options

@@ -65,6 +65,11 @@ class Heartbeat:
             format=FORMAT,
             view=self._view.memory,
             declared=self._declared,
+            reached={
+                address: msgspec.json.encode(backend.models).decode()
+                for address, backend in self._view.backends.items()
+                if backend.health == "up"
+            },
             leases=self._ledger.held,
         )
         self._view.update(whole_view)

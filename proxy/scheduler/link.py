@@ -95,7 +95,10 @@ class Link:
             yield
 
     async def _prepare(self, connection: AbstractConnection) -> None:
+        commands: list[tuple[str, ...]]
         commands = [("SCRIPT", "LOAD", script.source) for script in self._scripts.values()]
+        # Requests must not be let in to wait for a Redis that reads, but has paused writes.
+        commands.append(("DEL", f"{self.prefix}:no-such-key"))
         await connection.send_packed_command(connection.pack_commands([("HELLO", 2), *commands]))
         hello = await connection.read_response()
         mode = hello[hello.index("mode") + 1]
