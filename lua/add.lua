@@ -26,7 +26,9 @@ for _, given in ipairs(backends) do
   end
   backend.url, backend.role, backend.by_api = given.url, role, '1'
   backend.group, backend.weight = group or backend.group, weight or backend.weight
-  backend.intent = backend.intent == 'drain' and 'drain' or 'serve'
+  if backend.intent == 'remove' then
+    backend.intent, backend.deadline, backend.overdue = 'serve', '0', '0'
+  end
   backend.wait_until, backend.stamp = tostring(now() + wait), tostring(next_version())
   save_backend(backend, 'add')
 end

@@ -4,11 +4,13 @@
 --         intent  'drain' or 'serve'
 --         reason  text for people
 --         force   whether the last serving backends of a role, for any model, may be drained
+--         timeout  optional: milliseconds after which the replicas move its requests away
 -- Result: the reason for refusing, or nil
 --include fence
 --include backend
 
 local addresses, intent, reason, force = input.addresses, input.intent, input.reason, input.force
+local timeout = input.timeout
 
 local backends, staying = {}, {}
 for i, address in ipairs(addresses) do
@@ -30,5 +32,7 @@ end
 
 for _, backend in ipairs(backends) do
   backend.intent, backend.reason, backend.stamp = intent, reason, tostring(next_version())
+  backend.deadline, backend.overdue = timeout and tostring(now() + timeout) or '0', '0'
+  request_review()
   save_backend(backend, intent == 'drain' and 'drain' or 'undrain')
 end

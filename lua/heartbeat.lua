@@ -1,5 +1,6 @@
 -- Keeps the caller alive and checks its leases. Outside a recovery window it also returns the
--- load of dead replicas, and drains the backends that no live replica declares any more.
+-- load of dead replicas, drains the backends that no live replica declares any more, and marks
+-- the drains whose timeout has passed.
 --
 -- Input:  ttl, description  as for join
 --         version           of the caller's view
@@ -13,7 +14,7 @@
 local ttl, description, version = input.ttl, input.description, input.version
 local digest, pending = input.digest, set_of(input.pending)
 
--- The same sum as in leases.py. The prime keeps each product exact in a double.
+-- The same sum as in ledger.py. The prime keeps each product exact in a double.
 local function stored_digest()
   local prime, sum = 67108859, 0
   for _, id in ipairs(redis.call('HKEYS', key('leases', replica))) do
@@ -37,6 +38,15 @@ local function reclaim_dead_replicas()
   return reclaimed
 end
 
+local function watch_deadline(backend)
+  if now() >= tonumber(backend.deadline) then
+    backend.overdue = '1'
+    save_backend(backend, 'overdue')
+  else
+    request_review()
+  end
+end
+
 local function review_backends()
   local declared = {}
   for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
@@ -50,6 +60,9 @@ local function review_backends()
       save_backend(backend, is_declared(backend) and 'update' or 'taint')
     else
       settle(backend)
+    end
+    if backend.deadline ~= '0' and backend.overdue == '0' and backend.state ~= 'removed' then
+      watch_deadline(backend)
     end
   end
 end

@@ -18,9 +18,10 @@ from proxy.api.status import Readiness, Status
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
 from proxy.relay.blocks import BlockReleaser
-from proxy.relay.dialect import DIALECTS
+from proxy.relay.dialects import DIALECTS
 from proxy.relay.engines import Engines
-from proxy.relay.exchange import Relay
+from proxy.relay.legs import Relay
+from proxy.relay.routes import ROUTES
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
@@ -36,7 +37,7 @@ class Replica:
         self.settings = settings
         self.scheduler = scheduler = Scheduler(settings)
         self.readiness = Readiness()
-        self.watchdog = Watchdog(scheduler.suspicions.unreachable)
+        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions)
 
         transport = Transport()
         auth = Auth(settings)
@@ -49,19 +50,20 @@ class Replica:
         prober = Prober(client, settings)
         self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
 
-        dialect = DIALECTS[settings.connector]()
+        dialect = DIALECTS[settings.connector](settings, client)
         engines = Engines(transport, settings.connect_timeout)
         self._releaser = BlockReleaser(engines, dialect, scheduler.view, scheduler.suspicions)
         relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
 
-        inference = Inference(relay, auth)
         models = Models(scheduler, client, auth, settings.probe_timeout)
         status = Status(scheduler, prober, self.readiness, auth, settings)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         self.app = Starlette(
             routes=[
-                Route("/v1/chat/completions", inference, methods=["POST"]),
-                Route("/v1/completions", inference, methods=["POST"]),
+                *(
+                    Route(each.path, Inference(each, relay, auth), methods=["POST"])
+                    for each in ROUTES
+                ),
                 Route("/v1/models", models.list_models),
                 Route("/livez", status.livez),
                 Route("/readyz", status.readyz),

@@ -22,4 +22,5 @@ class Backend(msgspec.Struct, frozen=True):
     by_flags: bool = False
     by_api: bool = False
     reason: str = ""  # why an operator drained it
+    overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into

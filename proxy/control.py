@@ -10,10 +10,10 @@ from typing import Any
 
 import httpx
 
-from proxy.address import Address, parse_address, split_list
+from proxy.address import Address, parse_address
 from proxy.backend import ROLES
-from proxy.errors import CommandError, UsageError
-from proxy.flags import Parser, flag, read_flags, secret_key
+from proxy.errors import CommandError
+from proxy.flags import Parser, flag, read_flags, seconds, secret_key
 from proxy.telemetry.table import Json, progress_of, render
 
 REQUEST_SECONDS = 30
@@ -83,6 +83,9 @@ def _parser(command: str) -> Parser:
         parser.add_argument("--weight", help="its share of load against others' 1")
     if command == "drain":
         parser.add_argument("--reason", help="a note, shown in the status")
+        parser.add_argument(
+            "--timeout", type=seconds(0), help="seconds after which its requests move elsewhere"
+        )
         parser.add_argument("--force", action="store_true", help="even the last one of a role")
     parser.add_argument("instances", nargs="+", metavar="ADDR", help="host:port or a URL")
     parser.add_argument("--wait", action="store_true", help="show progress until it is done")
@@ -106,28 +109,25 @@ def _show_status(api: Api, watch: bool, as_json: bool) -> None:
 
 
 def _change(api: Api, command: str, given: argparse.Namespace) -> None:
-    try:
-        names = {parse_address(text).name for text in split_list(" ".join(given.instances))}
-    except ValueError as problem:
-        raise UsageError(str(problem)) from None
-    fields = ("type", "instances", "group", "weight", "reason", "force")
+    fields = ("type", "instances", "group", "weight", "reason", "force", "timeout")
     body: dict[str, Any] = {name: getattr(given, name, None) for name in fields}
-    lines = api.call("POST", f"/instances/{command}", body)["message"].split("; ")
-    print(*lines, sep="\n", flush=True)
-    shown = set(lines)
-    while given.wait and names:
+    reply = api.call("POST", f"/instances/{command}", body)
+    print(reply["message"], flush=True)
+    shown = {each["address"]: progress_of(each) for each in reply["instances"]}
+    pending = set(shown)
+    while given.wait and pending:
         status = api.call("GET", "/status")
         backends = {each["address"]: each for each in status["backends"]}
         # Without Redis, a replica knows only of its own requests.
-        for name in sorted(names) if "no-redis" not in status["degraded"] else ():
+        for name in sorted(pending) if "no-redis" not in status["degraded"] else ():
             backend = backends.get(name)
-            line = f"{name} is {progress_of(backend) if backend else 'removed'}"
-            if line not in shown:
-                shown.add(line)
-                print(line, flush=True)
+            progress = progress_of(backend) if backend else "removed"
+            if progress != shown[name]:
+                shown[name] = progress
+                print(f"{name} is {progress}", flush=True)
             if _is_done(command, name, backend):
-                names.remove(name)
-        time.sleep(WAIT_SECONDS if names else 0)
+                pending.remove(name)
+        time.sleep(WAIT_SECONDS if pending else 0)
 
 
 def _is_done(command: str, name: str, backend: Json | None) -> bool:

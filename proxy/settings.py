@@ -28,6 +28,11 @@ def _key_prefix(text: str) -> str:
     return text.removesuffix(":")
 
 
+def _bootstrap_port(text: str) -> tuple[str, int]:
+    prefiller, _, port = text.rpartition("=")
+    return parse_address(prefiller).name if prefiller else "", port_number(port)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     host: str = flag("127.0.0.1", "address to listen on")
@@ -62,12 +67,23 @@ class Settings:
     replica_ttl: float = flag(3, "seconds that a silent replica keeps its load", seconds(0.5))
 
     policy: str = flag("least-load", "how backends are chosen", one_of("least-load"))
-    connector: str = flag("nixl", "the engines' P/D dialect", one_of("nixl"))
+    connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
+    bootstrap_port: tuple[tuple[str, int], ...] = flag(
+        (), "for the last two: PORT, or PREFILLER=PORT for one (default: 8998)", _bootstrap_port
+    )
     prefill_base_cost: float = flag(120, "load of a prefill, before its tokens", number)
     prefill_token_cost: float = flag(0.0345, "load of each token in a prefill", number)
     require_prefiller: bool = flag(False, "answer 503 rather than let a decoder prefill")
 
-    max_retries: int = flag(3, "attempts per request, in all", whole_number(1, 100))
+    max_retries: int = flag(3, "attempts per request that give no tokens", whole_number(1, 100))
+    max_engine_failures: int = flag(
+        3, "engines that may fail under one request before it is given up", whole_number(1, 100)
+    )
+    continuation: str = flag(
+        "always",
+        "when to continue an interrupted answer: always, planned or never",
+        one_of("always", "planned", "never"),
+    )
     retry_delay: float = flag(0.001, "seconds before a retry, doubled each time", seconds(0))
     retry_interval: float | None = flag(None, "fixed seconds before a retry instead", seconds(0))
     connect_timeout: float = flag(2, "seconds to open a connection to an engine", seconds())
@@ -95,6 +111,10 @@ class Settings:
     )
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
     status_open: bool = flag(False, "let any caller read /status")
+
+    def bootstrap_of(self, prefiller: str) -> tuple[str, int]:
+        ports = dict(self.bootstrap_port)
+        return prefiller.rpartition(":")[0], ports.get(prefiller) or ports.get("", 8998)
 
     def declared_backends(self) -> list[Backend]:
         roles: dict[Role, Sequence[Address]] = {

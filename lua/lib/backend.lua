@@ -21,7 +21,7 @@ local function new_backend(address, url, role)
     address = address, url = url, role = role, models = '[]', group = '', weight = '1',
     incarnation = tostring(next_version()), inflight = '0', stamp = '0',
     by_flags = '0', by_api = '0', wait_until = '0',
-    intent = 'serve', reason = '',
+    intent = 'serve', reason = '', deadline = '0', overdue = '0',
     health = 'unknown', failing = '{}',
     asleep = '0',
   }

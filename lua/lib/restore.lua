@@ -3,7 +3,10 @@
 -- whether that side has removed it or has never heard of it.
 --include backend
 
-local COMMANDED = { 'url', 'role', 'group', 'weight', 'by_api', 'wait_until', 'intent', 'reason' }
+local COMMANDED = {
+  'url', 'role', 'group', 'weight', 'by_api', 'wait_until',
+  'intent', 'reason', 'deadline', 'overdue',
+}
 
 local function last_word(backend)
   return math.max(tonumber(backend.incarnation), tonumber(backend.stamp))

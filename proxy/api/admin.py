@@ -1,6 +1,7 @@
 """The routes that change the fleet."""
 
 import logging
+from codecs import BOM_UTF8
 from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
@@ -17,7 +18,6 @@ from proxy.backend import ROLES, Role
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
-from proxy.relay.body import Body
 from proxy.relay.client import ClientGone, read_body
 from proxy.relay.failure import Failure
 from proxy.scheduler.endpoint import RedisUnavailable
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1024**2
 MAX_INSTANCES = 1000
+MAX_DRAIN_SECONDS = 30 * 86400
 # An engine that is up is in the reply to its add; one that hangs does not hold the reply up.
 FIRST_PROBE_SECONDS = 1
 
@@ -49,6 +50,7 @@ class Addition(Change, kw_only=True):
 class Drain(Change, kw_only=True):
     reason: Annotated[str, msgspec.Meta(max_length=200)] | None = None
     force: bool | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0, le=MAX_DRAIN_SECONDS)] | None = None
 
 
 C = TypeVar("C", bound=Change)
@@ -92,7 +94,9 @@ class Admin:
     async def drain(self, request: Request) -> Response:
         change, addresses = await self._read(request, Drain)
         names = _names(addresses)
-        draining = self._membership.drain(names, change.reason or "", bool(change.force))
+        draining = self._membership.drain(
+            names, change.reason or "", bool(change.force), change.timeout
+        )
         await self._apply(request, names, draining)
         return await self._answer(names, "removed")
 
@@ -116,15 +120,15 @@ class Admin:
         self._auth.check_admin(request)
         try:
             length = request.headers.get("content-length", "").encode()
-            body = Body(await read_body(request.receive, length, MAX_BODY_BYTES))
-            change = msgspec.json.decode(body.encode(), type=shape, strict=False)
+            data = await read_body(request.receive, length, MAX_BODY_BYTES)
+            change = msgspec.json.decode(data.removeprefix(BOM_UTF8), type=shape, strict=False)
             given = [change.instances] if isinstance(change.instances, str) else change.instances
             addresses = [parse_address(text) for text in split_list(" ".join(given))]
         except Failure as failure:
-            raise AdminError(failure.reply.status, failure.cause) from None
+            raise AdminError(failure.status, failure.message) from None
         except ClientGone:
             raise AdminError(400, "the request body is incomplete") from None
-        except (ValueError, msgspec.DecodeError) as problem:
+        except (ValueError, msgspec.DecodeError, RecursionError) as problem:
             hint = f"; use {', '.join(ROLES)}" if "type`" in str(problem) else ""
             raise AdminError(400, f"{problem}{hint}") from None
         if not 1 <= len(addresses) <= MAX_INSTANCES:
@@ -137,6 +141,7 @@ class Admin:
         except Refused as refusal:
             raise AdminError(400, str(refusal)) from None
         except RedisUnavailable:
+            _log_change(request, names, is_confirmed=False)  # the script may yet run
             message = "Redis is unavailable, so the change is not confirmed; send it again"
             raise AdminError(503, message) from None
         _log_change(request, names)
@@ -161,11 +166,12 @@ def _names(addresses: list[Address]) -> set[str]:
     return {address.name for address in addresses}
 
 
-def _log_change(request: Request, names: set[str]) -> None:
+def _log_change(request: Request, names: set[str], is_confirmed: bool = True) -> None:
     fields: dict[str, Any] = {
         "route": request.scope["path"],
         "backends": sorted(names),
         "caller": request.client and request.client.host,
+        "confirmed": is_confirmed,
     }
     if forwarded := request.headers.get("x-forwarded-for"):
         fields["forwarded_for"] = forwarded[-MAX_LOGGED_CHARACTERS:]

@@ -14,6 +14,7 @@ from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Headers
 from proxy.settings import Settings
 
+_KEY_HEADERS = (b"authorization", b"x-api-key")  # Anthropic's clients use the second
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
@@ -25,11 +26,16 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def accept(self, authorization: bytes) -> bool:
-        scheme, _, token = authorization.partition(b" ")
-        digest = hashlib.sha256(token.strip()).digest()
+    def accept(self, from_client: Headers) -> bool:
+        return any(self.holds(name, value) for name, value in from_client if name in _KEY_HEADERS)
+
+    def holds(self, header: bytes, value: bytes) -> bool:
+        if header == b"authorization":
+            scheme, _, token = value.partition(b" ")
+            value = token.strip() if scheme.lower() == b"bearer" else b""
+        digest = hashlib.sha256(value).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return any(matches) and scheme.lower() == b"bearer"
+        return any(matches)
 
 
 class Auth:
@@ -40,12 +46,8 @@ class Auth:
         self._own_keys = Keys([*settings.api_key, settings.admin_key])
 
     def check_inference(self, from_client: Headers) -> None:
-        if self._api_keys and not self._api_keys.accept(
-            headers.find(from_client, b"authorization")
-        ):
-            failure = Failure.own(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
-            failure.reply.headers.append((b"www-authenticate", b"Bearer"))
-            raise failure
+        if self._api_keys and not self._api_keys.accept(from_client):
+            raise Failure(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
 
     def for_engine(self, from_client: Headers) -> Headers:
         """The client's headers, with the key that an engine should see."""
@@ -53,8 +55,8 @@ class Auth:
         passed_on = [
             (name, value)
             for name, value in headers.for_engine(from_client)
-            if name != b"authorization"
-            or not (backend_key or (self._own_keys and self._own_keys.accept(value)))
+            if name not in _KEY_HEADERS
+            or not (backend_key or (self._own_keys and self._own_keys.holds(name, value)))
         ]
         if backend_key:
             passed_on.append((b"authorization", f"Bearer {backend_key}".encode()))
@@ -62,7 +64,7 @@ class Auth:
 
     def check_admin(self, request: Request) -> None:
         if self._admin_key:
-            if not self._admin_key.accept(headers.find(request.headers.raw, b"authorization")):
+            if not self._admin_key.accept(request.headers.raw):
                 raise AdminError(401, "send Authorization: Bearer with the --admin-key")
         elif not self._settings.admin_open and not is_direct_and_local(request):
             raise AdminError(

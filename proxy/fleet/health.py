@@ -64,6 +64,7 @@ class HealthMonitor:
         known = self._histories.keys() | self._suspicions.to_probe
         for address in known - self._view.backends.keys():
             self._suspicions.clear(address)
+            del self._suspicions.errors[address]
             history = self._histories.pop(address, None)
             if history and history.probe:
                 history.probe.cancel()

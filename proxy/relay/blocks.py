@@ -5,9 +5,8 @@ import contextlib
 import logging
 import random
 
-from msgspec import Raw
-
-from proxy.relay.dialect import Dialect
+from proxy.relay.body import Body
+from proxy.relay.dialects.base import Dialect, Params
 from proxy.relay.engines import Engines
 from proxy.relay.failure import Failure
 from proxy.relay.reply import Headers
@@ -33,11 +32,12 @@ class BlockReleaser:
         self._view = view
         self._suspicions = suspicions
 
-    def release(self, params: Raw, model: str | None, headers: Headers) -> None:
-        if len(self.tasks) < MAX_RELEASES:
-            self.tasks.start(self._release(self._dialect.release_body(params), model, headers))
+    def release(self, params: Params, model: str | None, headers: Headers) -> None:
+        body = self._dialect.release_body(params)
+        if body and len(self.tasks) < MAX_RELEASES:
+            self.tasks.start(self._release(body, model, headers))
 
-    async def _release(self, body: bytes, model: str | None, headers: Headers) -> None:
+    async def _release(self, body: Body, model: str | None, headers: Headers) -> None:
         # Only a decoder can tell the prefiller. One that is draining does it as well as any.
         decoders = [
             backend

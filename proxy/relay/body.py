@@ -12,79 +12,85 @@ T = TypeVar("T")
 
 Fields = dict[str, Raw]
 TRANSFER_PARAMS = "kv_transfer_params"
+MAX_INSPECTED_ELEMENTS = 50_000
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
 _UNSET = (b"null", b"false")
+# vLLM also takes transfer parameters from these.
+_EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
 
 
 def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:
-    """Reads a value if it has the expected shape. Rejecting it is left to the engine."""
+    """Reads a value as leniently as an engine does. Rejecting it is left to the engine."""
     try:
-        return default if raw is None else msgspec.json.decode(raw, type=shape)
+        return default if raw is None else msgspec.json.decode(raw, type=shape, strict=False)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return default
 
 
-class Body:
-    def __init__(self, data: bytes) -> None:
-        self.fields = _parse(data)
-        # An engine trusts these blindly, and wrong ones kill it. vLLM also takes them from
-        # its extra arguments.
-        self.fields.pop(TRANSFER_PARAMS, None)
-        extra: Fields = decode_or({}, self.fields.get("vllm_xargs"), Fields)
-        if extra.pop(TRANSFER_PARAMS, None) is not None:
-            self.fields["vllm_xargs"] = Raw(msgspec.json.encode(extra))
-        self.model: str | None = decode_or(None, self.fields.get("model"), str)
-        self.wants_stream: bool = decode_or(False, self.fields.get("stream"), bool)
+def is_crowded(raw: Raw) -> bool:
+    """Whether it may have so many elements that looking at each would stall other requests."""
+    if len(raw) < MAX_INSPECTED_ELEMENTS:
+        return False
+    data = bytes(raw)
+    return sum(map(data.count, (b'",', b"},", b"],"))) > MAX_INSPECTED_ELEMENTS
 
-    def encode(self, *, without: tuple[str, ...] = (), **changes: Any) -> bytes:
-        fields = self.fields | changes
+
+class Body:
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Body":
+        try:
+            return cls(_without_transfer_params(_decode_fields(data.removeprefix(codecs.BOM_UTF8))))
+        except RecursionError:
+            problem = "is nested too deeply"
+        except msgspec.ValidationError:
+            problem = "must be a JSON object"
+        except msgspec.DecodeError as error:
+            problem = f"is not valid JSON: {error}" if data.strip() else "is empty"
+        raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
+
+    def get(self, name: str, default: T, shape: Any) -> T:
+        return decode_or(default, self.fields.get(name), shape)
+
+    def is_set(self, name: str, besides: bytes = b"null") -> bool:
+        raw = self.fields.get(name)
+        return raw is not None and memoryview(raw) not in (*_UNSET, besides)
+
+    def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
+        fields = self.fields | {
+            name: Raw(msgspec.json.encode(new)) for name, new in changes.items()
+        }
         for name in without:
             fields.pop(name, None)
-        return msgspec.json.encode(fields)
+        return Body(fields)
 
-    def can_be_split(self) -> bool:
-        """Whether a decoder can answer from a prefiller's KV.
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self.fields)
 
-        One transfer holds one sequence, and none of the logprobs of its prompt.
-        """
-        return not (
-            self._is_set("n", besides=b"1")
-            or self._is_set("best_of", besides=b"1")
-            or self._is_set("use_beam_search")
-            or self._is_set("prompt_embeds")
-            or self._is_set("prompt_logprobs")
-            or (self._is_set("echo") and self._is_set("logprobs"))
-            or len(self.prompts()) > 1
-        )
-
-    def can_be_evicted(self) -> bool:
-        """False if the client's own stop string reads like the signal of an eviction."""
-        return b"recomputed" not in bytes(self.fields.get("stop", b""))
-
-    def prompts(self) -> list[Raw]:
-        """Each prompt of a completion: a JSON string, or a list of token ids."""
-        prompt = self.fields.get("prompt")
+    def prompts(self, name: str = "prompt") -> list[Raw]:
+        """Each prompt in a field that may hold several: a JSON string, or a list of token ids."""
+        prompt = self.fields.get(name)
         if prompt is None:
             return []
         start = memoryview(prompt)[:64].tobytes()
         if not start.startswith(b"[") or start[1:].lstrip()[:1].isdigit():
             return [prompt]
+        if is_crowded(prompt):
+            return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
 
-    def _is_set(self, name: str, besides: bytes = b"null") -> bool:
-        raw = self.fields.get(name)
-        return raw is not None and memoryview(raw) not in (*_UNSET, besides)
 
-
-def _parse(data: bytes) -> Fields:
-    try:
-        return _decode_fields(data.removeprefix(codecs.BOM_UTF8))
-    except RecursionError:
-        problem = "is nested too deeply"
-    except msgspec.ValidationError:
-        problem = "must be a JSON object"
-    except msgspec.DecodeError as error:
-        problem = f"is not valid JSON: {error}" if data.strip() else "is empty; send a JSON object"
-    raise Failure.own(Fault.REJECTED, 400, f"the request body {problem}")
+def _without_transfer_params(fields: Fields, depth: int = 2) -> Fields:
+    """An engine trusts these blindly, and wrong ones kill it."""
+    kept = {name: value for name, value in fields.items() if name != TRANSFER_PARAMS}
+    for name in _EXTRA_ARGUMENTS if depth else ():
+        if name in kept:
+            # An object that does not decode fails the request, since an engine might read it.
+            inner = _decode_fields(kept[name]) if memoryview(kept[name])[0] == ord("{") else {}
+            if (cleaned := _without_transfer_params(inner, depth - 1)) != inner:
+                kept[name] = Raw(msgspec.json.encode(cleaned))
+    return kept

@@ -28,7 +28,7 @@ async def read_body(receive: Receive, declared_length: bytes, limit: int) -> byt
         size += len(parts[-1])
         if not message.get("more_body") and size <= limit:
             return b"".join(parts)
-    raise Failure.own(Fault.REJECTED, 413, f"the request body is over {limit} bytes")
+    raise Failure(Fault.REJECTED, 413, f"the request body is over {limit} bytes")
 
 
 class Client:
@@ -52,12 +52,13 @@ class Client:
 
     async def reply(self, reply: Reply, extra: Headers) -> None:
         length = (b"content-length", b"%d" % len(reply.body))
-        await self.start(reply.status, [*reply.headers, *extra, length])
+        if not self.status:
+            await self.start(reply.status, [*reply.headers, *extra, length])
         await self.end(reply.body)
 
     async def start(self, status: int, headers: Headers) -> None:
-        self.status = status
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        self.status = status
 
     async def write(self, data: bytes) -> None:
         """Waits while the client is slow to read."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import httpx
 
 from proxy.relay import headers
+from proxy.relay.body import Body
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Headers, Reply
 
@@ -16,7 +17,7 @@ MAX_ANSWER_BYTES = 256 * 1024**2
 CACHED_URLS = 4096
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: Headers
     chunks: AsyncIterator[bytes]
@@ -33,7 +34,7 @@ class Answer(NamedTuple):
             parts.append(part)
             size += len(part)
             if size > MAX_ANSWER_BYTES:
-                raise Failure.own(Fault.REJECTED, 502, "the answer is too large; stream it")
+                raise Failure(Fault.REJECTED, 502, "the answer is too large; stream it")
         reply = Reply(self.status, self.headers, b"".join(parts))
         if self.status != 200:
             raise Failure.of_engine(reply)
@@ -54,26 +55,26 @@ class Engines:
         url: str,
         query: bytes,
         request_headers: Headers,
-        body: bytes,
+        body: Body,
         on_sent: Callable[[], None] | None = None,
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[Response]:
         """Leaving the block closes an unfinished request, which makes the engine abort it."""
         target = self._parse_url(url)
         request = httpx.Request(
             "POST",
             target.copy_with(query=query) if query else target,
             headers=request_headers,
-            stream=httpx.ByteStream(body),
+            stream=httpx.ByteStream(body.encode()),
             extensions={"timeout": self._timeouts, "on_sent": on_sent},
         )
         try:
             response = await self._transport.handle_async_request(request)
-            del request, body  # a long stream should not keep a copy of a long prompt
+            del request  # a long stream should not keep a copy of a long prompt
             stream = response.stream
             assert isinstance(stream, httpx.AsyncByteStream)
             try:
                 passed_on = headers.for_client(response.headers.raw)
-                yield Answer(response.status_code, passed_on, aiter(stream))
+                yield Response(response.status_code, passed_on, aiter(stream))
             finally:
                 await stream.aclose()
         except httpx.TransportError as error:

@@ -12,8 +12,12 @@ class Fault(enum.Enum):
     NO_BACKEND = "nothing can serve the request"
     SHUTDOWN = "the replica is stopping"
     OVERLOADED = "the engine is well, but has no room"
+    EVICTED = "the decoder ran out of room, and ended the answer as if it were whole"
+    ABORTED = "somebody told the engine to drop its requests"
+    MOVED = "the backend's drain has passed its timeout"
+    UNREACHABLE = "the connection did not open"
     ERROR = "the engine answered with an error"
-    DISCONNECTED = "the connection did not open, or broke"
+    DISCONNECTED = "the connection broke"
     STALLED = "the engine went silent"
 
 
@@ -21,34 +25,39 @@ _FINAL = (Fault.REJECTED, Fault.NO_BACKEND, Fault.SHUTDOWN)
 
 
 class Failure(Exception):
-    def __init__(self, fault: Fault, cause: str, reply: Reply) -> None:
+    def __init__(self, fault: Fault, status: int, message: str, cause: str | None = None) -> None:
         self.fault = fault
-        self.cause = cause  # for the log, so never an engine's text, which may quote the prompt
-        self.reply = reply  # for the client, if this attempt was the last
+        self.status = status
+        self.message = message  # for the client
+        # For the log, so never an engine's text, which may quote the prompt.
+        self.cause = cause or message
+        self.engines_reply: Reply | None = None
+        self.is_prefillers = False
 
     @property
     def can_retry(self) -> bool:
         return self.fault not in _FINAL
 
-    @classmethod
-    def own(cls, fault: Fault, status: int, cause: str) -> "Failure":
-        return cls(fault, cause, error_reply(status, cause))
+    @property
+    def reply(self) -> Reply:
+        return self.engines_reply or error_reply(self.status, self.message)
 
     @classmethod
     def of_engine(cls, reply: Reply, cause: str | None = None) -> "Failure":
         cause = cause or f"status {reply.status}"
-        if reply.status in (429, 503):
-            return cls(Fault.OVERLOADED, cause, reply)
-        if 400 <= reply.status < 500:
-            return cls(Fault.REJECTED, cause, reply)
-        if reply.status >= 500:
-            return cls(Fault.ERROR, cause, reply)
-        return cls.own(Fault.ERROR, 502, f"the engine answered with {cause}")
+        if reply.status < 400:
+            return cls(Fault.ERROR, 502, f"the engine answered with {cause}")
+        fault = Fault.REJECTED if reply.status < 500 else Fault.ERROR
+        failure = cls(
+            Fault.OVERLOADED if reply.status in (429, 503) else fault, reply.status, cause
+        )
+        failure.engines_reply = reply
+        return failure
 
     @classmethod
     def of_transport(cls, error: httpx.TransportError) -> "Failure":
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-            reply = error_reply(503, "no engine could be reached")
-            return cls(Fault.DISCONNECTED, f"cannot connect: {error}", reply)
-        reply = error_reply(502, "the connection to the engine broke")
-        return cls(Fault.DISCONNECTED, f"connection broke: {error}", reply)
+            cause = f"cannot connect: {error}"
+            return cls(Fault.UNREACHABLE, 503, "no engine could be reached", cause)
+        cause = f"connection broke: {error}"
+        return cls(Fault.DISCONNECTED, 502, "the connection to the engine broke", cause)

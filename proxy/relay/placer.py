@@ -1,31 +1,39 @@
 """One request's dealings with the scheduler: its leases, and whom it holds a failure against."""
 
-from typing import Literal
-
-from proxy.relay.body import Body
-from proxy.relay.cost import Cost
+from proxy.relay.cost import Cost, cost_of
+from proxy.relay.dialects.base import Dialect
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.request import Request
 from proxy.scheduler.ledger import Lease
 from proxy.scheduler.placement import Charge, Demand, Plan
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 
-_SIGNS_OF_ILLNESS = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
+_SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
+_SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
 
 
 class Placer:
-    def __init__(self, scheduler: Scheduler, settings: Settings, body: Body, cost: Cost) -> None:
+    def __init__(
+        self, scheduler: Scheduler, settings: Settings, dialect: Dialect, request: Request
+    ) -> None:
+        model: str | None = request.body.get("model", None, str)
         # A name that no backend lists goes to any engine, which knows best what it serves.
-        self.model = body.model if body.model in scheduler.view.models else None
+        self.model = model if model in scheduler.view.models else None
         self._scheduler = scheduler
-        self._plan: Plan = "split" if body.can_be_split() else "whole"
-        self._allow_alone = not settings.require_prefiller
-        self._cost = cost
+        self._settings = settings
+        can_split = request.route.can_split(request.body, batches=dialect.takes_batches)
+        # Without a model to go by, the KV of one model might be handed to another.
+        can_pair = self.model is not None or not scheduler.view.has_unlike_engines
+        self._plan: Plan = "split" if can_split and can_pair else "whole"
+        self._allow_alone = dialect.decoders_can_prefill and not settings.require_prefiller
+        self._cost = Cost(0, 0)
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
-        self._phase: Literal["prefill", "first token", "stream"] = "prefill"
+        self._has_token = False
         self._failed: set[str] = set()
         self._ill_prefillers: set[str] = set()
+        self._fallen: set[frozenset[str]] = set()
 
     @property
     def prefiller(self) -> Charge | None:
@@ -39,13 +47,13 @@ class Placer:
     def is_degraded(self) -> bool:
         return self._plan == "split" and not self.prefiller and self.decoder.role == "decode"
 
-    async def reserve(self, is_last_attempt: bool) -> None:
+    async def reserve(self, request: Request, is_last_attempt: bool) -> None:
+        self._cost, self._has_token = cost_of(request, self._settings), False
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         given_up = self._ill_prefillers if is_last_attempt and self._allow_alone else set()
         if not await self._reserve(self._plan, self._cost.prefill, given_up):
             needed = "decode" if self._allow_alone or self._plan == "whole" else "prefill or decode"
-            raise Failure.own(Fault.NO_BACKEND, 503, f"no {needed} backend is available")
-        self._phase = "prefill" if self.prefiller else "first token"
+            raise Failure(Fault.NO_BACKEND, 503, f"no {needed} backend is available")
 
     async def swap_decoder(self) -> bool:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
@@ -54,39 +62,52 @@ class Placer:
         return await self._reserve("decode", 0, self._failed if has_mixed else set())
 
     def prefilled(self) -> None:
-        self._phase = "first token"
         self._leases[0].reduce("prefill", self._cost.holding)
 
     def got_first_token(self) -> None:
-        self._phase = "stream"
+        self._has_token = True
         self._leases[0].reduce("prefill", 0)
         self._leases[-1].reduce("decode", self._cost.decode)
 
-    def blame(self, fault: Fault) -> None:
+    def blame(self, failure: Failure) -> None:
         if not self._leases:
             return
-        suspicions = self._scheduler.suspicions
-        culprit, *others = self._involved(fault)
-        self._failed.update(charge.backend for charge in (culprit, *others))
+        suspicions, fault = self._scheduler.suspicions, failure.fault
+        culprit, *others = self._involved(failure)
+        involved = frozenset(charge.backend for charge in (culprit, *others))
+        if fault is not Fault.REJECTED:
+            self._failed |= involved
+        if fault in _SIGNS_OF_DEATH:
+            self._fallen.add(involved)
+        for address in involved if fault is Fault.ERROR else ():
+            suspicions.count_error(address)
         if fault in _SIGNS_OF_ILLNESS:
             suspicions.suspect(culprit.backend, stalled=fault is Fault.STALLED)
             suspicions.to_probe.update(charge.backend for charge in others)
             if culprit.role == "prefill":
                 self._ill_prefillers.add(culprit.backend)
 
+    def count_fallen(self) -> int:
+        """How many different engines failed while they had this request."""
+        return len(self._fallen)
+
+    def has_somewhere_to_go(self) -> bool:
+        view = self._scheduler.view
+        return any(view.serving("decode", self.model)) or any(view.serving("mixed", self.model))
+
     def release(self) -> None:
         while self._leases:
             self._leases.pop().release()
 
-    def _involved(self, fault: Fault) -> list[Charge]:
+    def _involved(self, failure: Failure) -> list[Charge]:
         """The backends that may have caused a fault, the likeliest first."""
         prefiller, decoder = self.prefiller, self.decoder
-        if prefiller and self._phase == "prefill":
+        if prefiller and failure.is_prefillers:
             return [prefiller]
         # A decoder that cannot pull the KV answers with an error, or waits.
-        if prefiller and self._phase == "first token" and fault is Fault.ERROR:
+        if prefiller and not self._has_token and failure.fault is Fault.ERROR:
             return [prefiller, decoder]
-        if prefiller and self._phase == "first token" and fault is Fault.STALLED:
+        if prefiller and not self._has_token and failure.fault is Fault.STALLED:
             return [decoder, prefiller]
         return [decoder]
 

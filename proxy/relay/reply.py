@@ -22,4 +22,6 @@ def error_reply(status: int, message: str) -> Reply:
     headers = [JSON_TYPE]
     if status == 503:
         headers.append((b"retry-after", b"%d" % RETRY_AFTER_SECONDS))
+    if status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
     return Reply(status, headers, msgspec.json.encode({"error": error}))

@@ -5,14 +5,18 @@ One sweep serves all requests, so an event costs an assignment rather than a new
 
 import asyncio
 import math
-from collections.abc import Container
+from collections.abc import Callable
 from types import TracebackType
 
 from proxy.relay.failure import Failure, Fault
+from proxy.scheduler.suspicions import Suspicions
+from proxy.scheduler.view import View
 from proxy.tasks import ticks
 
 SWEEP_SECONDS = 0.1
 NO_LIMIT = math.inf
+# An engine that has closed its port to shut down may still finish its streams.
+SILENCE_WHILE_UNREACHABLE_SECONDS = 5
 
 
 class Watch:
@@ -22,11 +26,22 @@ class Watch:
         self.backend = backend
         self.seconds_left = seconds
         self.awaited = awaited
-        # Tokens show that an engine works, even one that has closed its port to shut down.
-        self.is_streaming = False
+        # If set, running out of time only has the engine tested, and this much time added.
+        self.renewal = 0.0
+        self.can_move: Callable[[], bool] | None = None
+        self._trusted_above = NO_LIMIT
         self._watches = watches
         self._scope = asyncio.timeout(None)
         self._failure: Failure | None = None
+
+    @property
+    def has_fresh_tokens(self) -> bool:
+        return self.seconds_left > self._trusted_above
+
+    def expect_tokens(self, seconds: float) -> None:
+        """From here on, whoever gets an event sets `seconds_left` back to `seconds`."""
+        self.awaited, self.renewal = "the next token", 0
+        self._trusted_above = seconds - SILENCE_WHILE_UNREACHABLE_SECONDS
 
     def trip(self, failure: Failure) -> None:
         if not self._failure:
@@ -53,8 +68,9 @@ class Watch:
 
 
 class Watchdog:
-    def __init__(self, unreachable: Container[str]) -> None:
-        self._unreachable = unreachable
+    def __init__(self, view: View, suspicions: Suspicions) -> None:
+        self._view = view
+        self._suspicions = suspicions
         self._watches: set[Watch] = set()
         self._is_cutting_off = False
 
@@ -69,11 +85,19 @@ class Watchdog:
         async for elapsed in ticks(SWEEP_SECONDS):
             for watch in self._watches:
                 watch.seconds_left -= elapsed
-                if self._is_cutting_off:
-                    watch.trip(Failure.own(Fault.SHUTDOWN, 503, "the proxy is shutting down"))
-                elif watch.seconds_left < -SWEEP_SECONDS:  # the first sweep takes too much off
-                    cause = f"timed out waiting for {watch.awaited}"
-                    watch.trip(Failure.own(Fault.STALLED, 504, cause))
-                elif not watch.is_streaming and watch.backend in self._unreachable:
-                    cause = "the engine stopped answering its probes"
-                    watch.trip(Failure.own(Fault.DISCONNECTED, 503, cause))
+                if failure := self._check(watch):
+                    watch.trip(failure)
+
+    def _check(self, watch: Watch) -> Failure | None:
+        if self._is_cutting_off:
+            return Failure(Fault.SHUTDOWN, 503, "the proxy is shutting down")
+        if watch.seconds_left < -SWEEP_SECONDS:  # the first sweep takes too much off
+            if not watch.renewal:
+                return Failure(Fault.STALLED, 504, f"timed out waiting for {watch.awaited}")
+            watch.seconds_left = watch.renewal
+            self._suspicions.test(watch.backend)
+        if watch.backend in self._suspicions.unreachable and not watch.has_fresh_tokens:
+            return Failure(Fault.DISCONNECTED, 503, "the engine stopped passing its probes")
+        if watch.backend in self._view.overdue and watch.can_move and watch.can_move():
+            return Failure(Fault.MOVED, 503, "the backend's drain timed out")
+        return None

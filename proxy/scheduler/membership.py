@@ -67,8 +67,13 @@ class Membership:
     async def remove(self, names: set[str], role: Role | None = None) -> None:
         await self._change("remove", addresses=names, role=role)
 
-    async def drain(self, names: set[str], reason: str = "", force: bool = False) -> None:
-        await self._change("drain", addresses=names, intent="drain", reason=reason, force=force)
+    async def drain(
+        self, names: set[str], reason: str = "", force: bool = False, timeout: float | None = None
+    ) -> None:
+        in_ms = None if timeout is None else round(timeout * 1000)
+        await self._change(
+            "drain", addresses=names, intent="drain", reason=reason, force=force, timeout=in_ms
+        )
 
     async def undrain(self, names: set[str]) -> None:
         await self._change("drain", addresses=names, intent="serve", reason="")

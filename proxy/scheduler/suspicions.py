@@ -1,5 +1,10 @@
 """What this replica alone thinks of the backends. The relay raises doubts; probes settle them."""
 
+from collections import Counter
+
+# An engine may fail every request while its /health is fine.
+ERRORS_BEFORE_A_TEST = 3
+
 
 class Suspicions:
     """Each set holds addresses of registered backends only."""
@@ -9,6 +14,18 @@ class Suspicions:
         self.avoided: set[str] = set()  # chosen only when no other backend is left
         self.stalled: set[str] = set()  # must generate a token to be trusted again
         self.unreachable: set[str] = set()  # failed its probes: never chosen, nor waited for
+        self.errors: Counter[str] = Counter()
+
+    def test(self, address: str) -> None:
+        """Has the backend generate a token, without avoiding it meanwhile."""
+        self.to_probe.add(address)
+        self.stalled.add(address)
+
+    def count_error(self, address: str) -> None:
+        self.errors[address] += 1
+        if self.errors[address] >= ERRORS_BEFORE_A_TEST:
+            del self.errors[address]
+            self.test(address)
 
     def suspect(self, address: str, *, stalled: bool = False) -> None:
         self.to_probe.add(address)

@@ -37,6 +37,8 @@ class View:
         # Until Redis has answered, the flags are all that is known.
         self.backends = {backend.address: backend for backend in declared}
         self.models: frozenset[str] = frozenset()
+        self.has_unlike_engines = False
+        self.overdue: frozenset[str] = frozenset()
         self.replicas: list[str] = []
         self.memory = Memory()
         # Whether the view follows Redis. Otherwise the replica is `degraded`.
@@ -60,7 +62,7 @@ class View:
         self._replace(backends if is_complete else self.backends | backends)
 
     def assume_health(self, address: str, is_up: bool, models: tuple[str, ...] | None) -> None:
-        """Without Redis, this replica's own probes decide. The next `join` overwrites them."""
+        """Without Redis, this replica's own probes decide. The next `join` passes them on."""
         backend = self.backends.get(address)
         if not backend or backend.state not in ("waiting", "serving", "down"):
             return
@@ -82,6 +84,11 @@ class View:
             for backend in self.backends.values()
             if backend.role != "prefill"
             for model in backend.models
+        )
+        base_models = {each.models[0] for each in self.backends.values() if each.models}
+        self.has_unlike_engines = len(base_models) > 1
+        self.overdue = frozenset(
+            name for name, each in self.backends.items() if each.overdue and each.state != "serving"
         )
         for address, backend in (before | self.backends).items():
             state = backend.state if address in self.backends else "removed"

@@ -3,11 +3,13 @@
 import dataclasses
 import logging
 import time
+from collections import deque
 from typing import Literal
 
 logger = logging.getLogger("proxy.request")
 
 MAX_LOGGED_CHARACTERS = 200  # of anything that a client chose
+MAX_LOGGED_ATTEMPTS = 32
 
 Phase = Literal["queue", "prefill", "decoder_wait"]
 Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnected"]
@@ -25,7 +27,7 @@ class Trace:
         self.request_id = request_id
         self.path = path
         self.model: str | None = None
-        self.attempts: list[Attempt] = []
+        self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
         self.is_degraded = False
         self._outcome: Outcome = "failed"
         self._cause: str | None = None
@@ -75,6 +77,6 @@ class Trace:
             **({"cause": self._cause} if self._cause else {}),
             "status": status or None,
             **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},
-            "attempts": self.attempts,
+            "attempts": list(self.attempts),
         }
         logger.log(level, "request", extra={"fields": fields})

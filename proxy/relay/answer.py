@@ -1,0 +1,81 @@
+"""What the client is told, over all attempts. This kind passes an engine's answer on as it is."""
+
+from collections.abc import Awaitable, Callable
+
+from proxy.relay import sse
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.reply import Reply
+from proxy.relay.request import Request
+from proxy.relay.routes.base import Json, Kind
+
+# Makes a side request through the whole relay, and gives its answer if it has one.
+Ask = Callable[[Request], Awaitable[Json | None]]
+
+
+class Answer:
+    def __init__(self, request: Request) -> None:
+        self.request = request  # for the next attempt
+        self.unsent = bytearray()
+        self.last_sent = b""
+        self.is_complete = False
+        self.whole: Reply | None = None  # if the client gets one reply rather than events
+        self.cached_tokens: int | None = None  # as the prefiller counted them
+        # Of the current attempt.
+        self.has_token = False
+        self.has_progressed = False
+        self._preamble = bytearray()
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.last_sent or self.unsent)
+
+    def can_move(self) -> bool:
+        """Whether the client would lose nothing if this attempt were ended now."""
+        return not self.has_output
+
+    def check_prefill(self, answer: bytes, usage: Json) -> None:
+        self.cached_tokens = self.request.route.cached_tokens(usage)
+
+    def take_reply(self, reply: Reply) -> None:
+        route = self.request.route
+        if route.has_sign(reply.body):
+            route.kind_of(reply.body, self.request.body)
+        self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
+
+    def take_events(self, events: bytes) -> None:
+        route = self.request.route
+        if self.has_token and not route.has_sign(events):
+            self.unsent += events
+            return
+        # Until the client has output, the request can be tried again. So a preamble is held
+        # back: a decoder whose prefiller has died sends its role, and then an error.
+        taken = self.unsent if self.has_output else self._preamble
+        for event in sse.split_events(events):
+            data = sse.data_of(event)
+            kind = route.kind_of(data, self.request.body) if data else Kind.PREAMBLE
+            corrected = self._corrected(data)
+            taken += event if corrected is data else sse.with_data(event, corrected)
+            self.has_token |= kind is not Kind.PREAMBLE
+            if kind is Kind.DONE:
+                self.is_complete = True
+                break
+        if self.has_token:
+            self.unsent += self._preamble
+            self._preamble.clear()
+        check_held(len(self._preamble))
+
+    async def recover(self, failure: Failure, ask: Ask) -> bool:
+        """Prepares for another attempt, or returns False if there can be none."""
+        self.has_token = False
+        self._preamble.clear()
+        return failure.can_retry and not self.has_output
+
+    def _corrected(self, data: bytes) -> bytes:
+        if self.cached_tokens is None or b'"cache' not in data:
+            return data
+        return self.request.route.with_cached_tokens(data, self.cached_tokens)
+
+
+def check_held(size: int) -> None:
+    if size > sse.MAX_EVENT_BYTES:
+        raise Failure(Fault.ERROR, 502, "the engine sent too much without any text")

@@ -1,0 +1,171 @@
+"""An answer that survives its engines."""
+
+from proxy.relay import sse
+from proxy.relay.answer import Answer, Ask
+from proxy.relay.body import decode_or
+from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.collector import Collector
+from proxy.relay.continuation.ids import prompt_ids_in, without_ids, without_prompt_ids
+from proxy.relay.continuation.methods import Methods
+from proxy.relay.continuation.options import Options
+from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.segment import Segment
+from proxy.relay.continuation.transcript import Transcript
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.reply import Reply
+from proxy.relay.request import Request
+from proxy.relay.routes.base import Json
+
+_FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
+_PLANNED = (Fault.EVICTED, Fault.MOVED)
+
+
+class ContinuableAnswer(Answer):
+    def __init__(self, request: Request, after_failures: bool) -> None:
+        self._options = Options(request)
+        # vLLM leaves the echo out when it is asked for ids.
+        if not self._options.echoes:
+            request = request._replace(body=request.body.changed(return_token_ids=True))
+        super().__init__(request)
+        self._first = request
+        self._after_failures = after_failures
+        self._collector: Collector | None = None
+        self._seam: Seam | None = None
+        self._can_scan = False
+        self._start_over()
+
+    def can_move(self) -> bool:
+        return not self.has_output or self._methods.look_promising()
+
+    def check_prefill(self, answer: bytes, usage: Json) -> None:
+        if not self._seam:
+            super().check_prefill(answer, usage)
+        elif used := prompt_ids_in(answer):
+            self._check_prompt(used)
+
+    def take_reply(self, reply: Reply) -> None:
+        if self._seam or self._collector:
+            raise Failure(Fault.ERROR, 502, "the engine did not stream a continuation")
+        body = (
+            reply.body if self._options.wants_ids else without_ids(without_prompt_ids(reply.body))
+        )
+        try:
+            super().take_reply(reply._replace(body=body))
+        except Failure as failure:
+            # Half a tool call comes back as text, so that kind starts again.
+            if failure.fault in _FALSE_FINISHES and not self._options.may_call_tools:
+                self._go_on_as_a_stream(reply)
+            raise
+
+    def take_events(self, events: bytes) -> None:
+        if self._can_scan and self._transcript.scan(events):
+            self.unsent += events if self._options.wants_ids else without_ids(events)
+            return
+        segment = self._segment
+        for event in sse.split_events(events):
+            data = sse.data_of(event)
+            if not data:
+                self.unsent += event if self.has_output else b""
+            elif data == b"[DONE]":
+                segment.end()
+            else:
+                self._take_chunk(data)
+            if segment.is_complete:
+                self._complete()
+                return
+        self.has_token = segment.has_token
+        self._can_scan = self.has_progressed and not (self._seam or self._collector or segment.held)
+
+    async def recover(self, failure: Failure, ask: Ask) -> bool:
+        if failure.fault is Fault.REJECTED and self._seam:
+            self._methods.give_up_current()  # it is our continuation that is at fault
+            may_go_on = True
+        elif not failure.can_retry:
+            return False
+        elif not self.has_progressed:
+            self._begin_segment()
+            return True
+        else:
+            may_go_on = self._after_failures or failure.fault in _PLANNED
+
+        resumption = await self._methods.resume(ask) if may_go_on else None
+        if not resumption:
+            if self.has_output:
+                return False
+            self._start_over()
+            return True
+        self._seam, self.request = resumption.seam, resumption.request or self.request
+        self._begin_segment()
+        if not resumption.request:
+            self._segment.finish_early(resumption.seam.untold, "length")
+            self._complete()
+        return True
+
+    def _start_over(self) -> None:
+        self.request, self._seam, self.has_progressed = self._first, None, False
+        self._transcript = Transcript(self._options.is_chat)
+        self._methods = Methods(self._first, self._options, self._transcript)
+        if self._collector:
+            self._collector.clear()
+        self._begin_segment()
+
+    def _begin_segment(self) -> None:
+        self._segment = Segment(self._options, self._transcript, self._seam, self._pass_on)
+        self.has_token = self._can_scan = self._has_begun = False
+
+    def _go_on_as_a_stream(self, reply: Reply) -> None:
+        """That way, the next interruption loses nothing either."""
+        streamed = self._first.body.changed(stream=True, stream_options={"include_usage": True})
+        self._first = self._first._replace(body=streamed)
+        self._collector = Collector(reply)
+        self._start_over()
+        self._transcript.prompt_ids = prompt_ids_in(reply.body)
+        if chunk := self._collector.interrupted_part():
+            self._segment.take_false_finish(chunk)
+
+    def _take_chunk(self, data: bytes) -> None:
+        prompt_ids = b"" if self._has_begun else prompt_ids_in(data)
+        if prompt_ids and not self._options.wants_ids:
+            data = without_prompt_ids(data)
+        false_finish = None
+        try:
+            self.request.route.kind_of(data, self.request.body)
+        except Failure as failure:
+            if failure.fault not in _FALSE_FINISHES:
+                raise
+            false_finish = failure
+        if not self._has_begun:
+            self._has_begun = True
+            self._check_prompt(prompt_ids)
+        chunk = Chunk.parse(self._corrected(data))
+        if not false_finish:
+            self._segment.take(chunk, len(data))
+            return
+        self._segment.take_false_finish(chunk)
+        if self._segment.is_complete:  # its text completed a stop string
+            return
+        raise false_finish
+
+    def _check_prompt(self, used: bytes) -> None:
+        wanted = self.request.prompt_ids
+        if not self._seam:
+            self._transcript.prompt_ids = used
+        elif wanted and decode_or(None, used, list[int]) != wanted:
+            raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")
+
+    def _pass_on(self, chunk: Chunk) -> None:
+        self.has_progressed = True
+        if self._collector:
+            self._collector.add(chunk)
+            return
+        if not self._options.wants_ids:
+            chunk.hide("token_ids")
+        self.unsent += sse.event_of(chunk.encode())
+
+    def _complete(self) -> None:
+        self.is_complete = self.has_token = True
+        if self._collector:
+            reply = self._collector.reply(self._options.wants_ids)
+            self.whole = reply._replace(body=self._corrected(reply.body))
+        else:
+            self.unsent += sse.DONE_EVENT

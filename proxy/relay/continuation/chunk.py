@@ -1,0 +1,83 @@
+"""One parsed event of a completion with one choice."""
+
+import msgspec
+
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.routes.base import Json
+
+REASONING_FIELDS = ("reasoning", "reasoning_content")
+TEXT_FIELDS = (*REASONING_FIELDS, "content", "text")
+
+_HEAD_FIELDS = ("id", "object", "created", "model")
+
+
+class Chunk:
+    def __init__(self, fields: Json) -> None:
+        self.fields = fields
+        self.choice: Json = (fields.get("choices") or [{}])[0]
+        # Where the text is: in a chat's delta, or in the choice itself.
+        self.said: Json = self.choice.get("delta") or self.choice
+        self.ids: list[int] | None = self.choice.get("token_ids")
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Chunk":
+        try:
+            chunk = cls(msgspec.json.decode(data, type=Json))
+            chunk.text.encode()
+        except (msgspec.DecodeError, RecursionError, LookupError, TypeError, AttributeError):
+            raise Failure(Fault.ERROR, 502, "the engine sent a malformed event") from None
+        return chunk
+
+    @classmethod
+    def own(cls, head: Json, field: str, text: str, **ending: str | None) -> "Chunk":
+        """An event of the proxy's making, with text that no token of its own carries."""
+        said = {"text": text} if field == "text" else {"delta": {field: text} if text else {}}
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": None, **ending}
+        chunk = cls(head | {"choices": [choice]})
+        chunk.ids = []
+        return chunk
+
+    @property
+    def head(self) -> Json:
+        return {name: self.fields[name] for name in _HEAD_FIELDS if name in self.fields}
+
+    @property
+    def text_fields(self) -> list[str]:
+        return [field for field in TEXT_FIELDS if self.said.get(field)]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.said[field] for field in self.text_fields)
+
+    @property
+    def says_more_than_text(self) -> bool:
+        """A tool call, or anything else that a new engine could not pick up halfway."""
+        delta = self.choice.get("delta") or {}
+        said = {field for field, value in delta.items() if value}
+        return bool(said - {"role", *TEXT_FIELDS}) or "choices" not in self.fields
+
+    @property
+    def is_finish(self) -> bool:
+        return bool(self.choice.get("finish_reason"))
+
+    @property
+    def is_only_a_role(self) -> bool:
+        has_more = self.text_fields or self.says_more_than_text or self.ids or self.is_finish
+        return bool(self.said.get("role")) and not has_more
+
+    def drop_text(self, count: int) -> None:
+        """Takes `count` characters off the end."""
+        for field in reversed(self.text_fields):
+            text = self.said[field]
+            self.said[field], count = text[: max(0, len(text) - count)], max(0, count - len(text))
+
+    def unfinish(self) -> None:
+        self.choice |= {"finish_reason": None, "stop_reason": None}
+
+    def hide(self, field: str) -> None:
+        for holder in (self.fields, self.choice):
+            if holder.get(field) is not None:
+                holder[field] = None
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self.fields)

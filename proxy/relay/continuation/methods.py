@@ -1,0 +1,194 @@
+"""The two ways to ask an engine for the rest of an answer. Each gives None where it would err."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from proxy.relay.answer import Ask
+from proxy.relay.body import Body, Fields, decode_or
+from proxy.relay.continuation.chunk import REASONING_FIELDS
+from proxy.relay.continuation.options import Options
+from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.transcript import Transcript
+from proxy.relay.cost import media_parts
+from proxy.relay.request import Request
+from proxy.relay.routes import DETOKENIZE
+from proxy.relay.routes.base import Json
+
+MAX_TOKENS_IN_A_CHARACTER = 4
+COMPARED_CHARACTERS = 16
+
+# Held-back text with one of these may begin a marker that the engine's parser would have taken.
+_MARKUP = re.compile(r"[<>\[\]{◁]")
+
+
+class Resumption(NamedTuple):
+    request: Request | None  # None if the limit is spent
+    seam: Seam
+
+
+class Methods:
+    def __init__(self, first: Request, options: Options, transcript: Transcript) -> None:
+        self._first = first
+        self._options = options
+        self._transcript = transcript
+        self._prompt_tokens: int | None = None
+        # The first one that works. Once an answer has gone on by text, its ids no longer fit.
+        self._left: list[Callable[[Ask], Awaitable[Resumption | None]]] = [
+            self._from_ids,
+            self._from_text,
+        ]
+
+    async def resume(self, ask: Ask) -> Resumption | None:
+        while self._left and self._transcript.is_just_text:
+            if resumption := await self._left[0](ask):
+                return resumption
+            self.give_up_current()
+        return None
+
+    def give_up_current(self) -> None:
+        del self._left[0]
+
+    def look_promising(self) -> bool:
+        """Whether `resume` would succeed, as far as that can be told without asking an engine."""
+        transcript, options = self._transcript, self._options
+        has_plain_ids = self._has_ids() and not (options.lag or media_parts(self._first.body))
+        return transcript.is_just_text and (has_plain_ids or self._is_text_enough())
+
+    def _has_ids(self) -> bool:
+        transcript = self._transcript
+        return bool(transcript.prompt_ids) and transcript.has_all_ids and not self._options.echoes
+
+    def _is_text_enough(self) -> bool:
+        options, first = self._options, self._first.body
+        return not (
+            # The text lacks the markers around reasoning.
+            self._transcript.has_reasoning
+            or options.hides_reasoning
+            # Tokens whose text was held back would be told twice.
+            or (options.lag and options.sees_tokens)
+            or first.is_set("truncate_prompt_tokens")
+            or not (options.is_chat or _text_prompt(first) is not None)
+        )
+
+    async def _from_ids(self, ask: Ask) -> Resumption | None:
+        transcript = self._transcript
+        untold = await self._align_ids_with_text(ask) if self._has_ids() else None
+        if untold is None:
+            return None
+        prompt, generated = msgspec.json.decode(transcript.prompt_ids), transcript.ids
+        context = prompt + generated
+        body = self._first.body.changed(without=("truncate_prompt_tokens",))
+        body = body if self._options.is_chat else body.changed(prompt=context)
+        return self._resumption(body, context, len(prompt), len(generated), untold)
+
+    async def _align_ids_with_text(self, ask: Ask) -> str | None:
+        """Returns the text that the ids hold and the client lacks, or None if that is unclear.
+
+        Ids that end inside a character are cut back: vLLM would repeat the whole prompt.
+        """
+        transcript, options, lag = self._transcript, self._options, self._options.lag
+        # An event with one token and some text ends at a character, with nothing held back.
+        if not (lag or options.may_call_tools or transcript.last_event_tokens > 1):
+            return ""
+        ids, told = transcript.ids, transcript.text
+        for extra in range(min(MAX_TOKENS_IN_A_CHARACTER, len(ids))):
+            text = await self._detokenize(ids[: len(ids) - extra], ask)
+            if text is None:
+                return None if lag else ""
+            if not text.endswith("\ufffd") or told.endswith("\ufffd"):
+                break
+        else:
+            return None
+        before, untold = text[: len(text) - lag], text[len(text) - lag :]
+        is_aligned = before.endswith(told[-COMPARED_CHARACTERS:].lstrip())
+        if not is_aligned or _MARKUP.search(untold) or (extra and options.sees_tokens):
+            return None
+        transcript.drop_ids(extra)
+        return untold
+
+    async def _detokenize(self, ids: list[int], ask: Ask) -> str | None:
+        model = {name: raw for name, raw in self._first.body.fields.items() if name == "model"}
+        request = Request(DETOKENIZE, b"", self._first.headers, Body(model).changed(tokens=ids))
+        text = (await ask(request) or {}).get("prompt")
+        return text if isinstance(text, str) else None
+
+    async def _from_text(self, ask: Ask) -> Resumption | None:
+        transcript, options, first = self._transcript, self._options, self._first.body
+        extend = _extend_chat if options.is_chat else _extend_prompt
+        body = extend(first, transcript.text, options.echoes) if self._is_text_enough() else None
+        if body is None:
+            return None
+        if transcript.prompt_ids:
+            self._prompt_tokens = transcript.prompt_ids.count(b",") + 1
+        prompt = self._prompt_tokens = self._prompt_tokens or await self._count(first, ask)
+        context = prompt and await self._count(body, ask)
+        if not (prompt and context):
+            return None
+        return self._resumption(body, None, prompt, max(0, context - prompt), "")
+
+    async def _count(self, body: Body, ask: Ask) -> int | None:
+        """An event may hold any number of tokens, so only an engine can count them."""
+        unwanted = ("stream_options", "echo", "return_token_ids")
+        body = body.changed(without=unwanted, stream=False, **self._first.route.one_token(body))
+        usage = (await ask(self._first._replace(body=body)) or {}).get("usage") or {}
+        count = usage.get("prompt_tokens")
+        return count if isinstance(count, int) else None
+
+    def _resumption(
+        self, body: Body, ids: list[int] | None, prompt: int, generated: int, untold: str
+    ) -> Resumption:
+        options, transcript = self._options, self._transcript
+        limits: Json = {}
+        if options.limit is not None:
+            limits["max_tokens"] = options.limit - generated
+            if "max_completion_tokens" in body.fields:
+                limits["max_completion_tokens"] = limits["max_tokens"]
+        if options.min_tokens:
+            limits["min_tokens"] = max(0, options.min_tokens - generated)
+        is_reasoning = transcript.field in REASONING_FIELDS
+        seam = Seam(
+            prompt_tokens=prompt,
+            generated=generated,
+            reasoning_tokens=generated if is_reasoning else transcript.reasoning_tokens,
+            text_offset=transcript.text_offset,
+            told=transcript.text[-max(map(len, options.stops), default=1) :],
+            untold=untold,
+            stops=[] if limits.get("min_tokens") else options.stops,
+            includes_stop=options.includes_stop,
+        )
+        if limits.get("max_tokens", 1) < 1:
+            return Resumption(None, seam)
+        body = body.changed(without=("echo", "return_prompt_text"), **limits)
+        return Resumption(self._first._replace(body=body, prompt_ids=ids), seam)
+
+
+def _text_prompt(body: Body) -> str | None:
+    """None if it is token ids, which text cannot follow."""
+    return decode_or(None, next(iter(body.prompts()), None), str)
+
+
+def _extend_prompt(body: Body, text: str, is_echoed: bool) -> Body | None:
+    prompt = _text_prompt(body) or ""
+    return body.changed(prompt=prompt + (text.removeprefix(prompt) if is_echoed else text))
+
+
+def _extend_chat(body: Body, text: str, is_echoed: bool) -> Body | None:
+    messages: list[Any] = body.get("messages", [], list[Raw])
+    last: Fields = decode_or({}, messages[-1], Fields)
+    is_assistants = decode_or("", last.get("role"), str) == "assistant"
+    content: str | list[Json] = decode_or("", last.get("content"), str | list[Json])
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if is_echoed and is_assistants:
+        text = text.removeprefix("\n".join(part.get("text", "") for part in parts))
+    if not body.get("continue_final_message", False, bool):
+        messages.append({"role": "assistant", "content": text})
+    elif is_assistants and parts and "text" in parts[-1]:
+        parts[-1]["text"] += text
+        messages[-1] = {**last, "content": parts[0]["text"] if isinstance(content, str) else parts}
+    else:
+        return None  # a user's message is never edited
+    return body.changed(messages=messages, continue_final_message=True, add_generation_prompt=False)

@@ -1,0 +1,93 @@
+"""One attempt's part of an answer.
+
+An event is passed on only once the answer could go on from it. Tokens without text wait for
+their text, and the finish waits for the end of the stream. What is still held back when an
+engine fails is dropped, and generated again.
+"""
+
+from collections.abc import Callable
+
+from proxy.relay.answer import check_held
+from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.options import Options
+from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.transcript import Transcript
+
+
+class Segment:
+    def __init__(
+        self,
+        options: Options,
+        transcript: Transcript,
+        seam: Seam | None,
+        pass_on: Callable[[Chunk], None],
+    ) -> None:
+        self.has_token = False
+        self.is_complete = False
+        self.held: list[Chunk] = []
+        self._held_bytes = 0
+        self._is_finishing = False
+        self._is_joined = seam is None
+        self._options = options
+        self._transcript = transcript
+        self._seam = seam
+        self._pass_on = pass_on
+
+    def take(self, chunk: Chunk, size: int = 0) -> None:
+        if self._seam:
+            if chunk.is_only_a_role:
+                return
+            self._seam.adjust(chunk, self._transcript.head)
+        self.held.append(chunk)
+        self._held_bytes += size
+        check_held(self._held_bytes)
+        self.has_token |= not chunk.is_only_a_role
+        self._is_finishing |= chunk.is_finish
+        if not self._is_finishing and (chunk.text_fields or chunk.says_more_than_text):
+            self._release()
+
+    def take_false_finish(self, chunk: Chunk) -> None:
+        """Keeps its tokens, but not the text that the finish flushed out."""
+        if not self._options.may_call_tools:  # or that text may be half a tool call
+            chunk.unfinish()
+            chunk.fields.pop("usage", None)
+            chunk.drop_text(self._options.lag)
+            self.take(chunk)
+
+    def end(self) -> None:
+        self.is_complete = True
+        self._release()
+
+    def finish_early(self, text: str, reason: str, stop: str | None = None) -> None:
+        """Ends the answer at its limit or at a stop string, where no engine knows to."""
+        assert self._seam
+        self.held = [chunk for chunk in self.held if chunk.choice]
+        new_tokens = sum(1 if chunk.ids is None else len(chunk.ids) for chunk in self.held)
+        for chunk in self.held:
+            chunk.unfinish()
+            chunk.drop_text(len(chunk.text))
+        self.held.append(self._own_chunk(text, finish_reason=reason, stop_reason=stop))
+        if self._options.wants_usage:
+            usage = self._seam.usage(new_tokens)
+            self.held.append(Chunk(self._transcript.head | {"choices": [], "usage": usage}))
+        self._is_joined = True
+        self.end()
+
+    def _release(self) -> None:
+        if self._seam and not self._is_joined:
+            text = "".join(chunk.text for chunk in self.held)
+            if found := self._seam.find_stop(text):
+                self.finish_early(found.text_before, "stop", found.stop)
+                return
+            if len(text) < self._seam.reach and not self.is_complete:
+                return
+            self._is_joined = True
+            if self._seam.untold:
+                self.held.insert(0, self._own_chunk(self._seam.untold))
+        for chunk in self.held:
+            self._transcript.add(chunk)
+            self._pass_on(chunk)
+        self.held, self._held_bytes = [], 0
+
+    def _own_chunk(self, text: str, **ending: str | None) -> Chunk:
+        return Chunk.own(self._transcript.head, self._transcript.field, text, **ending)

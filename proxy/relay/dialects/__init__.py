@@ -1,0 +1,8 @@
+"""What differs between KV connectors: the bodies of the two legs, and their order."""
+
+from proxy.relay.dialects.base import Dialect
+from proxy.relay.dialects.mooncake import Mooncake
+from proxy.relay.dialects.nixl import Nixl
+from proxy.relay.dialects.sglang import Sglang
+
+DIALECTS: dict[str, type[Dialect]] = {"nixl": Nixl, "mooncake": Mooncake, "sglang": Sglang}

@@ -1,0 +1,62 @@
+from typing import Any, ClassVar, NamedTuple
+
+import httpx
+
+from proxy.relay.body import Body
+from proxy.relay.reply import Headers
+from proxy.relay.request import Request
+from proxy.scheduler.placement import Charge
+from proxy.settings import Settings
+
+Params = dict[str, Any]  # what a decoder needs to find its KV
+
+
+class Prefill(NamedTuple):
+    body: Body
+    headers: Headers
+    # If they are known already, the two legs run at once. Else the prefiller's answer has them.
+    params: Params | None = None
+
+
+class Dialect:
+    """The defaults are what vLLM's connectors share."""
+
+    takes_batches: ClassVar[bool] = False
+    decoders_can_prefill: ClassVar[bool] = True
+
+    def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
+        self._settings = settings
+        self._client = client
+
+    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
+        raise NotImplementedError
+
+    def decode_body(self, request: Request, params: Params) -> Body:
+        """With no parameters, the body for an engine that does both phases."""
+        params = _with_prompt_ids(request, params)
+        return request.body.changed(kv_transfer_params=params) if params else request.body
+
+    def release_body(self, params: Params) -> Body | None:
+        """A completion that makes a decoder free the prefiller's blocks."""
+        # vLLM has no route for this, but frees the blocks of any request that it turns down.
+        return Body({}).changed(
+            model="pd-proxy-releases-blocks", prompt="x", max_tokens=1, kv_transfer_params=params
+        )
+
+    def _one_token_body(self, request: Request, **params: Any) -> Body:
+        params |= {"do_remote_decode": True, "do_remote_prefill": False}
+        # The ids of a long prompt are large, and only a continuation checks them.
+        unwanted = () if request.prompt_ids else ("return_token_ids",)
+        return request.body.changed(
+            without=("stream_options", *unwanted),
+            stream=False,
+            kv_transfer_params=_with_prompt_ids(request, params),
+            **request.route.one_token(request.body),
+        )
+
+
+def _with_prompt_ids(request: Request, params: Params) -> Params:
+    """A chat has no field for token ids, but vLLM takes them from among the parameters."""
+    if request.prompt_ids and "messages" in request.body.fields:
+        return params | {"prompt_token_ids": request.prompt_ids}
+    return params

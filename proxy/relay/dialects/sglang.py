@@ -1,0 +1,32 @@
+import secrets
+
+from proxy.relay.body import Body
+from proxy.relay.dialects.base import Dialect, Params, Prefill
+from proxy.relay.request import Request
+from proxy.scheduler.placement import Charge
+
+
+class Sglang(Dialect):
+    """Both engines get the same body at once, and meet in a room of the bootstrap server."""
+
+    takes_batches = True
+    decoders_can_prefill = False
+
+    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
+        host, port = self._settings.bootstrap_of(prefiller.backend)
+        count = len(request.body.prompts())
+        rooms = [secrets.randbits(63) for _ in range(max(count, 1))]
+        params: Params = {
+            "bootstrap_host": [host] * count if count > 1 else host,
+            "bootstrap_port": [port] * count if count > 1 else port,
+            "bootstrap_room": rooms if count > 1 else rooms[0],
+        }
+        return Prefill(self.decode_body(request, params), request.headers, params)
+
+    def decode_body(self, request: Request, params: Params) -> Body:
+        # A client's own would send the decoder to any host, or into another request's room.
+        theirs = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+        return request.body.changed(without=theirs).changed(**params)
+
+    def release_body(self, params: Params) -> None:
+        """A prefiller answers only once the decoder has its KV, so it never holds any after."""

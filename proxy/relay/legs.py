@@ -1,0 +1,186 @@
+"""One attempt's two legs: the prefill and the decode, one after the other or at once."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from proxy.relay import sse
+from proxy.relay.answer import Answer
+from proxy.relay.blocks import BlockReleaser
+from proxy.relay.body import Fields, decode_or
+from proxy.relay.dialects.base import Dialect, Params, Prefill
+from proxy.relay.engines import Engines
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.placer import Placer
+from proxy.relay.request import Request
+from proxy.relay.routes.base import Json
+from proxy.relay.stream import EventStream
+from proxy.relay.watchdog import Watch, Watchdog
+from proxy.scheduler.placement import Charge
+from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
+from proxy.telemetry.trace import Trace
+
+# A prefiller reuses its blocks after 30 s, and a decoder would read them without complaint.
+HANDOFF_SECONDS = 15
+
+
+@dataclasses.dataclass(frozen=True)
+class Relay:
+    """What the requests of one replica share."""
+
+    settings: Settings
+    scheduler: Scheduler
+    dialect: Dialect
+    engines: Engines
+    watchdog: Watchdog
+    releaser: BlockReleaser
+
+
+class Handoff(NamedTuple):
+    """A finished prefill whose parameters no decoder has seen. They work only once."""
+
+    request: Request
+    params: Params
+    expires: float
+
+
+class _PrefillAnswer(msgspec.Struct):
+    usage: Json | None = None
+    kv_transfer_params: Fields | None = None
+
+
+class Legs:
+    def __init__(
+        self, relay: Relay, placer: Placer, answer: Answer, stream: EventStream, trace: Trace
+    ) -> None:
+        self._relay = relay
+        self._settings = relay.settings
+        self._placer = placer
+        self._answer = answer
+        self._stream = stream
+        self._trace = trace
+        self._handoff: Handoff | None = None
+        self._is_decode_sent = False
+
+    @property
+    def has_fresh_prefill(self) -> bool:
+        handoff = self._handoff
+        is_ours = handoff and handoff.request is self._answer.request
+        return bool(handoff and is_ours and time.monotonic() < handoff.expires)
+
+    async def run(self) -> None:
+        prefiller, self._is_decode_sent = self._placer.prefiller, False
+        if prefiller and not self._handoff:
+            self._trace.enter("prefill")
+            with _blaming_the_prefiller():
+                prefill = await self._relay.dialect.prefill(self._answer.request, prefiller)
+            if prefill.params:
+                return await self._run_at_once(prefiller, prefill, prefill.params)
+            await self._prefill(prefiller, prefill)
+        self._trace.enter("decoder_wait")
+        async with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
+            return await self._decode(self._handoff.params if self._handoff else {}, watch)
+
+    def free_blocks(self) -> None:
+        if self._handoff and self._handoff.params:
+            request = self._handoff.request
+            self._relay.releaser.release(self._handoff.params, self._placer.model, request.headers)
+        self._handoff = None
+
+    async def _run_at_once(self, prefiller: Charge, prefill: Prefill, params: Params) -> None:
+        """When either leg fails, the other is cancelled: it would wait for minutes."""
+
+        async def prefill_beside(watch: Watch) -> None:
+            try:
+                await self._prefill(prefiller, prefill)
+            except Failure as failure:
+                if not self._answer.has_token:
+                    watch.trip(failure)
+                return
+            if not self._answer.has_token:
+                self._trace.enter("decoder_wait")
+                watch.seconds_left = self._settings.first_token_timeout
+
+        async with self._watch_decoder(has_kv=False) as watch:
+            prefilling = asyncio.create_task(prefill_beside(watch))
+            try:
+                await self._decode(params, watch)
+            finally:
+                prefilling.cancel()
+
+    async def _prefill(self, prefiller: Charge, prefill: Prefill) -> None:
+        relay, request = self._relay, self._answer.request
+        url, limit = prefiller.url + request.route.path, self._settings.prefill_timeout
+        with _blaming_the_prefiller():
+            async with (
+                relay.watchdog.watch(prefiller.backend, limit, "the prefill"),
+                relay.engines.post(url, request.query, prefill.headers, prefill.body) as response,
+            ):
+                data = (await response.read()).body
+            if response.is_stream:
+                data = _usage_event(request, data)
+            answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
+            if answer is None:
+                raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
+            if not self._is_decode_sent:
+                params = prefill.params or answer.kv_transfer_params or {}
+                self._handoff = Handoff(request, params, time.monotonic() + HANDOFF_SECONDS)
+            self._placer.prefilled()
+            self._answer.check_prefill(data, answer.usage or {})
+
+    async def _decode(self, params: Params, watch: Watch) -> None:
+        relay, request = self._relay, self._answer.request
+        async with relay.engines.post(
+            self._placer.decoder.url + request.route.path,
+            request.query,
+            request.headers,
+            relay.dialect.decode_body(request, params),
+            on_sent=self._spend_handoff,
+        ) as response:
+            if not response.is_stream:
+                self._answer.take_reply(await response.read())
+                return
+            self._stream.engines_headers = response.headers
+            await self._stream.relay(
+                response.chunks, watch, self._settings.stall_timeout, self._got_first_token
+            )
+
+    def _watch_decoder(self, has_kv: bool) -> Watch:
+        settings, body = self._settings, self._answer.request.body
+        seconds = settings.first_token_timeout if has_kv else settings.prefill_timeout
+        watch = self._relay.watchdog.watch(self._placer.decoder.backend, seconds, "the first token")
+        watch.can_move = lambda: self._answer.can_move() and self._placer.has_somewhere_to_go()
+        # With its reasoning hidden, a model may be silent for as long as for a whole answer.
+        if not (body.get("stream", False, bool) and body.get("include_reasoning", True, bool)):
+            watch.seconds_left = watch.renewal = settings.first_token_timeout
+        return watch
+
+    def _spend_handoff(self) -> None:
+        self._handoff, self._is_decode_sent = None, True
+
+    def _got_first_token(self) -> None:
+        self._trace.enter(None)
+        self._placer.got_first_token()
+
+
+@contextmanager
+def _blaming_the_prefiller() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        failure.is_prefillers = True
+        raise
+
+
+def _usage_event(request: Request, events: bytes) -> bytes:
+    """Of a prefiller that streams, as SGLang's does. An error among its events is raised."""
+    payloads = [data for data in map(sse.data_of, sse.split_events(events)) if data]
+    for data in payloads:
+        request.route.kind_of(data, request.body)
+    return next((data for data in reversed(payloads) if b'"usage"' in data), b"{}")

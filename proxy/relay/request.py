@@ -1,0 +1,16 @@
+from typing import NamedTuple
+
+from proxy.relay.body import Body
+from proxy.relay.reply import Headers
+from proxy.relay.routes.base import Route
+
+
+class Request(NamedTuple):
+    """What is asked of the engines. A continuation is a new one."""
+
+    route: Route
+    query: bytes
+    headers: Headers
+    body: Body
+    # The whole context of a continuation, which the engines must use as it is.
+    prompt_ids: list[int] | None = None
