@@ -12,6 +12,8 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=1)
     for role in ("prefill", "decode", "plain"):
         parser.addoption(f"--real-{role}", metavar="URLS", help="real engines for tests/real")
+    for action in ("kill", "restart"):
+        parser.addoption(f"--real-{action}", metavar="COMMAND", help="for a decoder: {host} {port}")
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,7 @@ def test_each_spelling_gives_one_name(text, name, url):
         ("a\nb:1", "control character"),
         ("10.0.0.256:1", "10.0.0.256"),
         ("::1:8100", r"\[host\]:port"),
+        ("xn--a:80", "Codepoint"),
         ("grpc://a:1", "scheme"),
         ("http://a:1/v1/chat", "may follow the port"),
         ("http://a:1?x=1", "may follow the port"),

@@ -60,6 +60,8 @@ def test_the_backend_key_defaults_to_openais_variable():
         (["--decoder-hosts", "a", "b", "--decoder-ports", "1"], "has 2 entries but"),
         (["--prefill", "localhost:1", "--decode", "127.0.0.1:1"], "both prefill and decode"),
         (["--api-key", ""], "--api-key: a key is one or more"),
+        (["--api-key", "k", "serve"], "argument 3 belongs to no flag"),
+        (["--bootstrap-port", "a:1=x"], "--bootstrap-port: 'x' is not a whole number"),
         (["--admin-key", ""], "--admin-key: a key is one or more"),
         (["--redis-prefix", "a b"], "--redis-prefix"),
     ],

@@ -73,7 +73,8 @@ def _is_list(raw: Raw) -> bool:
 
 
 def _prompt_tokens(prompt: Raw) -> int:
-    return bytes(prompt).count(b",") + 1 if _is_list(prompt) else len(prompt) // BYTES_PER_TOKEN
+    is_ids = _is_list(prompt) and b'"' not in memoryview(prompt)[:64].tobytes()
+    return bytes(prompt).count(b",") + 1 if is_ids else len(prompt) // BYTES_PER_TOKEN
 
 
 def _is_media(kind: str) -> bool:

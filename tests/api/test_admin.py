@@ -85,7 +85,7 @@ async def test_a_drain_is_confirmed_only_when_the_engine_too_has_nothing(fleet):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("add", "{", "not valid JSON"),
+        ("add", "{", "truncated"),
         ("add", '{"instances": "127.0.0.1:1"}', "type"),
         ("add", '{"type": "gpu", "instances": "127.0.0.1:1"}', "prefill, decode, mixed"),
         ("add", '{"type": "decode"}', "instances"),
@@ -120,6 +120,7 @@ async def test_removing_twice_is_harmless_and_logged_with_its_caller(fleet, capl
         "route": "/instances/remove",
         "backends": [address],
         "caller": "127.0.0.1",
+        "confirmed": True,
     }
 
 

@@ -38,6 +38,7 @@ class Chaos:
         self.redis = await Sentinelled().start(self.cluster)
         engines = await asyncio.gather(*(self.cluster.engine() for _ in range(6)))
         self.prefillers, self.decoders, self.spare = engines[:2], engines[2:5], engines[5]
+        self.drainable = engines[0], engines[2]
         self.states = {engine.address: "serving" for engine in engines[:5]}
         self.replicas = list(await asyncio.gather(*(self.start_replica() for _ in range(3))))
         self.url = (await self.cluster.nginx()).url
@@ -45,6 +46,8 @@ class Chaos:
     async def start_replica(self):
         return await self.cluster.replica(
             *("--redis-url", self.redis.url, "--admin-key", "root"),
+            # A stream that lasts the whole run may see any number of engines die.
+            *("--max-engine-failures", "100"),
             *("--prefill", *(engine.address for engine in self.prefillers)),
             *("--decode", *(engine.address for engine in self.decoders)),
         )
@@ -91,7 +94,8 @@ class Chaos:
                     self.failed[request_id] = (began, time.monotonic(), repr(error))
                 finally:
                     self.open_streams -= 1
-                    if not expected(body).startswith("".join(pieces)):
+                    text = "".join(pieces)
+                    if not expected(body | {"max_tokens": 3 * len(pieces) + 3}).startswith(text):
                         self.wrong.append(request_id)
 
     async def kill_a_replica(self):
@@ -107,6 +111,13 @@ class Chaos:
         victim, began = self.random.choice(self.replicas), time.monotonic()
         await self.freeze(victim)
         self.hurt.append((victim.host, began, time.monotonic()))
+
+    async def kill_an_engine(self):
+        group = self.random.choice([self.prefillers, self.decoders])
+        victim = group.pop(self.random.randrange(len(group)))
+        victim.kill_group()
+        await asyncio.sleep(self.random.uniform(0, 3))
+        group.append(await self.cluster.engine(port=victim.port))
 
     async def restart_redis(self):
         primary = self.redis.primary
@@ -136,7 +147,7 @@ class Chaos:
             self.states[self.spare.address] = "serving"
 
     async def drain_or_undrain_a_backend(self):
-        engine = self.random.choice([self.prefillers[0], self.decoders[0]])
+        engine = self.random.choice(self.drainable)
         is_serving = self.states[engine.address] == "serving"
         await self.command("drain" if is_serving else "undrain", engine)
         self.states[engine.address] = "drained" if is_serving else "serving"
@@ -163,6 +174,7 @@ class Chaos:
         faults = [
             self.kill_a_replica,
             self.freeze_a_replica,
+            self.kill_an_engine,
             self.restart_redis,
             self.flush_redis,
             self.freeze_redis,

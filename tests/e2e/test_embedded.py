@@ -1,6 +1,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import stat
 import subprocess
@@ -80,3 +81,13 @@ async def test_it_is_started_again_if_it_dies(cluster):
     with redis.Redis(unix_socket_path=str(socket_of(replica))) as client:
         os.kill(client.info("server")["process_id"], signal.SIGKILL)
     await until(lambda: replica.log.count("shares load in Redis") == 2)
+
+
+async def test_it_does_not_outlive_a_kill_of_every_python_process(cluster):
+    replica = await cluster.replica()
+    children = replica.descendants()
+    for process in (*replica.descendants(), replica):
+        if process is replica or "redis-server" not in process.name():
+            process.kill()
+    await until(lambda: not any(map(is_running, children)))
+    shutil.rmtree(socket_of(replica).parent)

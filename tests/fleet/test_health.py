@@ -1,10 +1,14 @@
+import itertools
 import json
 import logging
 
 import httpx
 import pytest
+from starlette.responses import Response
 
-from proxy.fleet.probe import WEDGED, Verdict
+from proxy.backend import Backend
+from proxy.fleet.probe import WEDGED, Prober, Verdict
+from proxy.settings import Settings
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic
 
@@ -123,3 +127,40 @@ async def test_a_replica_starts_while_one_of_its_backends_is_down(fleet):
     await until(lambda: fleet.replicas[0].scheduler.view.backends[late.address].failing)
     await late.start()
     await until(lambda: fleet.redis.state(late.address) == "serving")
+
+
+async def test_a_wedge_is_found_though_no_request_streams(fleet):
+    await fleet.up(1, 2, flags=f"{OFTEN} --first-token-timeout 0.2 --stall-timeout 0.2")
+    wedged = fleet.decoders[0]
+    wedged.fail("stall", times=None)
+    while not wedged.requests:
+        body = chat()
+        assert_right(await fleet.ask(body), body)
+    await until(lambda: fleet.redis.state(wedged.address) == "down")
+
+
+async def test_an_engine_that_fails_every_request_but_not_its_health_is_taken_out(fleet):
+    await fleet.up(1, 2, flags=OFTEN)
+    broken = fleet.decoders[0]
+    broken.fail("status", times=None)
+    async with traffic([fleet.replicas[0].url], clients=2):
+        await until(lambda: fleet.redis.state(broken.address) == "down")
+    broken.heal()
+    await until(lambda: fleet.redis.state(broken.address) == "serving")
+
+
+@pytest.mark.parametrize(("step", "problem"), [(1, None), (0, WEDGED)])
+async def test_an_engine_whose_queue_is_long_but_moves_is_not_wedged(fleet, step, problem):
+    tokens = itertools.count(100, step)
+
+    async def busy(scope, receive, send):
+        if scope["method"] == "POST":
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        await Response(f'vllm:generation_tokens_total{{a="b"}} {next(tokens)}')(
+            scope, receive, send
+        )
+
+    engine, prober = await fleet.serve(busy), Prober(fleet.http, Settings(stall_timeout=0.1))
+    verdict = await prober.probe(Backend(engine.address, engine.url, "decode"), must_generate=True)
+    assert verdict.problem == problem

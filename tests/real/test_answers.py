@@ -1,19 +1,14 @@
 import asyncio
-import secrets
 
 import openai
 import pytest
 
 from tests.support.basics import until
+from tests.support.real import fresh_prompt
 
 pytestmark = pytest.mark.timeout(600)
 
 TOPICS = ["France", "the moon", "bread", "rivers", "chess", "rain", "trains", "bees"]
-
-
-def fresh_prompt(topic="France"):
-    """New to every cache, so that the decoder has to fetch its KV."""
-    return f"Note {secrets.token_hex(4)}. " + "Read with care. " * 12 + f"Some facts about {topic}:"
 
 
 async def greedy(client, model, route, prompt, stream=False):
@@ -45,12 +40,8 @@ async def assert_same(real, *request):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ["chat", "completions"])
 async def test_greedy_output_equals_one_engines_and_its_kv_was_transferred(real, route, stream):
-    async def has_transferred_more():
-        return await real.transferred_tokens() > before
-
-    before = await real.transferred_tokens()
-    await assert_same(real, route, fresh_prompt(), stream)
-    await until(has_transferred_more, 30)
+    async with real.transferring():
+        await assert_same(real, route, fresh_prompt(), stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])

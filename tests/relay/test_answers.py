@@ -6,6 +6,7 @@ import re
 
 import openai
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, completion, expected, text_of
@@ -140,6 +141,40 @@ async def test_a_request_goes_to_the_engines_that_list_its_model(fleet):
     ]
     assert (await fleet.ask(chat(model="nope"))).status_code == 404
     assert not fleet.redis.client.keys("*nope*")
+
+
+async def test_without_a_model_no_kv_crosses_between_unlike_engines(fleet):
+    fleet.prefillers.append(await fleet.engine(model="other"))
+    await fleet.up()
+    for _ in range(2):
+        body = chat(model=None)
+        assert_right(await fleet.ask(body), body)
+    assert not any(prefiller.requests for prefiller in fleet.prefillers)
+
+
+async def test_the_prefill_leg_asks_for_one_token(fleet):
+    await fleet.up()
+    options = {"max_completion_tokens": 9, "min_tokens": 5, "stream": True, "top_k": 7}
+    await fleet.ask(body := chat(**options, stream_options={"include_usage": True}))
+    assert fleet.prefillers[0].requests[0].body == {
+        "model": "sim",
+        "messages": body["messages"],
+        "max_tokens": 1,
+        "max_completion_tokens": 1,
+        "min_tokens": 1,
+        "stream": False,
+        "top_k": 7,
+        "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
+    }
+
+
+async def test_a_shared_store_needs_no_parameters(fleet):
+    fleet.prefillers.append(await fleet.serve(JSONResponse({"kv_transfer_params": None})))
+    await fleet.up(0, 1)
+    body = chat(model=None)
+    assert_right(response := await fleet.ask(body), body)
+    assert response.headers["x-prefill-backend"] == fleet.prefillers[0].address
+    assert "kv_transfer_params" not in fleet.decoders[0].requests[0].body
 
 
 async def test_one_log_line_tells_a_requests_story_but_not_its_prompt(fleet, caplog):

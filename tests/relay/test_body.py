@@ -4,17 +4,25 @@ import pytest
 
 from proxy.relay.body import Body
 from proxy.relay.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens
-from proxy.relay.dialect import Nixl
+from proxy.relay.failure import Failure
+from proxy.relay.request import Request
+from proxy.relay.routes import ROUTES
 from proxy.settings import Settings
+
+COMPLETIONS = next(route for route in ROUTES if route.path == "/v1/completions")
 
 
 def body(**fields):
-    return Body(json.dumps(fields).encode())
+    return Body.parse(json.dumps(fields).encode())
+
+
+def request(**fields):
+    return Request(COMPLETIONS, b"", [], body(**fields))
 
 
 def test_values_keep_their_bytes():
     data = b'{"a":1.10,"b":12345678901234567890123,"c":"\\u00e9\xc3\xa9","d":[ 1, {"z":1,"y":2} ]}'
-    assert Body(data).encode() == data
+    assert Body.parse(data).encode() == data
 
 
 @pytest.mark.parametrize(
@@ -24,10 +32,11 @@ def test_values_keep_their_bytes():
         b'{"kv_transfer_param\\u0073": {"do_remote_prefill": true}}',
         b'{"kv_transfer_params": null, "kv_transfer_params": {"do_remote_prefill": true}}',
         b'{"vllm_xargs": {"kv_transfer_params": "x", "kept": 1}}',
+        b'{"sampling_params": {"extra_args": {"kv_transfer_params": {}}, "kept": 1}}',
     ],
 )
 def test_a_clients_transfer_parameters_are_dropped_however_written(data):
-    encoded = Body(data).encode()
+    encoded = Body.parse(data).encode()
     assert b"kv_transfer" not in encoded
     assert (b"kept" in encoded) == (b"kept" in data)
 
@@ -53,25 +62,20 @@ def test_a_clients_transfer_parameters_are_dropped_however_written(data):
     ],
 )
 def test_only_one_sequence_goes_through_a_prefiller(fields, can):
-    assert body(**fields).can_be_split() == can
-    assert Body(json.dumps(fields, indent=80).encode()).can_be_split() == can
+    assert COMPLETIONS.can_split(body(**fields)) == can
+    assert COMPLETIONS.can_split(Body.parse(json.dumps(fields, indent=80).encode())) == can
 
 
-def test_the_prefill_leg_asks_for_one_token():
-    asked = body(max_completion_tokens=9, min_tokens=5, stream=True, stream_options={}, top_k=7)
-    assert json.loads(Nixl().prefill_body(asked)) == {
-        "max_tokens": 1,
-        "max_completion_tokens": 1,
-        "min_tokens": 1,
-        "stream": False,
-        "top_k": 7,
-        "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
-    }
+def test_extra_arguments_that_cannot_be_inspected_are_refused():
+    with pytest.raises(Failure, match="not valid JSON"):
+        Body.parse(b'{"vllm_xargs": {"\xed\xa0\x80": 1, "kv_transfer_params": {}}}')
 
 
-def test_a_shared_store_needs_no_parameters():
-    params = Nixl().read_params(b'{"choices": [], "kv_transfer_params": null}')
-    assert Nixl().decode_body(body(a=1), params) == b'{"a":1}'
+def test_a_body_of_countless_elements_is_not_taken_apart():
+    crowded = body(prompt=["abcd"] * 100_000, messages=[{"content": [{"type": "image"}]}] * 100_000)
+    assert len(crowded.prompts()) == 2
+    assert not COMPLETIONS.can_split(crowded)
+    assert estimate_tokens(crowded) == pytest.approx(len(crowded.encode()) / 4, rel=0.01)
 
 
 def test_text_is_estimated_and_ids_are_counted():
@@ -92,10 +96,10 @@ def test_media_counts_a_fixed_amount():
 
 @pytest.mark.parametrize("odd", [None, 7, "x", {}, [7], [{"content": [7, {"type": 7}]}]])
 def test_what_the_engine_will_reject_still_has_a_cost(odd):
-    assert cost_of(body(messages=odd, prompt=odd, tools=odd), Settings()).decode > 0
+    assert cost_of(request(messages=odd, prompt=odd, tools=odd), Settings()).decode > 0
 
 
 def test_costs_follow_the_settings():
-    assert cost_of(body(prompt=[1] * 2000), Settings()) == Cost(prefill=189, decode=2256)
+    assert cost_of(request(prompt=[1] * 2000), Settings()) == Cost(prefill=189, decode=2256)
     cheap = Settings(prefill_base_cost=10, prefill_token_cost=0.01)
-    assert cost_of(body(prompt=[1] * 2000), cheap).prefill == 30
+    assert cost_of(request(prompt=[1] * 2000), cheap).prefill == 30

@@ -19,19 +19,12 @@ either_way = pytest.mark.parametrize("stream", [False, True])
 NO_PROBES = "--probe-interval 1h --waiting-retry-interval 1h"
 
 
-def share_faults(engines):
-    """So that a fault strikes whichever engine is chosen."""
-    for engine in engines:
-        engine.engine.faults = engines[0].engine.faults
-    return engines[0]
-
-
 @either_way
 @pytest.mark.parametrize("side", ["prefillers", "decoders"])
 async def test_an_engines_4xx_arrives_unchanged_and_is_not_retried(fleet, side, stream):
     await fleet.up(2, 2)
     engines = getattr(fleet, side)
-    share_faults(engines).fail("status", status=422, times=None)
+    fleet.share_faults(engines).fail("status", status=422, times=None)
     response = await fleet.ask(chat(stream=stream))
     assert sum(len(engine.requests) for engine in engines) == 1
     direct = await fleet.http.post(engines[0].url + "/v1/completions", json=completion())
@@ -47,7 +40,7 @@ async def test_an_engines_4xx_arrives_unchanged_and_is_not_retried(fleet, side, 
 async def test_a_failure_before_output_is_retried_elsewhere(fleet, side, fault, stream):
     await fleet.up(2, 2)
     engines, (kind, status) = getattr(fleet, side), fault.split()
-    share_faults(engines).fail(kind, status=int(status))
+    fleet.share_faults(engines).fail(kind, status=int(status))
     body = chat(stream=stream)
     assert_right(await fleet.ask(body), body)
     assert [len(engine.requests) for engine in engines] == [1, 1]
@@ -76,9 +69,9 @@ async def test_an_unstreamed_answer_that_fails_late_starts_again(fleet, kind):
 @pytest.mark.parametrize(
     ("kind", "code"), [("cut", 502), ("end", 502), ("error", 500), ("stall", 504), ("evict", 503)]
 )
-async def test_a_stream_that_breaks_ends_with_one_error_event(fleet, kind, code):
-    await fleet.up(1, 2, flags="--stall-timeout 0.5")
-    share_faults(fleet.decoders).fail(kind, after=5)
+async def test_a_stream_that_is_not_continued_ends_with_one_error_event(fleet, kind, code):
+    await fleet.up(1, 2, flags="--stall-timeout 0.5 --continuation never")
+    fleet.share_faults(fleet.decoders).fail(kind, after=5)
     body = chat(stream=True)
     response = await fleet.ask(body)
     *events, last = events_of(response)
@@ -89,7 +82,7 @@ async def test_a_stream_that_breaks_ends_with_one_error_event(fleet, kind, code)
 
 
 async def test_the_openai_client_raises_on_a_broken_stream(fleet):
-    await fleet.up()
+    await fleet.up(flags="--continuation never")
     fleet.decoders[0].fail("cut", after=2)
     async with openai.AsyncOpenAI(base_url=fleet.replicas[0].url + "/v1", api_key="-") as client:
         with pytest.raises(openai.APIError, match="connection to the engine broke"):
@@ -130,7 +123,7 @@ async def test_blocks_are_freed_when_their_decode_will_never_be_sent(fleet):
 
 
 async def test_an_old_prefill_is_not_handed_to_another_decoder(fleet, monkeypatch):
-    monkeypatch.setattr("proxy.relay.exchange.HANDOFF_SECONDS", 0.01)
+    monkeypatch.setattr("proxy.relay.legs.HANDOFF_SECONDS", 0.01)
     await fleet.up(1, 2, flags=f"--retry-interval 0.05 {NO_PROBES}")
     await fleet.decoders[0].kill()
     for _ in range(2):
@@ -207,7 +200,7 @@ async def test_an_unstreamed_answer_has_no_limit_while_its_engine_is_healthy(fle
     await fleet.up(flags="--first-token-timeout 0.1 --stall-timeout 0.1", token_time=0.05)
     body = chat()
     assert_right(await fleet.ask(body), body)
-    assert len(fleet.decoders[0].requests) == 1
+    assert [seen.path for seen in fleet.decoders[0].requests].count("/v1/chat/completions") == 1
 
 
 async def test_a_prefiller_that_is_no_engine_is_not_trusted(fleet):

@@ -236,3 +236,25 @@ async def test_nothing_is_left_of_replicas_and_backends_that_are_gone(any_redis,
     await a.sweep()
     assert set(any_redis.client.keys()) == before
     assert any_redis.client.hkeys("pd:generations") == ["a"]
+
+
+async def test_joining_keeps_what_probes_found_during_the_outage(any_redis, a):
+    await a.membership.report_health(D1, "cannot be reached")
+    await a.heartbeat.beat()
+    a.link.close()
+    await a.membership.report_health(D1, None, ("m",))
+    await a.join()
+    assert any_redis.state(D1) == "serving"
+
+
+async def test_a_drain_is_overdue_once_its_timeout_has_passed_and_until_it_ends(a):
+    await a.membership.drain({D1}, timeout=3600)
+    await a.sweep()
+    assert a.view.overdue == set()
+    await a.membership.drain({D1}, timeout=0)
+    await a.sweep()
+    assert a.view.overdue == {D1}
+    await a.membership.undrain({D1})
+    await a.membership.drain({D1})
+    await a.sweep()
+    assert a.view.overdue == set()

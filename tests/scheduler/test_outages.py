@@ -1,6 +1,7 @@
 """Whole replicas, while their Redis misbehaves."""
 
 import contextlib
+import logging
 import signal
 
 import pytest
@@ -45,11 +46,12 @@ def read_only(redis):
 
 
 @pytest.mark.parametrize("outage", [killed, frozen, full, read_only])
-async def test_an_outage_costs_no_request_and_heals_to_exact_load(fleet, outage):
+async def test_an_outage_costs_no_request_and_heals_to_exact_load(fleet, outage, caplog):
     await fleet.up(1, 1, replicas=2, flags="--redis-timeout 0.3", token_time=0.01)
     added = await fleet.engine(token_time=0.01)
     await fleet.post("/instances/add", {"type": "decode", "instances": added.url})
     await until(lambda: list(fleet.replicas[1].scheduler.view.serving("decode"))[1:])
+    caplog.set_level(logging.INFO, "proxy.api")
     ended, _ = await fleet.hold()
     await fleet.hold(at=1)
     each = max(fleet.redis.load().values())
@@ -65,6 +67,9 @@ async def test_an_outage_costs_no_request_and_heals_to_exact_load(fleet, outage)
             await until(lambda: tally.answered > before + 10)
             refused = await fleet.post("/instances/remove", {"instances": added.url})
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert [
+                r.fields["confirmed"] for r in caplog.records if r.name == "proxy.api.admin"
+            ] == [False]
         await reports(fleet, "ok")
     await until(lambda: sum(fleet.redis.load().values()) == 3 * each)
     assert fleet.redis.state(added.address) == "serving"
@@ -85,27 +90,41 @@ async def test_load_is_exact_again_after(fleet, command):
 async def test_a_replica_that_starts_without_redis_serves_its_flags(fleet):
     await fleet.up(replicas=0)
     with killed(fleet.redis):
-        await fleet.replica()
+        await fleet.replica("--waiting-retry-interval 1h")
         assert (await fleet.get("/readyz")).status_code == 200
         assert (await fleet.get("/healthcheck")).json()["degraded"] == ["no-redis"]
         body = chat()
         assert_right(await fleet.ask(body), body)
         _, decoder = await fleet.hold()
-    async with traffic([fleet.replicas[0].url]):
+    async with traffic([fleet.replicas[0].url]) as tally:
         await reports(fleet, "ok")
+        before = tally.answered
+        await until(lambda: tally.answered > before + 20)
     await until(lambda: fleet.redis.load().get(decoder) and fleet.redis.state(decoder) == "serving")
 
 
+async def test_a_redis_that_has_paused_writes_is_not_asked_again(fleet):
+    await fleet.up(flags="--redis-timeout 0.1")
+    link, client = fleet.replicas[0].scheduler.link, fleet.redis.client
+    client.execute_command("CLIENT PAUSE 20000 WRITE")
+    await reports(fleet, "degraded")
+    before = client.info("stats")["total_connections_received"]
+    await until(lambda: client.info("stats")["total_connections_received"] > before + 2)
+    assert link.generation == 1
+    client.execute_command("CLIENT UNPAUSE")
+    await reports(fleet, "ok")
+
+
 async def test_without_redis_a_replica_follows_its_own_probes(fleet):
-    await fleet.up(0, 0, mixed=1, flags="--probe-interval 0.1")
-    engine, view = fleet.mixed[0], fleet.replicas[0].scheduler.view
-    fleet.redis.kill()
-    await engine.kill()
-    await until(lambda: view.backends[engine.address].state == "down")
-    await engine.start()
-    await until(lambda: view.backends[engine.address].state == "serving")
-    body = chat()
-    assert_right(await fleet.ask(body), body)
+    await fleet.up(0, 0, mixed=1, flags="--probe-interval 0.1 --redis-timeout 0.3")
+    engine, scheduler = fleet.mixed[0], fleet.replicas[0].scheduler
+    with frozen(fleet.redis):
+        await engine.kill()
+        await until(lambda: scheduler.view.backends[engine.address].state == "down")
+        await engine.start()
+        await until(lambda: scheduler.view.backends[engine.address].state == "serving")
+        body = chat()
+        assert_right(await fleet.ask(body), body)
 
 
 async def test_events_carry_changes_long_before_a_heartbeat_even_after_a_reconnect(fleet):

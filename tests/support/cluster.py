@@ -101,10 +101,10 @@ class Cluster:
 
         await until(is_ok, 40)
 
-    async def engine(self, *flags):
-        port = free_port()
+    async def engine(self, *flags, port=None):
+        port = port or free_port()
         process = self.spawn([PD_PROXY, "sim", "--port", str(port), *flags])
-        process.address = f"127.0.0.1:{port}"
+        process.port, process.address = port, f"127.0.0.1:{port}"
         await self.answers(f"http://{process.address}/health", process)
         return process
 

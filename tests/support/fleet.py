@@ -152,6 +152,12 @@ class Fleet:
         await until(lambda: served.replica.readiness.has_probed)
         return served
 
+    def share_faults(self, engines):
+        """Returns an engine whose faults strike whichever of them is chosen."""
+        for engine in engines:
+            engine.engine.faults = engines[0].engine.faults
+        return engines[0]
+
     def later(self, work):
         self._tasks.append(asyncio.ensure_future(work))
         return self._tasks[-1]

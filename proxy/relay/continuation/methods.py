@@ -36,6 +36,7 @@ class Methods:
         self._options = options
         self._transcript = transcript
         self._prompt_tokens: int | None = None
+        self._are_ids_ahead = False  # of the text
         # The first one that works. Once an answer has gone on by text, its ids no longer fit.
         self._left: list[Callable[[Ask], Awaitable[Resumption | None]]] = [
             self._from_ids,
@@ -69,15 +70,18 @@ class Methods:
             self._transcript.has_reasoning
             or options.hides_reasoning
             # Tokens whose text was held back would be told twice.
-            or (options.lag and options.sees_tokens)
+            or (options.sees_tokens and (options.lag or self._are_ids_ahead))
             or first.is_set("truncate_prompt_tokens")
             or not (options.is_chat or _text_prompt(first) is not None)
         )
 
     async def _from_ids(self, ask: Ask) -> Resumption | None:
         transcript = self._transcript
-        untold = await self._align_ids_with_text(ask) if self._has_ids() else None
+        if not self._has_ids():
+            return None
+        untold = await self._align_ids_with_text(ask)
         if untold is None:
+            self._are_ids_ahead = True
             return None
         prompt, generated = msgspec.json.decode(transcript.prompt_ids), transcript.ids
         context = prompt + generated

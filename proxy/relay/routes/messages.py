@@ -1,7 +1,6 @@
 """Anthropic's /v1/messages."""
 
 import msgspec
-from msgspec import UNSET, UnsetType
 
 from proxy.relay import sse
 from proxy.relay.body import Body, decode_or
@@ -13,7 +12,7 @@ _ERROR_TYPES = {401: "authentication_error", 413: "request_too_large", 503: "ove
 
 
 class _Ending(msgspec.Struct):
-    stop_reason: str | UnsetType | None = UNSET
+    stop_reason: str | None = None
     stop_sequence: str | None = None
 
 

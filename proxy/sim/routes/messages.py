@@ -69,9 +69,10 @@ class MessagesAnswer(Answer):
 
     def _ending(self) -> Json:
         choice = self.choices[0]
-        reason = "stop_sequence" if choice.stop_reason else "end_turn"
+        stopped = "stop_sequence" if choice.stop_reason else "end_turn"
+        reasons = {"length": "max_tokens", "abort": None}
         return {
-            "stop_reason": "max_tokens" if choice.finish_reason == "length" else reason,
+            "stop_reason": reasons.get(choice.finish_reason or "", stopped),
             "stop_sequence": choice.stop_reason,
         }
 

@@ -1,0 +1,107 @@
+"""The connectors whose legs run at once."""
+
+import pytest
+
+from tests.support.basics import free_port, until
+from tests.support.requests import assert_right, chat, completion, expected, text_of
+
+at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang"])
+either_way = pytest.mark.parametrize("stream", [False, True])
+
+
+async def up(fleet, connector, p=1, d=1, flags="", **settings):
+    for _ in range(p):
+        fleet.prefillers.append(await fleet.engine(connector=connector, role="prefill", **settings))
+    ports = " ".join(f"{each.address}={each.port}" for each in fleet.prefillers)
+    flags = f"--connector {connector} --bootstrap-port {ports} {flags}"
+    await fleet.up(0, d, flags=flags, connector=connector)
+
+
+@at_once
+@either_way
+@pytest.mark.parametrize("make", [chat, completion])
+async def test_the_answer_comes_from_the_prefillers_kv(fleet, connector, make, stream):
+    await up(fleet, connector, p=2)
+    for _ in range(2):
+        body = make(stream=stream)
+        assert_right(await fleet.ask(body), body)
+    assert [len(prefiller.requests) for prefiller in fleet.prefillers] == [1, 1]
+    assert fleet.decoders[0].engine.cache.queried_tokens == 0
+    await fleet.idle()
+
+
+@at_once
+@either_way
+@pytest.mark.parametrize("failing", ["prefillers", "decoders"])
+async def test_when_one_leg_fails_the_other_is_cancelled(fleet, connector, failing, stream):
+    await up(fleet, connector, flags="--max-retries 1 --probe-interval 1h", prefill_time=60)
+    engines = {"prefillers": fleet.prefillers[0], "decoders": fleet.decoders[0]}
+    doomed, (other,) = engines.pop(failing), engines.values()
+    asking = fleet.later(fleet.ask(chat(stream=stream)))
+    await until(lambda: doomed.running and other.running)
+    await doomed.kill()
+    assert (await asking).status_code == 502
+    await until(lambda: not other.running, seconds=3)
+    assert fleet.replicas[0].scheduler.suspicions.avoided == {doomed.address}
+    await fleet.idle()
+
+
+@at_once
+@pytest.mark.parametrize("side", ["prefillers", "decoders"])
+async def test_a_dead_engine_costs_no_request(fleet, connector, side):
+    await up(fleet, connector, p=2, d=2, flags="--probe-interval 1h")
+    await getattr(fleet, side)[0].kill()
+    for _ in range(2):
+        body = chat(stream=True)
+        assert_right(await fleet.ask(body), body)
+        await fleet.idle()
+
+
+@at_once
+@pytest.mark.parametrize("make", [chat, completion])
+async def test_an_interrupted_answer_is_continued(fleet, connector, make):
+    await up(fleet, connector)
+    fleet.decoders[0].fail("cut", after=6)
+    body = make(stream=True)
+    assert_right(await fleet.ask(body), body)
+    assert fleet.decoders[0].requests[-1].body["max_tokens"] < body["max_tokens"]
+
+
+@at_once
+async def test_leaving_cancels_both_legs(fleet, connector):
+    await up(fleet, connector, prefill_time=60)
+    prefiller, decoder = fleet.prefillers[0], fleet.decoders[0]
+    asking = fleet.later(fleet.ask(chat()))
+    await until(lambda: prefiller.running and decoder.running)
+    asking.cancel()
+    await until(lambda: not prefiller.running and not decoder.running, seconds=3)
+    await fleet.idle()
+
+
+async def test_mooncake_pins_the_rank_that_it_names_and_reports_the_prefillers_cache(fleet):
+    await up(fleet, "mooncake")
+    usage = (await fleet.ask(chat())).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+    assert fleet.prefillers[0].requests[0].headers["x-data-parallel-rank"] == "0"
+
+
+async def test_a_wrong_bootstrap_port_is_named_in_the_log(fleet, caplog):
+    flags = f"--connector mooncake --bootstrap-port {free_port()} --require-prefiller"
+    await fleet.up(flags=flags, connector="mooncake")
+    assert (await fleet.ask(chat())).status_code == 503
+    assert "--bootstrap-port" in (await until(lambda: caplog.records))[0].fields["cause"]
+
+
+async def test_sglang_gives_each_prompt_a_room_and_ignores_the_clients(fleet):
+    await up(fleet, "sglang")
+    response = await fleet.ask(completion(prompt=["one", "two"], bootstrap_room=7))
+    assert text_of(response, 1) == expected(completion(prompt="two"))
+    first, second = (engine.requests[0].body for engine in fleet.prefillers + fleet.decoders)
+    assert first == second
+    assert len(set(first["bootstrap_room"]) - {7}) == 2
+
+
+async def test_an_sglang_decoder_is_never_left_alone(fleet):
+    await fleet.up(0, 1, flags="--connector sglang", connector="sglang")
+    assert (await fleet.ask(chat())).status_code == 503
+    assert not fleet.decoders[0].requests

@@ -1,0 +1,196 @@
+"""Streams recorded from vLLM, cut into reads at arbitrary bytes and interrupted anywhere."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+from proxy.relay import sse
+from proxy.relay.answer import Answer
+from proxy.relay.body import Body
+from proxy.relay.client import Client
+from proxy.relay.continuation.answer import ContinuableAnswer
+from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.request import Request
+from proxy.relay.routes import ROUTES
+from proxy.relay.stream import EventStream
+from proxy.relay.watchdog import Watch
+from tests.support.basics import capture
+
+WHOLE = [
+    "decode_chat_stream_include_usage",
+    "decode_chat_n2_stream",
+    "decode_chat_tool_named_stream",
+    "decode_completions_stream_multibyte",
+    "decode_messages_stream",
+    "decode_responses_stream",
+]
+WITH_IDS = [
+    "decode_chat_stream_until_eos",
+    "decode_completions_stream_multibyte",
+    "decode_completions_stream_token_ids",
+]
+
+arbitrary_cuts = st.lists(st.integers(0, 9999), max_size=40)
+
+
+def recorded(name):
+    return capture(name)["response"]["body"].encode()
+
+
+def request_of(name, **changes):
+    sent = capture(name)["request"]
+    route = next(route for route in ROUTES if route.path == sent["path"])
+    return Request(route, b"", [], Body.parse(json.dumps(sent["body"] | changes).encode()))
+
+
+def parsed(data):
+    payloads = map(sse.data_of, sse.split_events(data))
+    return [json.loads(each) for each in payloads if each != b"[DONE]"]
+
+
+class Reader:
+    """A client, and the relay that feeds it."""
+
+    def __init__(self, answer):
+        self.answer, self.written = answer, []
+        self.stream = EventStream(answer, Client(None, self.send), list)
+
+    async def send(self, message):
+        self.written += [message["body"]] if "body" in message else []
+
+    @property
+    def data(self):
+        return b"".join(self.written)
+
+    async def relay(self, data, cuts=()):
+        """One attempt. Returns its Failure, if it has one."""
+
+        async def reads():
+            bounds = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+            for start, end in itertools.pairwise(bounds):
+                yield data[start:end]
+
+        try:
+            await self.stream.relay(reads(), Watch(set(), "a:1", 1, ""), 1, lambda: None)
+        except Failure as failure:
+            await self.stream.flush()
+            return failure
+
+
+@seed(1)
+@settings(deadline=None, database=None)
+@given(st.sampled_from(WHOLE), arbitrary_cuts, st.sampled_from([b"\n", b"\r\n"]))
+async def test_any_framing_gives_the_same_whole_events(name, cuts, line_end):
+    reader, data = Reader(Answer(request_of(name))), recorded(name).replace(b"\n", line_end)
+    assert (await reader.relay(data, cuts), reader.data) == (None, data)
+    assert all(part.endswith(line_end * 2) for part in reader.written)
+
+
+@seed(1)
+@settings(deadline=None, database=None)
+@given(st.sampled_from(WHOLE), arbitrary_cuts, st.integers(0, 9999))
+async def test_a_stream_that_stops_anywhere_is_a_failure_after_whole_events(name, cuts, stop):
+    reader, data = Reader(Answer(request_of(name))), recorded(name)
+    assert (await reader.relay(data[: stop % len(data)], cuts)).fault is Fault.DISCONNECTED
+    assert data.startswith(reader.data)
+    assert all(part.endswith(b"\n\n") for part in reader.written)
+
+
+def rest_of(name, request):
+    """What vLLM streams for a continuation: the recording's later tokens, under another id."""
+    events = parsed(recorded(name))
+    first = Chunk(events[0])
+    holder = first.fields if "prompt_token_ids" in first.fields else first.choice
+    prompt = holder["prompt_token_ids"]
+    roles = [event for event in events if Chunk(event).is_only_a_role]
+    tokens = events[len(roles) :]
+    context = request.prompt_ids or prompt
+    done = len(context) - len(prompt)
+    assert context == prompt + [Chunk(event).ids[0] for event in tokens[:done]]
+    assert done == 0 or Chunk(tokens[done - 1]).text, "the ids end inside a character"
+    assert (
+        request.body.get("max_tokens", 0, int)
+        == capture(name)["request"]["body"]["max_tokens"] - done
+    )
+
+    rest = [Chunk(event) for event in roles + tokens[done:]]
+    (rest[0].fields if roles else rest[0].choice)["prompt_token_ids"] = context
+    for chunk in rest if done else ():
+        chunk.fields |= {"id": f"after-{done}", "created": done}
+    return b"".join(sse.event_of(chunk.encode()) for chunk in rest) + sse.DONE_EVENT
+
+
+@seed(1)
+@settings(deadline=None, database=None, max_examples=300)
+@given(
+    st.sampled_from(WITH_IDS),
+    st.booleans(),
+    st.lists(st.tuples(st.integers(0, 9999), arbitrary_cuts), max_size=6),
+)
+async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids, interruptions):
+    answer = ContinuableAnswer(request_of(name, return_token_ids=wants_ids), after_failures=True)
+    reader = Reader(answer)
+    for stop, cuts in interruptions:
+        data = rest_of(name, answer.request)
+        assert await answer.recover(await reader.relay(data[: stop % len(data)], cuts), None)
+        answer.has_progressed = False
+    assert await reader.relay(rest_of(name, answer.request)) is None
+
+    wanted = [Chunk(event) for event in parsed(recorded(name))]
+    for chunk, field in itertools.product(wanted, ("token_ids", "prompt_token_ids")):
+        if not wants_ids:
+            chunk.hide(field)
+    assert parsed(reader.data) == [chunk.fields for chunk in wanted]
+    assert reader.data.count(b"[DONE]") == 1
+
+
+async def test_plain_events_are_not_parsed(monkeypatch):
+    name, parses = "decode_chat_stream_until_eos", []
+    monkeypatch.setattr(Chunk, "parse", lambda data: parses.append(data) or Chunk(json.loads(data)))
+    reader, data = Reader(ContinuableAnswer(request_of(name), True)), recorded(name)
+    await reader.relay(data, itertools.accumulate(map(len, sse.split_events(data))))
+    assert (reader.data, len(parsed(data))) == (data, 9)
+    assert len(parses) == 3  # the role, the first token and the finish
+
+
+@pytest.mark.parametrize("kind", [Answer, lambda request: ContinuableAnswer(request, True)])
+class TestEitherKindOfAnswer:
+    @pytest.mark.parametrize("cuts", [(), range(9999)], ids=["one read", "byte by byte"])
+    @pytest.mark.parametrize(
+        "name", ["error_prefiller_dead_stream", "error_prefiller_dead_completions_stream"]
+    )
+    async def test_a_role_or_a_comment_is_no_first_token(self, kind, name, cuts):
+        reader = Reader(kind(request_of(name)))
+        failure = await reader.relay(b": keep-alive\n\n" + recorded(name), cuts)
+        assert (reader.written, failure.status) == ([], 500)
+
+    @pytest.mark.parametrize(
+        ("name", "fault"),
+        [
+            ("error_midstream_engine_dead", Fault.ERROR),
+            ("midstream_sigkill", Fault.DISCONNECTED),
+            ("midstream_abort_by_pause", Fault.ABORTED),
+        ],
+    )
+    async def test_the_tokens_before_a_failure_arrive_without_a_finish(self, kind, name, fault):
+        reader = Reader(kind(request_of(name)))
+        assert (await reader.relay(recorded(name), range(0, 9999, 100))).fault is fault
+        chunks = [Chunk(event) for event in parsed(reader.data)]
+        assert "".join(chunk.text for chunk in chunks).startswith("Once upon")
+        assert not any(chunk.is_finish for chunk in chunks)
+
+    async def test_an_answer_may_talk_about_errors_ends_and_ids(self, kind):
+        texts = ["error", "[DONE]", "abort", '\n\ndata: {"error": 1}\n\n', '"token_ids":[1]']
+        events = [{"choices": [{"index": 0, "text": text}]} for text in texts]
+        data = b"".join(sse.event_of(json.dumps(event).encode()) for event in events)
+        reader = Reader(kind(request_of("decode_completions_stream")))
+        assert await reader.relay(data + sse.DONE_EVENT) is None
+        assert parsed(reader.data) == events
+
+    async def test_an_endless_event_is_bounded(self, kind):
+        reader = Reader(kind(request_of("decode_completions_stream")))
+        assert "too large" in (await reader.relay(b"data: " + bytes(sse.MAX_EVENT_BYTES))).cause
