@@ -1,5 +1,6 @@
 """What the client is told, over all attempts. This kind passes an engine's answer on as it is."""
 
+import enum
 from collections.abc import Awaitable, Callable
 
 from proxy.relay import sse
@@ -12,6 +13,12 @@ from proxy.relay.routes.base import Json, Kind
 Ask = Callable[[Request], Awaitable[Json | None]]
 
 
+class Step(enum.Enum):
+    GIVE_UP = "the client gets the error"
+    START_AGAIN = "the last attempt gained nothing"
+    GO_ON = "from the tokens so far, or in another way than the one that was refused"
+
+
 class Answer:
     def __init__(self, request: Request) -> None:
         self.request = request  # for the next attempt
@@ -20,9 +27,7 @@ class Answer:
         self.is_complete = False
         self.whole: Reply | None = None  # if the client gets one reply rather than events
         self.cached_tokens: int | None = None  # as the prefiller counted them
-        # Of the current attempt.
-        self.has_token = False
-        self.has_progressed = False
+        self.has_token = False  # in the current attempt
         self._preamble = bytearray()
 
     @property
@@ -64,11 +69,11 @@ class Answer:
             self._preamble.clear()
         check_held(len(self._preamble))
 
-    async def recover(self, failure: Failure, ask: Ask) -> bool:
-        """Prepares for another attempt, or returns False if there can be none."""
+    async def recover(self, failure: Failure, ask: Ask) -> Step:
+        """Prepares for another attempt, if there can be one."""
         self.has_token = False
         self._preamble.clear()
-        return failure.can_retry and not self.has_output
+        return Step.START_AGAIN if failure.can_retry and not self.has_output else Step.GIVE_UP
 
     def _corrected(self, data: bytes) -> bytes:
         if self.cached_tokens is None or b'"cache' not in data:

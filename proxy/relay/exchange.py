@@ -4,7 +4,8 @@ import asyncio
 
 from starlette.types import Message
 
-from proxy.relay.answer import Answer
+from proxy.relay.answer import Answer, Step
+from proxy.relay.blame import Blame
 from proxy.relay.body import decode_or
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
@@ -28,13 +29,18 @@ def answer_for(request: Request, settings: Settings) -> Answer:
 
 
 class Exchange:
-    def __init__(self, relay: Relay, answer: Answer, client: Client, trace: Trace) -> None:
+    def __init__(
+        self, relay: Relay, answer: Answer, client: Client, trace: Trace, blame: Blame | None = None
+    ) -> None:
         self._relay = relay
         self._settings = relay.settings
         self._answer = answer
         self._client = client
         self._trace = trace
-        self._placer = Placer(relay.scheduler, relay.settings, relay.dialect, answer.request)
+        self._blame = blame or Blame(relay.scheduler.suspicions)
+        self._placer = Placer(
+            relay.scheduler, relay.settings, relay.dialect, answer.request, self._blame
+        )
         self._stream = EventStream(answer, client, trace.headers)
         self._legs = Legs(relay, self._placer, answer, self._stream, trace)
         self._fruitless_attempts = 0
@@ -69,36 +75,36 @@ class Exchange:
         await self._legs.run()
 
     async def _recover(self, failure: Failure) -> bool:
-        answer, placer, settings = self._answer, self._placer, self._settings
         self._trace.attempts[-1].cause = failure.cause
         self._trace.enter(None)
-        placer.blame(failure)
+        self._placer.blame(failure)
         if not self._legs.has_fresh_prefill:
             self._release()
         await self._stream.flush()
 
-        # A drain is bounded by its operator, and a rejection by the ways to continue.
-        is_free = failure.fault in (Fault.MOVED, Fault.REJECTED)
-        if placer.count_fallen() >= settings.max_engine_failures:
+        step = Step.GIVE_UP if self._is_poison() else await self._answer.recover(failure, self._ask)
+        if step is Step.GIVE_UP or self._is_poison():
             return False
-        if not await answer.recover(failure, self._ask):
-            return False
-        if is_free or answer.has_progressed:
-            answer.has_progressed = False
-            return True
-        self._fruitless_attempts += 1
-        if self._fruitless_attempts == settings.max_retries:
-            return False
-        await asyncio.sleep(self._retry_delay())
+        # A move is no fault of the request's, and takes an operator's command each time.
+        if step is Step.START_AGAIN and failure.fault is not Fault.MOVED:
+            self._fruitless_attempts += 1
+            if self._fruitless_attempts == self._settings.max_retries:
+                return False
+            await asyncio.sleep(self._retry_delay())
         return True
+
+    def _is_poison(self) -> bool:
+        return len(self._blame.fallen) >= self._settings.max_engine_failures
 
     async def _ask(self, request: Request) -> Json | None:
         async def discard(message: Message) -> None:
             pass
 
+        if self._is_poison():
+            return None
         answer, nobody = Answer(request), Client(asyncio.Future, discard)
         try:
-            await Exchange(self._relay, answer, nobody, Trace(b"", request.route.path)).run()
+            await Exchange(self._relay, answer, nobody, Trace(b"", ""), self._blame).run()
         except Failure:
             return None
         return decode_or(None, answer.whole.body, Json) if answer.whole else None

@@ -1,5 +1,6 @@
-"""One request's dealings with the scheduler: its leases, and whom it holds a failure against."""
+"""One request's dealings with the scheduler: what it asks for, and the leases that it holds."""
 
+from proxy.relay.blame import Blame
 from proxy.relay.cost import Cost, cost_of
 from proxy.relay.dialects.base import Dialect
 from proxy.relay.failure import Failure, Fault
@@ -9,19 +10,22 @@ from proxy.scheduler.placement import Charge, Demand, Plan
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 
-_SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
-_SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
-
 
 class Placer:
     def __init__(
-        self, scheduler: Scheduler, settings: Settings, dialect: Dialect, request: Request
+        self,
+        scheduler: Scheduler,
+        settings: Settings,
+        dialect: Dialect,
+        request: Request,
+        blame: Blame,
     ) -> None:
         model: str | None = request.body.get("model", None, str)
         # A name that no backend lists goes to any engine, which knows best what it serves.
         self.model = model if model in scheduler.view.models else None
         self._scheduler = scheduler
         self._settings = settings
+        self._blame = blame
         can_split = request.route.can_split(request.body, batches=dialect.takes_batches)
         # Without a model to go by, the KV of one model might be handed to another.
         can_pair = self.model is not None or not scheduler.view.has_unlike_engines
@@ -31,9 +35,6 @@ class Placer:
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
         self._has_token = False
-        self._failed: set[str] = set()
-        self._ill_prefillers: set[str] = set()
-        self._fallen: set[frozenset[str]] = set()
 
     @property
     def prefiller(self) -> Charge | None:
@@ -50,7 +51,7 @@ class Placer:
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
         self._cost, self._has_token = cost_of(request, self._settings), False
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
-        given_up = self._ill_prefillers if is_last_attempt and self._allow_alone else set()
+        given_up = self._blame.ill_prefillers if is_last_attempt and self._allow_alone else set()
         if not await self._reserve(self._plan, self._cost.prefill, given_up):
             needed = "decode" if self._allow_alone or self._plan == "whole" else "prefill or decode"
             raise Failure(Fault.NO_BACKEND, 503, f"no {needed} backend is available")
@@ -59,7 +60,7 @@ class Placer:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
         self._leases[-1].reduce("decode", 0)
         has_mixed = any(self._scheduler.view.serving("mixed", self.model))
-        return await self._reserve("decode", 0, self._failed if has_mixed else set())
+        return await self._reserve("decode", 0, self._blame.failed if has_mixed else set())
 
     def prefilled(self) -> None:
         self._leases[0].reduce("prefill", self._cost.holding)
@@ -70,26 +71,8 @@ class Placer:
         self._leases[-1].reduce("decode", self._cost.decode)
 
     def blame(self, failure: Failure) -> None:
-        if not self._leases:
-            return
-        suspicions, fault = self._scheduler.suspicions, failure.fault
-        culprit, *others = self._involved(failure)
-        involved = frozenset(charge.backend for charge in (culprit, *others))
-        if fault is not Fault.REJECTED:
-            self._failed |= involved
-        if fault in _SIGNS_OF_DEATH:
-            self._fallen.add(involved)
-        for address in involved if fault is Fault.ERROR else ():
-            suspicions.count_error(address)
-        if fault in _SIGNS_OF_ILLNESS:
-            suspicions.suspect(culprit.backend, stalled=fault is Fault.STALLED)
-            suspicions.to_probe.update(charge.backend for charge in others)
-            if culprit.role == "prefill":
-                self._ill_prefillers.add(culprit.backend)
-
-    def count_fallen(self) -> int:
-        """How many different engines failed while they had this request."""
-        return len(self._fallen)
+        if self._leases:
+            self._blame.assign(failure, self.prefiller, self.decoder, self._has_token)
 
     def has_somewhere_to_go(self) -> bool:
         view = self._scheduler.view
@@ -98,18 +81,6 @@ class Placer:
     def release(self) -> None:
         while self._leases:
             self._leases.pop().release()
-
-    def _involved(self, failure: Failure) -> list[Charge]:
-        """The backends that may have caused a fault, the likeliest first."""
-        prefiller, decoder = self.prefiller, self.decoder
-        if prefiller and failure.is_prefillers:
-            return [prefiller]
-        # A decoder that cannot pull the KV answers with an error, or waits.
-        if prefiller and not self._has_token and failure.fault is Fault.ERROR:
-            return [prefiller, decoder]
-        if prefiller and not self._has_token and failure.fault is Fault.STALLED:
-            return [decoder, prefiller]
-        return [decoder]
 
     async def _reserve(self, plan: Plan, prefill_load: int, given_up: set[str]) -> bool:
         suspicions = self._scheduler.suspicions
@@ -120,7 +91,7 @@ class Placer:
             prefill_load=prefill_load,
             decode_load=self._cost.decode,
             excluded=self._serving(excluded),
-            avoided=self._serving(excluded | self._failed | suspicions.avoided),
+            avoided=self._serving(excluded | self._blame.failed | suspicions.avoided),
             alone=self._allow_alone,
         )
         if lease := await self._scheduler.ledger.reserve(demand):

@@ -41,13 +41,15 @@ class EventStream:
                 is_first = False
                 watch.expect_tokens(stall_timeout)
                 on_first_token()
+            # A comment only shows that the engine's HTTP server is alive.
+            seconds_left = stall_timeout if b"data:" in events else watch.seconds_left
             watch.seconds_left = NO_LIMIT  # a slow client is not a stalled engine
             await self.flush()
             if answer.is_complete:
                 watch.seconds_left = LINGER_SECONDS
                 await anext(chunks, None)
                 return
-            watch.seconds_left = stall_timeout
+            watch.seconds_left = seconds_left
         raise Failure(Fault.DISCONNECTED, 502, "the engine's stream ended early")
 
     async def flush(self) -> None:

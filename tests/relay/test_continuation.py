@@ -152,8 +152,9 @@ async def test_every_token_can_be_the_seam(pair, make, shape, options):
 
 
 @both_routes
-async def test_events_of_several_tokens_may_end_inside_a_character(pair, make):
-    await pair.up(tokens_per_event=3)
+@pytest.mark.parametrize("no_detokenize", [False, True])
+async def test_events_of_several_tokens_may_end_inside_a_character(pair, make, no_detokenize):
+    await pair.up(tokens_per_event=3, no_detokenize=no_detokenize)
     while expected(body := make(**LONG, **USAGE)).count("🙂") < 2:
         pass
     for after in range(0, 40, 3):
@@ -187,6 +188,32 @@ async def test_a_stop_string_is_found_across_the_seam(pair, make, shape, include
         # The engine's text lags, so it may have made a few more tokens when the match is seen.
         assert 0 <= got["usage"][1] - wanted["usage"][1] <= 12
         assert got | {"usage": None} == wanted | {"usage": None}
+
+
+async def test_a_stop_string_across_the_seam_counts_once_the_minimum_is_reached(pair):
+    await pair.up()
+    while not expected(body := completion(**LONG, **USAGE))[:60].isascii():
+        pass
+    body["stop"] = expected(body)[40:52]
+    end = (await pair.uninterrupted(body))["usage"][1]
+    body["min_tokens"] = end - 1
+    for after in range(end - 4, end):
+        response = await pair.interrupted(body, ("cut", after))
+        assert body["stop"] not in summary(response)["text"]
+        assert events_of(response)[-1]["usage"]["prompt_tokens_details"]
+
+
+@every_shape
+async def test_text_that_looks_like_an_event_does_no_harm(pair, make, shape):
+    await pair.up()
+    pair.fleet.http.headers["x-request-id"] = "metadata:42"
+    await pair.assert_seamless(make(**LONG, **shape, logprobs=1), ("evict", 9))
+
+
+async def test_a_continuation_does_not_report_its_own_first_attempt_as_cached(pair):
+    await pair.up(0, 0, mixed=1)
+    response = await pair.interrupted(completion(prompt="new words " * 200, **USAGE), ("cut", 5))
+    assert events_of(response)[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 @pytest.mark.parametrize("shape", [{}, USAGE])
@@ -275,9 +302,17 @@ async def test_attempts_count_only_while_they_give_no_tokens(pair):
     assert (events_of(response)[-1]["error"]["code"], len(pair.sent()) - before) == (503, 4)
 
 
-async def test_a_poisonous_request_cannot_take_down_the_fleet(pair):
-    await pair.up(d=5)
-    response = await pair.interrupted(chat(**LONG, **USAGE), *[("die", 5)] * 5)
+async def test_progress_that_is_thrown_away_counts_as_none(pair):
+    await pair.up(reasoning=True, ignore_prompt_ids=True)
+    response = await pair.interrupted(chat(**LONG), *[("evict", 5)] * 100)
+    assert response.status_code in (502, 503)
+    assert len(pair.sent()) <= 6
+
+
+@pytest.mark.parametrize("no_token_ids", [False, True])
+async def test_a_poisonous_request_cannot_take_down_the_fleet(pair, no_token_ids):
+    await pair.up(d=6, no_token_ids=no_token_ids)
+    response = await pair.interrupted(chat(**LONG, **USAGE), ("die", 5), *[("die", 0)] * 5)
     assert "error" in events_of(response)[-1]
     assert sum(decoder.engine.is_dead for decoder in pair.fleet.decoders) == 3
 
@@ -315,3 +350,14 @@ async def test_a_drains_timeout_spares_a_stream_with_nowhere_to_go(fleet):
     await until(lambda: fleet.replicas[0].scheduler.view.overdue)
     assert decoder.running
     assert_right(await asking, body)
+
+
+async def test_a_drains_timeout_spares_a_stream_that_might_not_go_on(pair):
+    await pair.up(reasoning=True, ignore_prompt_ids=True, token_time=0.01)
+    fleet, body = pair.fleet, chat(max_tokens=150, ignore_eos=True, stream=True)
+    asking = fleet.later(fleet.ask(body))
+    (old,) = await until(lambda: [each for each in fleet.decoders if each.running])
+    await fleet.post("/instances/drain", {"instances": old.url, "timeout": 0.2})
+    await until(lambda: fleet.replicas[0].scheduler.view.overdue)
+    assert old.running
+    assert summary(await asking) == await pair.uninterrupted(body)

@@ -1,8 +1,10 @@
 """Requests whose engines fail. A reused transfer would show as a wrong text."""
 
+import asyncio
+
 import openai
 import pytest
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from tests.support.basics import until
 from tests.support.requests import (
@@ -208,3 +210,18 @@ async def test_a_prefiller_that_is_no_engine_is_not_trusted(fleet):
     await fleet.up(0, 1, flags="--require-prefiller")
     response = await fleet.ask(chat(model=None))
     assert (response.status_code, fleet.decoders[0].requests) == (502, [])
+
+
+async def test_keep_alive_comments_do_not_hide_a_stall(fleet):
+    async def wedged(scope, receive, send):
+        async def events():
+            yield b'data: {"choices":[{"index":0,"text":"a"}]}\n\n'
+            for _ in range(1000 if scope["method"] == "POST" else 0):
+                yield b": keep-alive\n\n"
+                await asyncio.sleep(0.02)
+
+        await StreamingResponse(events(), media_type="text/event-stream")(scope, receive, send)
+
+    fleet.mixed.append(await fleet.serve(wedged))
+    await fleet.up(0, 0, flags="--stall-timeout 0.3 --continuation never")
+    assert "waiting for the next token" in (await fleet.ask(completion(stream=True))).text

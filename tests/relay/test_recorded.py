@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from proxy.relay import sse
-from proxy.relay.answer import Answer
+from proxy.relay.answer import Answer, Step
 from proxy.relay.body import Body
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
@@ -136,8 +136,8 @@ async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids
     reader = Reader(answer)
     for stop, cuts in interruptions:
         data = rest_of(name, answer.request)
-        assert await answer.recover(await reader.relay(data[: stop % len(data)], cuts), None)
-        answer.has_progressed = False
+        failure = await reader.relay(data[: stop % len(data)], cuts)
+        assert await answer.recover(failure, None) is not Step.GIVE_UP
     assert await reader.relay(rest_of(name, answer.request)) is None
 
     wanted = [Chunk(event) for event in parsed(recorded(name))]
@@ -194,3 +194,41 @@ class TestEitherKindOfAnswer:
     async def test_an_endless_event_is_bounded(self, kind):
         reader = Reader(kind(request_of("decode_completions_stream")))
         assert "too large" in (await reader.relay(b"data: " + bytes(sse.MAX_EVENT_BYTES))).cause
+
+
+def chat_events(*tokens):
+    """Each token is its id, the field that it went to, and its text."""
+    role = {"choices": [{"index": 0, "delta": {"role": "assistant"}}], "prompt_token_ids": [1]}
+    deltas = [
+        {"choices": [{"index": 0, "delta": {field: text}, "token_ids": [number]}]}
+        for number, field, text in tokens
+    ]
+    return b"".join(sse.event_of(json.dumps(event).encode()) for event in (role, *deltas))
+
+
+@pytest.mark.parametrize(
+    ("true_text", "wanted"),
+    [
+        ("<think>Okay.\n\n", "Okay.\n\nNext"),
+        ("<think>Okay.</", None),  # maybe the start of a marker
+        ("<|channel|>analysis<|message|>Okay.", None),
+    ],
+)
+async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_text, wanted):
+    async def detokenize(request):
+        return {"prompt": true_text}
+
+    answer = ContinuableAnswer(request_of("decode_chat_stream"), after_failures=True)
+    reader = Reader(answer)
+    failure = await reader.relay(chat_events((2, "reasoning", "Okay"), (3, "reasoning", ".")))
+    assert await answer.recover(failure, detokenize) is (Step.GO_ON if wanted else Step.GIVE_UP)
+    if wanted:
+        rest = chat_events((4, "reasoning", "Next")).replace(b"[1]", b"[1, 2, 3]")
+        await reader.relay(rest + sse.DONE_EVENT)
+        assert "".join(Chunk(event).text for event in parsed(reader.data)) == wanted
+
+
+async def test_tokens_that_never_have_text_still_stream():
+    reader = Reader(ContinuableAnswer(request_of("decode_chat_stream_until_eos"), True))
+    await reader.relay(chat_events(*((number, "content", "") for number in range(20))))
+    assert [Chunk(event).ids for event in parsed(reader.data)[1:]] == [[n] for n in range(20)]

@@ -1,7 +1,7 @@
 """An answer that survives its engines."""
 
 from proxy.relay import sse
-from proxy.relay.answer import Answer, Ask
+from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.collector import Collector
@@ -31,11 +31,11 @@ class ContinuableAnswer(Answer):
         self._after_failures = after_failures
         self._collector: Collector | None = None
         self._seam: Seam | None = None
-        self._can_scan = False
+        self._can_scan = self._has_progressed = False
         self._start_over()
 
     def can_move(self) -> bool:
-        return not self.has_output or self._methods.look_promising()
+        return not self.has_output or self._methods.are_sure_to_work()
 
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         if not self._seam:
@@ -74,35 +74,38 @@ class ContinuableAnswer(Answer):
                 self._complete()
                 return
         self.has_token = segment.has_token
-        self._can_scan = self.has_progressed and not (self._seam or self._collector or segment.held)
+        self._can_scan = self._has_progressed and not (
+            self._seam or self._collector or segment.held
+        )
 
-    async def recover(self, failure: Failure, ask: Ask) -> bool:
+    async def recover(self, failure: Failure, ask: Ask) -> Step:
         if failure.fault is Fault.REJECTED and self._seam:
             self._methods.give_up_current()  # it is our continuation that is at fault
             may_go_on = True
         elif not failure.can_retry:
-            return False
-        elif not self.has_progressed:
+            return Step.GIVE_UP
+        elif not self._has_progressed:
             self._begin_segment()
-            return True
+            return Step.START_AGAIN
         else:
             may_go_on = self._after_failures or failure.fault in _PLANNED
 
         resumption = await self._methods.resume(ask) if may_go_on else None
         if not resumption:
             if self.has_output:
-                return False
+                return Step.GIVE_UP
             self._start_over()
-            return True
+            return Step.START_AGAIN
         self._seam, self.request = resumption.seam, resumption.request or self.request
+        self._seam.cached_tokens = self.cached_tokens
         self._begin_segment()
         if not resumption.request:
             self._segment.finish_early(resumption.seam.untold, "length")
             self._complete()
-        return True
+        return Step.GO_ON
 
     def _start_over(self) -> None:
-        self.request, self._seam, self.has_progressed = self._first, None, False
+        self.request, self._seam = self._first, None
         self._transcript = Transcript(self._options.is_chat)
         self._methods = Methods(self._first, self._options, self._transcript)
         if self._collector:
@@ -111,7 +114,7 @@ class ContinuableAnswer(Answer):
 
     def _begin_segment(self) -> None:
         self._segment = Segment(self._options, self._transcript, self._seam, self._pass_on)
-        self.has_token = self._can_scan = self._has_begun = False
+        self.has_token = self._can_scan = self._has_begun = self._has_progressed = False
 
     def _go_on_as_a_stream(self, reply: Reply) -> None:
         """That way, the next interruption loses nothing either."""
@@ -154,7 +157,7 @@ class ContinuableAnswer(Answer):
             raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")
 
     def _pass_on(self, chunk: Chunk) -> None:
-        self.has_progressed = True
+        self._has_progressed = True
         if self._collector:
             self._collector.add(chunk)
             return

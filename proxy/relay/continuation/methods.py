@@ -13,16 +13,18 @@ from proxy.relay.continuation.chunk import REASONING_FIELDS
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
 from proxy.relay.continuation.transcript import Transcript
-from proxy.relay.cost import media_parts
 from proxy.relay.request import Request
 from proxy.relay.routes import DETOKENIZE
 from proxy.relay.routes.base import Json
 
 MAX_TOKENS_IN_A_CHARACTER = 4
 COMPARED_CHARACTERS = 16
+MAX_HELD_CHARACTERS = 64  # by a parser
 
 # Held-back text with one of these may begin a marker that the engine's parser would have taken.
 _MARKUP = re.compile(r"[<>\[\]{◁]")
+# vLLM's parser for gpt-oss cannot start in the middle of a message.
+_HARMONY = "<|channel|>"
 
 
 class Resumption(NamedTuple):
@@ -37,6 +39,8 @@ class Methods:
         self._transcript = transcript
         self._prompt_tokens: int | None = None
         self._are_ids_ahead = False  # of the text
+        self._are_ids_unchecked = False
+        self._generated = 0
         # The first one that works. Once an answer has gone on by text, its ids no longer fit.
         self._left: list[Callable[[Ask], Awaitable[Resumption | None]]] = [
             self._from_ids,
@@ -51,13 +55,22 @@ class Methods:
         return None
 
     def give_up_current(self) -> None:
+        self._are_ids_ahead |= self._are_ids_unchecked
+        self._are_ids_unchecked = False
         del self._left[0]
 
-    def look_promising(self) -> bool:
-        """Whether `resume` would succeed, as far as that can be told without asking an engine."""
+    def are_sure_to_work(self) -> bool:
+        """Whether a stream can be ended on purpose. An engine may ignore a chat's ids."""
         transcript, options = self._transcript, self._options
-        has_plain_ids = self._has_ids() and not (options.lag or media_parts(self._first.body))
-        return transcript.is_just_text and (has_plain_ids or self._is_text_enough())
+        are_ids_exact = self._has_ids() and not self._may_hold_text_back()
+        has_fallback = self._is_text_enough() and (are_ids_exact or not options.sees_tokens)
+        return transcript.is_just_text and (has_fallback or (are_ids_exact and not options.is_chat))
+
+    def _may_hold_text_back(self) -> bool:
+        """For a stop string, in a parser, or inside a character."""
+        transcript, options = self._transcript, self._options
+        has_parser = options.may_call_tools or transcript.has_reasoning
+        return bool(options.lag) or has_parser or not transcript.ends_cleanly
 
     def _has_ids(self) -> bool:
         transcript = self._transcript
@@ -94,22 +107,22 @@ class Methods:
 
         Ids that end inside a character are cut back: vLLM would repeat the whole prompt.
         """
-        transcript, options, lag = self._transcript, self._options, self._options.lag
-        # An event with one token and some text ends at a character, with nothing held back.
-        if not (lag or options.may_call_tools or transcript.last_event_tokens > 1):
+        transcript, options = self._transcript, self._options
+        self._are_ids_unchecked = False
+        if not self._may_hold_text_back():
             return ""
         ids, told = transcript.ids, transcript.text
         for extra in range(min(MAX_TOKENS_IN_A_CHARACTER, len(ids))):
             text = await self._detokenize(ids[: len(ids) - extra], ask)
             if text is None:
-                return None if lag else ""
+                self._are_ids_unchecked = not (options.lag or options.may_call_tools)
+                return "" if self._are_ids_unchecked else None
             if not text.endswith("\ufffd") or told.endswith("\ufffd"):
                 break
         else:
             return None
-        before, untold = text[: len(text) - lag], text[len(text) - lag :]
-        is_aligned = before.endswith(told[-COMPARED_CHARACTERS:].lstrip())
-        if not is_aligned or _MARKUP.search(untold) or (extra and options.sees_tokens):
+        untold = _text_after(told, text, options.lag)
+        if untold is None or _HARMONY in text or (extra and options.sees_tokens):
             return None
         transcript.drop_ids(extra)
         return untold
@@ -130,9 +143,11 @@ class Methods:
             self._prompt_tokens = transcript.prompt_ids.count(b",") + 1
         prompt = self._prompt_tokens = self._prompt_tokens or await self._count(first, ask)
         context = prompt and await self._count(body, ask)
-        if not (prompt and context):
+        # Tokens without text are lost to this method, so it could go round for ever on them.
+        if not (prompt and context) or context - prompt <= self._generated:
             return None
-        return self._resumption(body, None, prompt, max(0, context - prompt), "")
+        self._generated = context - prompt
+        return self._resumption(body, None, prompt, self._generated, "")
 
     async def _count(self, body: Body, ask: Ask) -> int | None:
         """An event may hold any number of tokens, so only an engine can count them."""
@@ -146,28 +161,41 @@ class Methods:
         self, body: Body, ids: list[int] | None, prompt: int, generated: int, untold: str
     ) -> Resumption:
         options, transcript = self._options, self._transcript
+        longest_stop = max(map(len, options.stops), default=1)
+        min_tokens = max(0, options.min_tokens - generated)
         limits: Json = {}
         if options.limit is not None:
             limits["max_tokens"] = options.limit - generated
             if "max_completion_tokens" in body.fields:
                 limits["max_completion_tokens"] = limits["max_tokens"]
         if options.min_tokens:
-            limits["min_tokens"] = max(0, options.min_tokens - generated)
+            limits["min_tokens"] = min_tokens
         is_reasoning = transcript.field in REASONING_FIELDS
         seam = Seam(
             prompt_tokens=prompt,
             generated=generated,
             reasoning_tokens=generated if is_reasoning else transcript.reasoning_tokens,
             text_offset=transcript.text_offset,
-            told=transcript.text[-max(map(len, options.stops), default=1) :],
+            told=transcript.text[-longest_stop:],
             untold=untold,
-            stops=[] if limits.get("min_tokens") else options.stops,
+            stops=options.stops if min_tokens < longest_stop else [],
+            min_tokens=min_tokens,
+            unchecked_text=transcript.text if self._are_ids_unchecked else "",
             includes_stop=options.includes_stop,
         )
         if limits.get("max_tokens", 1) < 1:
             return Resumption(None, seam)
         body = body.changed(without=("echo", "return_prompt_text"), **limits)
         return Resumption(self._first._replace(body=body, prompt_ids=ids), seam)
+
+
+def _text_after(told: str, text: str, lag: int) -> str | None:
+    """What follows, in the text of the ids, on the text that the client was told."""
+    tail = told[-COMPARED_CHARACTERS:].lstrip()
+    start = text.rfind(tail, 0, len(text) - lag)
+    untold = text[start + len(tail) :]
+    is_plain = start >= 0 and len(untold) <= lag + MAX_HELD_CHARACTERS
+    return untold if is_plain and not _MARKUP.search(untold) else None
 
 
 def _text_prompt(body: Body) -> str | None:
@@ -184,7 +212,7 @@ def _extend_chat(body: Body, text: str, is_echoed: bool) -> Body | None:
     messages: list[Any] = body.get("messages", [], list[Raw])
     last: Fields = decode_or({}, messages[-1], Fields)
     is_assistants = decode_or("", last.get("role"), str) == "assistant"
-    content: str | list[Json] = decode_or("", last.get("content"), str | list[Json])
+    content: str | list[Json] = decode_or([], last.get("content"), str | list[Json])
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if is_echoed and is_assistants:
         text = text.removeprefix("\n".join(part.get("text", "") for part in parts))

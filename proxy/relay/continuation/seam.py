@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.failure import Failure, Fault
 from proxy.relay.routes.base import Json
 
 
@@ -23,11 +24,24 @@ class Seam:
     untold: str
     stops: list[str]
     includes_stop: bool
+    min_tokens: int  # still to be generated before a stop string counts
+    unchecked_text: str  # the answer so far, if its ids may end inside a character
+    cached_tokens: int | None = None  # as the first prefiller counted them
 
     @property
     def reach(self) -> int:
         """How much new text may still complete a stop string that began before the seam."""
         return max(map(len, self.stops), default=1) - 1
+
+    def check(self, new_text: str) -> None:
+        """Raises if the first text shows that this way of going on gives a wrong answer."""
+        told = self.unchecked_text
+        # After half a character, vLLM repeats the prompt and the answer so far.
+        if told and ("\ufffd" in new_text or (told in new_text and told != new_text)):
+            raise Failure(Fault.REJECTED, 502, "the answer broke off inside a character")
+        # With its text lagging, nothing says which token completed the match.
+        if self.min_tokens and self.find_stop(new_text):
+            raise Failure(Fault.REJECTED, 502, "the answer broke off inside a stop string")
 
     def find_stop(self, new_text: str) -> Stop | None:
         """A stop string across the seam, which neither engine can see."""
@@ -51,19 +65,21 @@ class Seam:
         if offsets := logprobs.get("text_offset"):
             logprobs["text_offset"] = [self.text_offset + offset for offset in offsets]
         if usage := chunk.fields.get("usage"):
+            # What this engine found in its cache was mostly left there by the request itself.
+            counted_by_it = usage.pop("prompt_tokens_details", None)
+            usage |= {"prompt_tokens_details": {"cached_tokens": 0}} if counted_by_it else {}
             usage |= self.usage(usage.get("completion_tokens") or 0)
-            prompt = usage.get("prompt_tokens_details") or {}
-            for name in ("cached_tokens", "created_cache_tokens"):
-                if prompt.get(name):
-                    prompt[name] = min(prompt[name], self.prompt_tokens)
             if details := usage.get("completion_tokens_details"):
                 counted = details.get("reasoning_tokens") or 0
                 details["reasoning_tokens"] = self.reasoning_tokens + counted
 
     def usage(self, new_tokens: int) -> Json:
         generated = self.generated + new_tokens
-        return {
+        usage: Json = {
             "prompt_tokens": self.prompt_tokens,
             "total_tokens": self.prompt_tokens + generated,
             "completion_tokens": generated,
         }
+        if self.cached_tokens is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        return usage

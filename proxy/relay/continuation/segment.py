@@ -13,6 +13,9 @@ from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
 from proxy.relay.continuation.transcript import Transcript
 
+# More than any character takes. Some engines and some tokens give no text at all.
+MAX_SILENT_EVENTS = 8
+
 
 class Segment:
     def __init__(
@@ -26,6 +29,7 @@ class Segment:
         self.is_complete = False
         self.held: list[Chunk] = []
         self._held_bytes = 0
+        self._silent_events = 0
         self._is_finishing = False
         self._is_joined = seam is None
         self._options = options
@@ -43,7 +47,10 @@ class Segment:
         check_held(self._held_bytes)
         self.has_token |= not chunk.is_only_a_role
         self._is_finishing |= chunk.is_finish
-        if not self._is_finishing and (chunk.text_fields or chunk.says_more_than_text):
+        is_silent = not (chunk.text_fields or chunk.says_more_than_text)
+        self._silent_events = self._silent_events + 1 if is_silent else 0
+        is_waiting = is_silent and self._silent_events <= MAX_SILENT_EVENTS + self._options.lag
+        if not (self._is_finishing or is_waiting):
             self._release()
 
     def take_false_finish(self, chunk: Chunk) -> None:
@@ -76,6 +83,7 @@ class Segment:
     def _release(self) -> None:
         if self._seam and not self._is_joined:
             text = "".join(chunk.text for chunk in self.held)
+            self._seam.check(text)
             if found := self._seam.find_stop(text):
                 self.finish_early(found.text_before, "stop", found.stop)
                 return

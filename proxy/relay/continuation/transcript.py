@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from proxy.relay import sse
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
 from proxy.relay.routes.base import Json
 
@@ -25,7 +26,7 @@ class Transcript:
     def __init__(self, is_chat: bool) -> None:
         self.head: Json = {}
         self.prompt_ids = b""  # as JSON
-        self.field = ""  # that the text went to last
+        self.field = "content" if is_chat else "text"  # that the text went to last
         self.has_all_ids = True
         self.has_reasoning = False
         self.is_just_text = True
@@ -34,6 +35,7 @@ class Transcript:
         self._text = bytearray()  # of `field` alone, as inside a JSON string
         self._ids = bytearray()  # each followed by a comma
         self._last_ids = b""
+        self._last_has_text = True
         self._last_logprobs = b""
 
     @property
@@ -45,14 +47,15 @@ class Transcript:
         return msgspec.json.decode(b"[%s]" % self._ids[:-1], type=list[int])
 
     @property
-    def last_event_tokens(self) -> int:
-        return self._last_ids.count(b",") + 1
+    def ends_cleanly(self) -> bool:
+        """One token that gave text: it does not end inside a character."""
+        return self._last_has_text and b"," not in self._last_ids
 
     @property
     def text_offset(self) -> int:
         """Where the next token's logprob says that it starts, in a text completion."""
-        last = self._last_logprobs.rstrip().rpartition(b"data:")[2]
-        logprobs = Chunk(msgspec.json.decode(last or b"{}")).choice.get("logprobs") or {}
+        *_, last = b"data: {}", *sse.split_events(self._last_logprobs)
+        logprobs = Chunk.parse(sse.data_of(last)).choice.get("logprobs") or {}
         offsets = logprobs.get("text_offset")
         return int(offsets[-1] + len(logprobs["tokens"][-1])) if offsets else 0
 
@@ -70,7 +73,7 @@ class Transcript:
         self.head = self.head or chunk.head
         self.is_just_text &= not chunk.says_more_than_text
         if chunk.choice.get("logprobs"):
-            self._last_logprobs = chunk.encode()
+            self._last_logprobs = sse.event_of(chunk.encode())
         if not (chunk.text_fields or chunk.ids):
             return
         ids = None if chunk.ids is None else msgspec.json.encode(chunk.ids)[1:-1]
@@ -81,7 +84,6 @@ class Transcript:
     def drop_ids(self, count: int) -> None:
         for _ in range(count):
             del self._ids[self._ids.rfind(b",", 0, -1) + 1 :]
-        self._last_ids = b""
 
     def _add(self, field: str, text: bytes, ids: bytes | None) -> None:
         if field != self.field:
@@ -92,6 +94,6 @@ class Transcript:
         self._text += text
         if ids:
             self._ids += ids + b","
-            self._last_ids = ids
+            self._last_ids, self._last_has_text = ids, bool(text)
         elif ids is None:
             self.has_all_ids = False
