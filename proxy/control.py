@@ -10,9 +10,9 @@ from typing import Any
 
 import httpx
 
-from proxy.address import Address, parse_address
+from proxy.address import Address, parse_address, split_list
 from proxy.backend import ROLES
-from proxy.errors import CommandError
+from proxy.errors import CommandError, UsageError
 from proxy.flags import Parser, flag, read_flags, seconds, secret_key
 from proxy.telemetry.table import Json, progress_of, render
 
@@ -109,6 +109,12 @@ def _show_status(api: Api, watch: bool, as_json: bool) -> None:
 
 
 def _change(api: Api, command: str, given: argparse.Namespace) -> None:
+    try:
+        given.instances = [
+            parse_address(text).url for text in split_list(" ".join(given.instances))
+        ]
+    except ValueError as problem:
+        raise UsageError(str(problem)) from None
     fields = ("type", "instances", "group", "weight", "reason", "force", "timeout")
     body: dict[str, Any] = {name: getattr(given, name, None) for name in fields}
     reply = api.call("POST", f"/instances/{command}", body)
