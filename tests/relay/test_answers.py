@@ -1,13 +1,16 @@
 """Requests that go well."""
 
+import gc
 import json
 import logging
 import re
+import weakref
 
 import openai
 import pytest
 from starlette.responses import JSONResponse
 
+from proxy.relay.body import Body
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, completion, expected, text_of
 
@@ -192,3 +195,23 @@ async def test_one_log_line_tells_a_requests_story_but_not_its_prompt(fleet, cap
     phases = [fields[f"{phase}_ms"] for phase in ("queue", "prefill", "decoder_wait")]
     assert 0 < sum(phases) < fields["total_ms"]
     assert "secret" not in repr(fields)
+
+
+@every_shape
+async def test_a_request_is_freed_without_the_cycle_collector(fleet, monkeypatch, make, stream):
+    """A body may be 64 MiB, and the collector goes by the number of objects, not their size."""
+    alive, made, init = weakref.WeakSet(), [], Body.__init__
+
+    def tracking(body, fields):
+        init(body, fields)
+        alive.add(body)
+        made.append(id(body))
+
+    monkeypatch.setattr(Body, "__init__", tracking)
+    await fleet.up()
+    gc.disable()
+    try:
+        await fleet.ask(make(stream=stream))
+        await until(lambda: made and not alive, seconds=3)
+    finally:
+        gc.enable()

@@ -70,8 +70,8 @@ class ContinuableAnswer(Answer):
                 segment.end()
             else:
                 self._take_chunk(data)
-            if segment.is_complete:
-                self._complete()
+            self._pass_on()
+            if self.is_complete:
                 return
         self.has_token = segment.has_token
         self._can_scan = self._has_progressed and not (
@@ -101,7 +101,7 @@ class ContinuableAnswer(Answer):
         self._begin_segment()
         if not resumption.request:
             self._segment.finish_early(resumption.seam.untold, "length")
-            self._complete()
+            self._pass_on()
         return Step.GO_ON
 
     def _start_over(self) -> None:
@@ -113,7 +113,7 @@ class ContinuableAnswer(Answer):
         self._begin_segment()
 
     def _begin_segment(self) -> None:
-        self._segment = Segment(self._options, self._transcript, self._seam, self._pass_on)
+        self._segment = Segment(self._options, self._transcript, self._seam)
         self.has_token = self._can_scan = self._has_begun = self._has_progressed = False
 
     def _go_on_as_a_stream(self, reply: Reply) -> None:
@@ -125,6 +125,7 @@ class ContinuableAnswer(Answer):
         self._transcript.prompt_ids = prompt_ids_in(reply.body)
         if chunk := self._collector.interrupted_part():
             self._segment.take_false_finish(chunk)
+            self._pass_on()
 
     def _take_chunk(self, data: bytes) -> None:
         prompt_ids = b"" if self._has_begun else prompt_ids_in(data)
@@ -145,9 +146,9 @@ class ContinuableAnswer(Answer):
             self._segment.take(chunk, len(data))
             return
         self._segment.take_false_finish(chunk)
-        if self._segment.is_complete:  # its text completed a stop string
-            return
-        raise false_finish
+        if not self._segment.is_complete:  # as it is if its text completed a stop string
+            self._pass_on()
+            raise false_finish
 
     def _check_prompt(self, used: bytes) -> None:
         wanted = self.request.prompt_ids
@@ -156,14 +157,18 @@ class ContinuableAnswer(Answer):
         elif wanted and decode_or(None, used, list[int]) != wanted:
             raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")
 
-    def _pass_on(self, chunk: Chunk) -> None:
-        self._has_progressed = True
-        if self._collector:
-            self._collector.add(chunk)
-            return
-        if not self._options.wants_ids:
-            chunk.hide("token_ids")
-        self.unsent += sse.event_of(chunk.encode())
+    def _pass_on(self) -> None:
+        for chunk in self._segment.released:
+            self._has_progressed = True
+            if self._collector:
+                self._collector.add(chunk)
+                continue
+            if not self._options.wants_ids:
+                chunk.hide("token_ids")
+            self.unsent += sse.event_of(chunk.encode())
+        self._segment.released.clear()
+        if self._segment.is_complete:
+            self._complete()
 
     def _complete(self) -> None:
         self.is_complete = self.has_token = True

@@ -1,7 +1,6 @@
 """The two ways to ask an engine for the rest of an answer. Each gives None where it would err."""
 
 import re
-from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -42,14 +41,11 @@ class Methods:
         self._are_ids_unchecked = False
         self._generated = 0
         # The first one that works. Once an answer has gone on by text, its ids no longer fit.
-        self._left: list[Callable[[Ask], Awaitable[Resumption | None]]] = [
-            self._from_ids,
-            self._from_text,
-        ]
+        self._left = [Methods._from_ids, Methods._from_text]
 
     async def resume(self, ask: Ask) -> Resumption | None:
         while self._left and self._transcript.is_just_text:
-            if resumption := await self._left[0](ask):
+            if resumption := await self._left[0](self, ask):
                 return resumption
             self.give_up_current()
         return None

@@ -5,8 +5,6 @@ their text, and the finish waits for the end of the stream. What is still held b
 engine fails is dropped, and generated again.
 """
 
-from collections.abc import Callable
-
 from proxy.relay.answer import check_held
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.options import Options
@@ -18,16 +16,11 @@ MAX_SILENT_EVENTS = 8
 
 
 class Segment:
-    def __init__(
-        self,
-        options: Options,
-        transcript: Transcript,
-        seam: Seam | None,
-        pass_on: Callable[[Chunk], None],
-    ) -> None:
+    def __init__(self, options: Options, transcript: Transcript, seam: Seam | None) -> None:
         self.has_token = False
         self.is_complete = False
         self.held: list[Chunk] = []
+        self.released: list[Chunk] = []  # for the client; whoever takes them clears it
         self._held_bytes = 0
         self._silent_events = 0
         self._is_finishing = False
@@ -35,7 +28,6 @@ class Segment:
         self._options = options
         self._transcript = transcript
         self._seam = seam
-        self._pass_on = pass_on
 
     def take(self, chunk: Chunk, size: int = 0) -> None:
         if self._seam:
@@ -94,7 +86,7 @@ class Segment:
                 self.held.insert(0, self._own_chunk(self._seam.untold))
         for chunk in self.held:
             self._transcript.add(chunk)
-            self._pass_on(chunk)
+        self.released += self.held
         self.held, self._held_bytes = [], 0
 
     def _own_chunk(self, text: str, **ending: str | None) -> Chunk:
