@@ -1,14 +1,17 @@
 -- Keeps the caller alive and checks its leases. Outside a recovery window it also returns the
 -- load of dead replicas, drains the backends that no live replica declares any more, and marks
--- the drains whose timeout has passed.
+-- the drains whose timeout has passed. Room that any change has made goes to the queue.
 --
--- Input:  ttl, description  as for join
+-- Input:  ttl, description, rules  as for join
 --         version           of the caller's view
 --         digest            of the ids of the caller's leases, but for those in `pending`
 --         pending           ids whose reservation the caller has yet to hear of
 -- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/view.lua)}
 --include fence
+--include admit
+--include adopt
 --include deregister
+--include gate
 --include view
 
 local ttl, description, version = input.ttl, input.description, input.version
@@ -68,14 +71,19 @@ local function review_backends()
 end
 
 beat(ttl, description)
+redis.call('HSET', key('seen'), replica, version)
 
 local reclaimed = {}
 if not is_recovering() and now() >= meta('sweep_after') then
   -- One sweep serves all replicas, so their number does not multiply its cost.
   redis.call('HSET', key('meta'), 'sweep_after', now() + math.floor(ttl / 12))
-  reclaimed = reclaim_dead_replicas()
+  redis.call('HDEL', key('meta'), 'uncertain')
+  is_uncertain, reclaimed = false, reclaim_dead_replicas()
+  adopt_rules(input.rules, false)
+  reopen_orphaned_gate()
   if redis.call('HDEL', key('meta'), 'review') == 1 then
     review_backends()
   end
 end
+admit()
 return { stored_digest() == digest and 1 or 0, reclaimed, view_since(version) }

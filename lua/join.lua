@@ -1,29 +1,33 @@
 -- Registers a replica's new connection, and puts back whatever Redis lost or missed meanwhile.
--- From here on, calls from the replica's older connections are refused.
+-- From here on, calls from the replica's older connections are refused. Its waiters queue anew.
 --
 -- Input:  format       the state format that the replica speaks
 --         ttl          milliseconds until the replica counts as dead
 --         description  text for people, kept in the heartbeat key
---         view         {version, forgotten_at, records}, as last read from Redis
---         declared     [{address, url, role}], from the replica's flags
+--         rules        its Rules, as JSON text
+--         view         {version, forgotten_at, records, gate}, as last read from Redis
+--         declared     [{address, url, role, group, weight}], from the replica's flags
 --         reached      address -> models (JSON text), for the backends that it believes are up
 --         leases       id -> lease
 -- Result: the whole view; see lib/view.lua
 --include format
+--include adopt
 --include lease
 --include restore
 --include view
+--include waiter
 
 local format, ttl, description = input.format, input.ttl, input.description
 local view, declared, reached, leases = input.view, input.declared, input.reached, input.leases
 
 -- A tombstone stays one, so a starting replica does not bring back what an operator removed.
-local function declare(address, url, role)
-  redis.call('SADD', key('declared', replica), address)
-  local backend = read_backend(address) or new_backend(address, url, role)
-  local has_moved = backend.by_api == '0' and (backend.url ~= url or backend.role ~= role)
-  if has_moved then
-    backend.url, backend.role = url, role
+local function declare(given)
+  redis.call('SADD', key('declared', replica), given.address)
+  local backend = read_backend(given.address) or new_backend(given.address, given.url, given.role)
+  local has_moved = false
+  for _, field in ipairs(backend.by_api == '0' and { 'url', 'role', 'group', 'weight' } or {}) do
+    has_moved = has_moved or backend[field] ~= tostring(given[field])
+    backend[field] = tostring(given[field])
   end
   if has_moved or backend.by_flags == '0' then
     backend.by_flags = '1'
@@ -52,13 +56,15 @@ if view.version > meta('version') then
   start_recovery(ttl)
 end
 
+adopt_rules(input.rules, view.version == 0)
 restore(view)
 for _, backend in ipairs(declared) do
-  declare(backend.address, backend.url, backend.role)
+  declare(backend)
 end
 for address, models in pairs(reached) do
   vouch_for(address, models)
 end
+drop_waiters(replica)
 replace_leases(replica, leases, {})
 request_review()
 return view_since(0)

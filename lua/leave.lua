@@ -4,6 +4,8 @@
 -- Input:  none
 -- Result: nil
 --include fence
+--include admit
 --include deregister
 
 deregister(replica)
+admit()

@@ -42,6 +42,12 @@ if is_overdue and all_fail then
   backend.by_api, backend.stamp = '0', tostring(next_version())
   save_backend(backend, 'drop')
 elseif changed or health ~= backend.health or (models and models ~= backend.models) then
+  if health == 'down' then
+    forget_cache(backend)
+  end
+  if models and models ~= backend.models then
+    redis.call('DEL', key('turns')) -- or it would keep a counter for every model there ever was
+  end
   backend.health, backend.models = health, models or backend.models
   backend.failing = next(failing) and cjson.encode(failing) or '{}'
   save_backend(backend, 'health')

@@ -4,6 +4,7 @@
 --         pending  ids whose reservation the caller has yet to hear of; these stay as they are
 -- Result: nil
 --include fence
---include lease
+--include admit
 
 replace_leases(replica, input.leases, set_of(input.pending))
+admit()

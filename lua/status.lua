@@ -1,7 +1,8 @@
 -- Reads the whole fleet at one instant. It changes nothing.
 --
 -- Input:  none
--- Result: {backend records with `load` added, [{replica, description, leases}], 1 if recovering}
+-- Result: {backend records with `load` added, [{replica, description, leases}], 1 if recovering,
+--          requests in the queue, the gate's state}
 --include clock
 
 local backends, replicas = {}, {}
@@ -17,4 +18,4 @@ end
 for i, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   replicas[i] = { id, redis.call('GET', key('replica', id)), redis.call('HLEN', key('leases', id)) }
 end
-return { backends, replicas, is_recovering() and 1 or 0 }
+return { backends, replicas, is_recovering() and 1 or 0, redis.call('ZCARD', key('queue')), gate or 'awake' }

@@ -14,9 +14,11 @@ from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.inference import Inference
 from proxy.api.models import Models
+from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
+from proxy.fleet.sleep import Sleeper
 from proxy.relay.blocks import BlockReleaser
 from proxy.relay.dialects import DIALECTS
 from proxy.relay.engines import Engines
@@ -37,7 +39,7 @@ class Replica:
         self.settings = settings
         self.scheduler = scheduler = Scheduler(settings)
         self.readiness = Readiness()
-        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions)
+        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions, settings)
 
         transport = Transport()
         auth = Auth(settings)
@@ -58,6 +60,7 @@ class Replica:
         models = Models(scheduler, client, auth, settings.probe_timeout)
         status = Status(scheduler, prober, self.readiness, auth, settings)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
+        sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
         self.app = Starlette(
             routes=[
                 *(
@@ -76,6 +79,11 @@ class Replica:
                 Route("/instances/drain", admin.drain, methods=["POST"]),
                 Route("/instances/undrain", admin.undrain, methods=["POST"]),
                 Route("/reset_prefix_cache", admin.reset_prefix_cache, methods=["POST"]),
+                Route("/sleep", sleep.sleep, methods=["POST"]),
+                Route("/pause", sleep.sleep, methods=["POST"]),
+                Route("/wake_up", sleep.wake, methods=["POST"]),
+                Route("/resume", sleep.wake, methods=["POST"]),
+                Route("/is_sleeping", sleep.is_sleeping),
             ],
             exception_handlers={
                 HTTPException: errors.on_http_error,

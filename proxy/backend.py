@@ -10,6 +10,16 @@ ROLES: tuple[Role, ...] = get_args(Role)
 State = Literal["waiting", "serving", "down", "asleep", "draining", "drained", "tainted", "removed"]
 
 
+class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an engine's own metrics say."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    capacity: int | None = None  # of its cache, in tokens
+    tokens_seen: int | None = None  # a count that only a restart lowers
+
+
 class Backend(msgspec.Struct, frozen=True):
     address: str
     url: str
@@ -17,10 +27,12 @@ class Backend(msgspec.Struct, frozen=True):
     state: State = "waiting"
     health: Literal["unknown", "up", "down"] = "unknown"
     models: tuple[str, ...] = ()
+    incarnation: str = ""
     group: str = ""
     weight: float = 1
     by_flags: bool = False
     by_api: bool = False
+    asleep: bool = False
     reason: str = ""  # why an operator drained it
     overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into

@@ -19,6 +19,10 @@ from proxy.flags import (
     whole_number,
 )
 
+POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
+MAX_GROUP_CHARACTERS = 200
+
 port_number = whole_number(1, 65535)
 
 
@@ -31,6 +35,27 @@ def _key_prefix(text: str) -> str:
 def _bootstrap_port(text: str) -> tuple[str, int]:
     prefiller, _, port = text.rpartition("=")
     return parse_address(prefiller).name if prefiller else "", port_number(port)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    backend, is_given, value = text.partition("=")
+    if not is_given:
+        raise ValueError(f"{text!r} is not HOST:PORT=VALUE")
+    return parse_address(backend).name, value
+
+
+def _group(text: str) -> tuple[str, str]:
+    backend, group = _assignment(text)
+    if len(group) > MAX_GROUP_CHARACTERS:
+        raise ValueError(f"a group has at most {MAX_GROUP_CHARACTERS} characters")
+    return backend, group
+
+
+def _weight(text: str) -> tuple[str, float]:
+    backend, weight = _assignment(text)
+    if not MIN_WEIGHT <= number(weight) <= MAX_WEIGHT:
+        raise ValueError(f"{weight!r} is not from {MIN_WEIGHT} to {MAX_WEIGHT}")
+    return backend, number(weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +81,8 @@ class Settings:
     decoder_ports: tuple[int, ...] = flag(
         (), "their ports, in the same order", port_number, alias="--decoder-port"
     )
+    group: tuple[tuple[str, str], ...] = flag((), "HOST:PORT=GROUP for any of those", _group)
+    weight: tuple[tuple[str, float], ...] = flag((), "HOST:PORT=WEIGHT (default: 1)", _weight)
 
     redis_url: str | None = flag(
         None,
@@ -66,7 +93,18 @@ class Settings:
     redis_timeout: float = flag(0.5, "seconds before going on without Redis", seconds(0.05))
     replica_ttl: float = flag(3, "seconds that a silent replica keeps its load", seconds(0.5))
 
-    policy: str = flag("least-load", "how backends are chosen", one_of("least-load"))
+    policy: str = flag("cache-aware", ", ".join(POLICIES), one_of(*POLICIES))
+    pair_by_group: bool = flag(False, "take a prefiller and its decoder from one group")
+    local_prefill_tokens: int = flag(
+        0, "prompts with fewer tokens go straight to a decoder", whole_number(0)
+    )
+    max_inflight: int | None = flag(None, "requests per decode or mixed backend", whole_number(1))
+    max_prefill_inflight: int | None = flag(None, "prefills per prefiller", whole_number(1))
+    queue_size: int = flag(10_000, "requests that may wait for a slot", whole_number(0, 10**6))
+    queue_timeout: float = flag(60, "seconds that each may wait", seconds())
+    prefix_index_size: int = flag(500_000, "entries in the prefix index", whole_number(100))
+    session_ttl: float = flag(3600, "seconds that an unused session is kept", seconds())
+    max_sessions: int = flag(500_000, "sessions that are kept", whole_number(2))
     connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
     bootstrap_port: tuple[tuple[str, int], ...] = flag(
         (), "for the last two: PORT, or PREFILLER=PORT for one (default: 8998)", _bootstrap_port
@@ -90,6 +128,7 @@ class Settings:
     prefill_timeout: float = flag(600, "seconds for a prefill", seconds())
     first_token_timeout: float = flag(120, "seconds for a decoder's first token", seconds())
     stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
+    sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
 
     probe_interval: float = flag(2, "seconds between probes of a healthy backend", seconds())
@@ -109,6 +148,7 @@ class Settings:
     backend_api_key: str | None = flag(
         None, "bearer key sent to engines (default: OPENAI_API_KEY)", secret_key, secret=True
     )
+    untrusted_clients: bool = flag(False, "ignore priorities and pins, and name no backend")
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
     status_open: bool = flag(False, "let any caller read /status")
 
@@ -129,14 +169,18 @@ class Settings:
             "mixed": self.mixed,
         }
         backends: dict[str, Backend] = {}
+        groups, weights = dict(self.group), dict(self.weight)
         for role, addresses in roles.items():
             for name, url in addresses:
-                first = backends.setdefault(name, Backend(name, url, role, by_flags=True))
-                if first.role != role:
+                group, weight = groups.get(name, ""), weights.get(name, 1)
+                backend = Backend(name, url, role, group=group, weight=weight, by_flags=True)
+                if (first := backends.setdefault(name, backend)).role != role:
                     raise UsageError(
                         f"{name} is given as both {first.role} and {role}; "
                         "name an engine that does both only with --mixed"
                     )
+        if strangers := (groups.keys() | weights.keys()) - backends.keys():
+            raise UsageError(f"--group or --weight names {min(strangers)}, which has no role")
         return list(backends.values())
 
 

@@ -2,10 +2,28 @@
 -- and keeps the sorted sets and the subscribers in step with it.
 --include clock
 --include pool
+--include standing
+
+local function with_defaults(backend)
+  local defaults = {
+    models = '[]', group = '', weight = '1', stamp = '0',
+    by_flags = '0', by_api = '0', wait_until = '0',
+    intent = 'serve', reason = '', deadline = '0', overdue = '0',
+    health = 'unknown', failing = '{}',
+    asleep = '0',
+    inflight = '0', holding = '0', peak = '0',
+    reading = '{}', excess = '0', usual_load = '0',
+    cache = backend.incarnation, written = '0', capacity = '0',
+  }
+  for field, value in pairs(defaults) do
+    backend[field] = backend[field] or value
+  end
+  return backend
+end
 
 local function read_backend(address)
   local backend = read_hash(key('backend', address))
-  return backend.address and backend or nil
+  return backend.address and with_defaults(backend) or nil
 end
 
 local function all_backends()
@@ -17,14 +35,8 @@ local function all_backends()
 end
 
 local function new_backend(address, url, role)
-  return {
-    address = address, url = url, role = role, models = '[]', group = '', weight = '1',
-    incarnation = tostring(next_version()), inflight = '0', stamp = '0',
-    by_flags = '0', by_api = '0', wait_until = '0',
-    intent = 'serve', reason = '', deadline = '0', overdue = '0',
-    health = 'unknown', failing = '{}',
-    asleep = '0',
-  }
+  local incarnation = tostring(next_version())
+  return with_defaults({ address = address, url = url, role = role, incarnation = incarnation })
 end
 
 local function is_declared(backend)
@@ -45,16 +57,23 @@ local function state_of(backend)
   return backend.asleep == '1' and 'asleep' or 'serving'
 end
 
+local function load_of(backend)
+  return tonumber(redis.call('ZSCORE', key('load', backend.role), backend.address)) or 0
+end
+
+-- The prefix index names a backend together with its `cache`, so a new one drops all its entries.
+local function forget_cache(backend)
+  backend.cache = tostring(next_version())
+end
+
 -- Takes a backend out of every sorted set, and returns the load that it had.
 local function unlist(address)
   local stored = read_backend(address)
   if not stored then
     return 0
   end
-  for _, pool in ipairs(pools_of(stored.role, stored.state, stored.models)) do
-    redis.call('ZREM', pool, address)
-  end
-  local load = tonumber(redis.call('ZSCORE', key('load', stored.role), address)) or 0
+  leave_pools(stored)
+  local load = load_of(stored)
   redis.call('ZREM', key('load', stored.role), address)
   return load
 end
@@ -62,7 +81,7 @@ end
 local function save_backend(backend, event)
   local address, was_removed = backend.address, backend.state == 'removed'
   local load, version = unlist(address), next_version()
-  backend.state = state_of(backend)
+  backend.state, standings[address] = state_of(backend), nil
 
   if backend.state == 'removed' and not is_declared(backend) then
     -- No tombstone is needed: this one time marks every older record that is missing as removed.
@@ -77,8 +96,7 @@ local function save_backend(backend, event)
   end
   if backend.state ~= 'removed' then
     redis.call('ZADD', key('load', backend.role), load, address)
-    score_in_pools(address, backend.role, backend.state, backend.models,
-      load / tonumber(backend.weight))
+    score_in_pools(backend, load)
   end
 
   local news = { backend = address, role = backend.role, state = backend.state, version = version }

@@ -6,6 +6,11 @@ local function key(name, id)
   return prefix .. ':' .. name .. (id and ':' .. id or '')
 end
 
+-- Lua would write a large number with an exponent, and Redis is slow at writing any.
+local function whole(number)
+  return string.format('%d', number)
+end
+
 local function read_hash(name)
   local flat, hash = redis.call('HGETALL', name), {}
   for i = 1, #flat, 2 do

@@ -1,5 +1,5 @@
 -- Redis's time, the membership version, and the recovery window.
---include call
+--include rules
 
 local function now()
   local time = redis.call('TIME')
@@ -31,7 +31,8 @@ local function request_review()
 end
 
 local function start_recovery(ttl)
-  redis.call('HSET', key('meta'), 'recovering_until', now() + ttl)
+  redis.call('HSET', key('meta'), 'recovering_until', now() + ttl, 'uncertain', 1)
+  is_uncertain = true
   request_review()
 end
 

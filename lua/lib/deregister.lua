@@ -1,10 +1,13 @@
 -- Removes every trace of a replica, and returns its load.
 --include lease
+--include waiter
 
 local function deregister(id)
+  drop_waiters(id)
   replace_leases(id, {}, {})
   redis.call('SREM', key('replicas'), id)
   redis.call('HDEL', key('generations'), id)
+  redis.call('HDEL', key('seen'), id)
   redis.call('DEL', key('replica', id), key('declared', id))
   request_review()
 end

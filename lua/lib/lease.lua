@@ -1,35 +1,38 @@
 -- A lease maps each leg, `prefill` or `decode`, to a charge:
--- {backend, url, role, incarnation, load}. Changes are tallied and then committed, so a backend
--- is written once and never looks idle halfway through a script.
+-- {backend, url, role, incarnation, load}, with `is_holding` once a prefill is done.
+-- Changes are tallied and then committed, so a backend is written once and never looks idle
+-- halfway through a script.
 --include backend
 
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do
-    local id = charge.backend .. ' ' .. charge.incarnation
-    local change = changes[id]
-      or { address = charge.backend, incarnation = charge.incarnation, load = 0, requests = 0 }
-    change.load, change.requests = change.load + sign * charge.load, change.requests + sign
-    changes[id] = change
+    if standing_of(charge.backend).incarnation == charge.incarnation then
+      local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0 }
+      change.load, change.requests = change.load + sign * charge.load, change.requests + sign
+      change.holding = change.holding + (charge.is_holding and sign or 0)
+      changes[charge.backend] = change
+    end
   end
   return changes
 end
 
 local function commit(changes)
-  for _, change in pairs(changes) do
-    local address, record = change.address, key('backend', change.address)
-    local incarnation, role, state, models, weight =
-      unpack(redis.call('HMGET', record, 'incarnation', 'role', 'state', 'models', 'weight'))
-    if incarnation == change.incarnation and (change.load ~= 0 or change.requests ~= 0) then
-      local load = tonumber(redis.call('ZINCRBY', key('load', role), change.load, address))
-      score_in_pools(address, role, state, models, load / tonumber(weight))
-      if change.requests ~= 0 then
-        redis.call('HINCRBY', record, 'inflight', change.requests)
-        if state ~= 'serving' then
-          settle(read_backend(address))
-        end
+  for address, change in pairs(changes) do
+    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 then
+      local backend = standing_of(address)
+      backend.inflight = backend.inflight + change.requests
+      backend.holding = backend.holding + change.holding
+      backend.peak = math.max(backend.peak, requests_on(backend))
+      redis.call('HSET', key('backend', address), 'inflight', whole(backend.inflight),
+        'holding', whole(backend.holding), 'peak', whole(backend.peak))
+      local load = redis.call('ZINCRBY', key('load', backend.role), whole(change.load), address)
+      score_in_pools(backend, tonumber(load))
+      if backend.state ~= 'serving' then
+        settle(read_backend(address))
       end
     end
   end
+  return changes
 end
 
 -- Makes `leases` (id -> lease) all that `owner` holds, besides the ids in `spared`.

@@ -2,10 +2,11 @@
 -- record, the later command of an operator wins. Where one lacks it, `forgotten_at` tells
 -- whether that side has removed it or has never heard of it.
 --include backend
+--include gate
 
 local COMMANDED = {
   'url', 'role', 'group', 'weight', 'by_api', 'wait_until',
-  'intent', 'reason', 'deadline', 'overdue',
+  'intent', 'reason', 'deadline', 'overdue', 'asleep',
 }
 
 local function last_word(backend)
@@ -15,15 +16,20 @@ end
 local function restore(view)
   local forgotten_at = meta('forgotten_at')
   redis.call('HSET', key('meta'), 'version', math.max(meta('version'), view.version))
+  if view.gate.stamp > meta('gate_stamp') then
+    set_gate(view.gate.state, view.gate.mode, view.gate.owner, view.gate.stamp)
+  end
 
   for address, remembered in pairs(view.records) do
     local stored = read_backend(address)
     if not stored and last_word(remembered) > forgotten_at then
-      remembered.inflight = '0'
-      save_backend(remembered, 'restore')
+      for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess' }) do
+        remembered[field] = nil
+      end
+      save_backend(with_defaults(remembered), 'restore')
     elseif stored and tonumber(remembered.stamp) > tonumber(stored.stamp) then
       for _, field in ipairs(COMMANDED) do
-        stored[field] = remembered[field]
+        stored[field] = remembered[field] or stored[field]
       end
       stored.stamp = remembered.stamp
       save_backend(stored, 'restore')

@@ -1,8 +1,8 @@
 -- What a replica needs to bring its view up to date.
 --include clock
 
--- Returns {version, forgotten_at, complete, records, replicas}. The records are those that
--- changed after `version`, or all of them (complete = 1) if any was deleted since.
+-- Returns {version, forgotten_at, complete, records, replicas, gate}. The records are those
+-- that changed after `version`, or all of them (complete = 1) if any was deleted since.
 local function view_since(version)
   local complete = version == 0 or meta('forgotten_at') > version
   local records = {}
@@ -11,5 +11,6 @@ local function view_since(version)
     records[i] = redis.call('HGETALL', key('backend', address))
   end
   local replicas = redis.call('SMEMBERS', key('replicas'))
-  return { meta('version'), meta('forgotten_at'), complete and 1 or 0, records, replicas }
+  local gate_fields = redis.call('HMGET', key('meta'), 'gate', 'gate_mode', 'gate_owner', 'gate_stamp')
+  return { meta('version'), meta('forgotten_at'), complete and 1 or 0, records, replicas, gate_fields }
 end

@@ -1,9 +1,7 @@
 """The routes that change the fleet."""
 
-import logging
 from codecs import BOM_UTF8
-from collections.abc import Awaitable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import httpx
 import msgspec
@@ -12,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from proxy.address import Address, parse_address, split_list
 from proxy.api.auth import Auth
+from proxy.api.changes import apply_change, log_change
 from proxy.api.errors import AdminError
 from proxy.api.status import describe, members
 from proxy.backend import ROLES, Role
@@ -20,14 +19,9 @@ from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
 from proxy.relay.client import ClientGone, read_body
 from proxy.relay.failure import Failure
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.membership import Refused
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
+from proxy.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
 from proxy.telemetry.table import progress_of
-from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
-
-logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1024**2
 MAX_INSTANCES = 1000
@@ -43,8 +37,8 @@ class Change(msgspec.Struct, kw_only=True):
 
 class Addition(Change, kw_only=True):
     type: Role
-    group: Annotated[str, msgspec.Meta(max_length=200)] | None = None
-    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] | None = None
+    group: Annotated[str, msgspec.Meta(max_length=MAX_GROUP_CHARACTERS)] | None = None
+    weight: Annotated[float, msgspec.Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)] | None = None
 
 
 class Drain(Change, kw_only=True):
@@ -79,7 +73,7 @@ class Admin:
         names = _names(addresses)
         wait = self._settings.waiting_retry_interval * (self._settings.max_waiting_retries - 1)
         adding = self._membership.add(change.type, addresses, wait, change.group, change.weight)
-        await self._apply(request, names, adding)
+        await apply_change(request, names, adding)
         await self._monitor.probe_now(names, FIRST_PROBE_SECONDS)
         return await self._answer(names, "dropped")
 
@@ -88,7 +82,7 @@ class Admin:
         names = _names(addresses)
         await self._membership.refresh()
         known = self._view.backends.keys() & names
-        await self._apply(request, names, self._membership.remove(names, change.type))
+        await apply_change(request, names, self._membership.remove(names, change.type))
         return await self._answer(names, "removed", unknown=names - known)
 
     async def drain(self, request: Request) -> Response:
@@ -97,23 +91,23 @@ class Admin:
         draining = self._membership.drain(
             names, change.reason or "", bool(change.force), change.timeout
         )
-        await self._apply(request, names, draining)
+        await apply_change(request, names, draining)
         return await self._answer(names, "removed")
 
     async def undrain(self, request: Request) -> Response:
         _, addresses = await self._read(request, Change)
         names = _names(addresses)
-        await self._apply(request, names, self._membership.undrain(names))
+        await apply_change(request, names, self._membership.undrain(names))
         return await self._answer(names, "removed")
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         self._auth.check_admin(request)
         await self._membership.refresh()
-        # An engine that has never been up has served nothing of ours.
-        engines = [each for each in self._view.backends.values() if each.health != "unknown"]
-        _log_change(request, {engine.address for engine in engines})
+        engines = self._view.engines()
+        log_change(request, [engine.address for engine in engines])
         path, query = request.scope["path"], request.scope["query_string"]
         failed = await broadcast(self._client, engines, path, query, self._settings.probe_timeout)
+        self._membership.forget_caches({each.address for each in engines if each.url not in failed})
         return JSONResponse({"failed": failed}, 500) if failed else Response()
 
     async def _read(self, request: Request, shape: type[C]) -> tuple[C, list[Address]]:
@@ -135,17 +129,6 @@ class Admin:
             raise AdminError(400, f"instances must hold 1 to {MAX_INSTANCES} addresses")
         return change, addresses
 
-    async def _apply(self, request: Request, names: set[str], change: Awaitable[None]) -> None:
-        try:
-            await change
-        except Refused as refusal:
-            raise AdminError(400, str(refusal)) from None
-        except RedisUnavailable:
-            _log_change(request, names, is_confirmed=False)  # the script may yet run
-            message = "Redis is unavailable, so the change is not confirmed; send it again"
-            raise AdminError(503, message) from None
-        _log_change(request, names)
-
     async def _answer(
         self, names: set[str], if_gone: str, unknown: set[str] | None = None
     ) -> Response:
@@ -164,15 +147,3 @@ class Admin:
 
 def _names(addresses: list[Address]) -> set[str]:
     return {address.name for address in addresses}
-
-
-def _log_change(request: Request, names: set[str], is_confirmed: bool = True) -> None:
-    fields: dict[str, Any] = {
-        "route": request.scope["path"],
-        "backends": sorted(names),
-        "caller": request.client and request.client.host,
-        "confirmed": is_confirmed,
-    }
-    if forwarded := request.headers.get("x-forwarded-for"):
-        fields["forwarded_for"] = forwarded[-MAX_LOGGED_CHARACTERS:]
-    logger.info("admin change", extra={"fields": fields})

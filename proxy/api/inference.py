@@ -1,16 +1,14 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
-import secrets
-
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
-from proxy.relay import headers
 from proxy.relay.answer import Answer
 from proxy.relay.body import Body
 from proxy.relay.client import Client, ClientGone, read_body
 from proxy.relay.exchange import Exchange, answer_for
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.hints import own_request_id, read_hints
 from proxy.relay.legs import Relay
 from proxy.relay.reply import JSON_TYPE
 from proxy.relay.request import Request
@@ -24,13 +22,17 @@ class Inference:
         self._route = route
         self._relay = relay
         self._auth = auth
+        self._is_trusted = not relay.settings.untrusted_clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = headers.find(scope["headers"], b"x-request-id")
-        trace = Trace(request_id or secrets.token_hex(16).encode(), self._route.path)
+        headers = dict(scope["headers"])
+        given_id = headers.get(b"x-request-id", b"")
+        own_id = own_request_id(given_id)
+        trace = Trace(own_id or given_id, self._route.path, bool(own_id), self._is_trusted)
         client, answer = Client(receive, send), None
         try:
-            answer = answer_for(await self._read(scope, receive, trace), self._relay.settings)
+            request = await self._read(scope, headers, receive, trace)
+            answer = answer_for(request, self._relay.settings)
             await client.while_connected(Exchange(self._relay, answer, client, trace).run())
             trace.finish("degraded" if trace.is_degraded else "ok")
         except ClientGone:
@@ -40,16 +42,21 @@ class Inference:
         finally:
             trace.log(client.status)
 
-    async def _read(self, scope: Scope, receive: Receive, trace: Trace) -> Request:
+    async def _read(
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, trace: Trace
+    ) -> Request:
         from_client = scope["headers"]
         self._auth.check_inference(from_client)
-        length = headers.find(from_client, b"content-length")
+        length = headers.get(b"content-length", b"")
         async with self._relay.watchdog.watch("", NO_LIMIT, "the body"):  # for a shutdown
             body = Body.parse(await read_body(receive, length, self._relay.settings.max_body_size))
         trace.model = body.get("model", None, str)
-        ours = [JSON_TYPE, (b"x-request-id", trace.request_id)]
-        for_engine = self._auth.for_engine(from_client) + ours
-        return Request(self._route, scope["query_string"], for_engine, body)
+        hints = read_hints(headers, body, self._relay.scheduler.view, self._is_trusted)
+        for_engine = [*self._auth.for_engine(from_client), JSON_TYPE]
+        if not self._is_trusted:  # or the engines would go by it
+            body = body.changed(without=("priority",))
+            for_engine = [each for each in for_engine if each[0] != b"x-vllm-priority"]
+        return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
 
     async def _report(
         self, failure: Failure, answer: Answer | None, client: Client, trace: Trace

@@ -53,7 +53,11 @@ class Models:
     def _alike(self) -> list[list[Backend]]:
         """The backends that can answer requests, grouped by the models that they serve."""
         groups: dict[tuple[str, ...], list[Backend]] = {}
-        serving = itertools.chain(self._view.serving("decode"), self._view.serving("mixed"))
+        serving = [
+            each
+            for each in self._view.backends.values()
+            if each.role != "prefill" and each.state in ("serving", "asleep")
+        ]
         for backend in sorted(serving, key=lambda each: each.address in self._suspicions.avoided):
             groups.setdefault(backend.models, []).append(backend)
         return [groups[models] for models in sorted(groups)]

@@ -35,6 +35,7 @@ class Status:
         self._readiness = readiness
         self._auth = auth
         self._require_prefiller = settings.require_prefiller
+        self._queue_size = settings.queue_size
 
     async def livez(self, request: Request) -> Response:
         return PlainTextResponse("alive\n")
@@ -49,7 +50,11 @@ class Status:
     async def healthcheck(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
         counts = {f"{role}_instances": len(members(fleet, role)) for role in ROLES}
-        totals = {"request_num": _count_requests(fleet), "replicas": len(fleet.replicas)}
+        totals = {
+            "request_num": _count_requests(fleet),
+            "queued": fleet.queued,
+            "replicas": len(fleet.replicas),
+        }
         return JSONResponse(_verdict(fleet) | counts | totals)
 
     async def health(self, request: Request) -> Response:
@@ -78,6 +83,8 @@ class Status:
             "replica": self._scheduler.replica,
             "recovering": fleet.is_recovering,
             "request_num": _count_requests(fleet),
+            "queue": {"waiting": fleet.queued, "size": self._queue_size},
+            "sleep": fleet.sleep,
             "backends": await describe(fleet.backends, self._prober),
             "replicas": [replica._asdict() for replica in fleet.replicas],
         }
@@ -106,6 +113,13 @@ async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str,
             "inflight": entry.inflight,
             "declared_by": [source for source, declares in sources.items() if declares],
             "failing": backend.failing,
+            "engine": entry.reading
+            and {
+                "running": entry.reading.running,
+                "waiting": entry.reading.waiting,
+                "kv_usage": entry.reading.kv_usage,
+                "excess": entry.excess,
+            },
         }
         if backend.state == "drained":
             # A replica that is cut off from Redis may still be using it.

@@ -1,7 +1,7 @@
 """Decides which backends this replica probes and when, and acts on what it finds.
 
-A healthy backend is probed by one replica. One that anybody doubts is probed by all, and
-lua/report_health.lua weighs their reports.
+A healthy backend is probed by one replica, which also reads its metrics. One that anybody doubts
+is probed by all, and lua/report_health.lua weighs their reports.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Iterable
 
-from proxy.backend import Backend
+from proxy.backend import Backend, Reading
 from proxy.fleet.probe import WEDGED, Prober, Verdict
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
@@ -28,6 +28,7 @@ MAX_BACKOFF_SECONDS = 30
 @dataclasses.dataclass
 class History:
     probe: asyncio.Task[None] | None = None  # the one under way
+    reader: asyncio.Task[None] | None = None  # apart, so that slow metrics delay no probe
     last_probed: float | None = None
     failures: int = 0
     wedges: int = 0
@@ -100,13 +101,23 @@ class HealthMonitor:
         address = backend.address
         self._suspicions.to_probe.discard(address)
         must_generate = address in self._suspicions.stalled or WEDGED in backend.failing.values()
+        can_generate = self._view.gate.state == "awake" and not backend.asleep
         try:
-            verdict = await self._prober.probe(backend, must_generate)
+            verdict = await self._prober.probe(backend, must_generate and can_generate)
             self._judge(address, history, verdict)
             if not verdict.problem or history.failures >= FAILURES_TO_GIVE_UP:
                 await self._membership.report_health(address, verdict.problem, verdict.models)
+            if self._is_ours(backend) and self._view.is_live and not history.reader:
+                history.reader = self._tasks.start(self._read(backend, history, verdict))
         finally:
             history.probe, history.last_probed = None, time.monotonic()
+
+    async def _read(self, backend: Backend, history: History, verdict: Verdict) -> None:
+        try:
+            reading = Reading() if verdict.problem else await self._prober.read(backend)
+            self._membership.report_load(backend.address, reading)
+        finally:
+            history.reader = None
 
     def _judge(self, address: str, history: History, verdict: Verdict) -> None:
         suspicions = self._suspicions

@@ -1,21 +1,17 @@
 """Asks one engine how it is."""
 
 import asyncio
-import re
 from typing import NamedTuple
 
 import httpx
 import msgspec
 
-from proxy.backend import Backend
+from proxy.backend import Backend, Reading
+from proxy.fleet.reading import read_page
 from proxy.settings import Settings
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
-
-_SAMPLE = r"(?m)^(?:vllm|sglang):(?:%s)(?:\{.*\})? +(\S+)"
-_REQUESTS = re.compile(_SAMPLE % "num_requests_(?:running|waiting)|num_(?:running|queue)_reqs")
-_TOKENS = re.compile(_SAMPLE % "(?:generation|prompt)_tokens_total")
 
 
 class Verdict(NamedTuple):
@@ -29,6 +25,10 @@ class _Model(msgspec.Struct):
 
 class _Models(msgspec.Struct):
     data: list[_Model]
+
+
+class _Sleep(msgspec.Struct):
+    is_sleeping: bool
 
 
 class Prober:
@@ -54,13 +54,20 @@ class Prober:
 
     async def count_requests(self, backend: Backend) -> int | None:
         """How many requests the engine itself says it has, from anyone; None if it does not say."""
-        return await self._metric(backend, _REQUESTS)
+        reading = await self.read(backend)
+        return None if reading.running is None else reading.running + (reading.waiting or 0)
 
-    async def _metric(self, backend: Backend, samples: re.Pattern[str]) -> int | None:
+    async def read(self, backend: Backend) -> Reading:
         try:
-            values = samples.findall((await self._get(backend, "/metrics")).text)
-            return round(sum(map(float, values))) if values else None
-        except (TimeoutError, httpx.HTTPError, ValueError, OverflowError):
+            return read_page((await self._get(backend, "/metrics")).text)
+        except (TimeoutError, httpx.HTTPError):
+            return Reading()
+
+    async def is_sleeping(self, backend: Backend) -> bool | None:
+        try:
+            page = await self._get(backend, "/is_sleeping")
+            return msgspec.json.decode(page.content, type=_Sleep).is_sleeping
+        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
             return None
 
     async def _get(self, backend: Backend, path: str) -> httpx.Response:
@@ -79,13 +86,13 @@ class Prober:
 
     async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
         body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
-        tokens_before = await self._metric(backend, _TOKENS)
+        tokens_before = (await self.read(backend)).tokens_seen
         try:
             async with asyncio.timeout(self._generation_timeout):
                 answer = await self._client.post(f"{backend.url}/v1/completions", json=body)
         except TimeoutError:
             # Our token may just be far back in a queue that moves.
-            return await self._metric(backend, _TOKENS) not in (None, tokens_before)
+            return (await self.read(backend)).tokens_seen not in (None, tokens_before)
         except httpx.HTTPError:
             return False
         # A refusal, for a missing key or for lack of room, says nothing against the engine.

@@ -28,6 +28,8 @@ class Answer:
         self.whole: Reply | None = None  # if the client gets one reply rather than events
         self.cached_tokens: int | None = None  # as the prefiller counted them
         self.has_token = False  # in the current attempt
+        # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
+        self.may_be_aborted: Callable[[], bool] = lambda: False
         self._preamble = bytearray()
 
     @property
@@ -42,14 +44,12 @@ class Answer:
         self.cached_tokens = self.request.route.cached_tokens(usage)
 
     def take_reply(self, reply: Reply) -> None:
-        route = self.request.route
-        if route.has_sign(reply.body):
-            route.kind_of(reply.body, self.request.body)
+        if self.request.route.has_sign(reply.body):
+            self._kind_of(reply.body)
         self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
 
     def take_events(self, events: bytes) -> None:
-        route = self.request.route
-        if self.has_token and not route.has_sign(events):
+        if self.has_token and not self.request.route.has_sign(events):
             self.unsent += events
             return
         # Until the client has output, the request can be tried again. So a preamble is held
@@ -57,7 +57,7 @@ class Answer:
         taken = self.unsent if self.has_output else self._preamble
         for event in sse.split_events(events):
             data = sse.data_of(event)
-            kind = route.kind_of(data, self.request.body) if data else Kind.PREAMBLE
+            kind = self._kind_of(data) if data else Kind.PREAMBLE
             corrected = self._corrected(data)
             taken += event if corrected is data else sse.with_data(event, corrected)
             self.has_token |= kind is not Kind.PREAMBLE
@@ -74,6 +74,15 @@ class Answer:
         self.has_token = False
         self._preamble.clear()
         return Step.START_AGAIN if failure.can_retry and not self.has_output else Step.GIVE_UP
+
+    def _kind_of(self, data: bytes) -> Kind:
+        route = self.request.route
+        try:
+            return route.kind_of(data, self.request.body)
+        except Failure as failure:
+            if failure.fault is Fault.ABORTED and self.may_be_aborted():
+                return route.kind_of_abort
+            raise
 
     def _corrected(self, data: bytes) -> bytes:
         if self.cached_tokens is None or b'"cache' not in data:

@@ -13,13 +13,14 @@ class Blame:
         self.failed: set[str] = set()  # avoided by this request, while others are left
         self.ill_prefillers: set[str] = set()
         self.fallen: set[str] = set()  # failed while they had the request, so maybe because of it
+        self.was_admitted = False
         self._suspicions = suspicions
 
     def assign(
         self, failure: Failure, prefiller: Charge | None, decoder: Charge, has_token: bool
     ) -> None:
         fault = failure.fault
-        if fault is Fault.REJECTED:
+        if fault in (Fault.REJECTED, Fault.PARKED):
             return
         reporter = prefiller if prefiller and failure.is_prefillers else decoder
         involved = [reporter]  # the likeliest cause first

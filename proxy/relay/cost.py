@@ -23,12 +23,9 @@ _TEXTS = frozenset(
 
 
 class Cost(NamedTuple):
+    tokens: int
     prefill: int
     decode: int
-
-    @property
-    def holding(self) -> int:
-        return max(1, round(self.prefill * HOLDING_SHARE))
 
 
 class _Message(msgspec.Struct):
@@ -42,7 +39,11 @@ class _Part(msgspec.Struct):
 def cost_of(request: Request, settings: Settings) -> Cost:
     tokens = len(request.prompt_ids) if request.prompt_ids else estimate_tokens(request.body)
     prefill = settings.prefill_base_cost + settings.prefill_token_cost * tokens
-    return Cost(max(1, round(prefill)), tokens + OUTPUT_TOKENS)
+    return Cost(tokens, max(1, round(prefill)), tokens + OUTPUT_TOKENS)
+
+
+def holding_load(prefill_load: int) -> int:
+    return max(1, round(prefill_load * HOLDING_SHARE))
 
 
 def estimate_tokens(body: Body) -> int:

@@ -39,11 +39,17 @@ class Exchange:
         self._trace = trace
         self._blame = blame or Blame(relay.scheduler.suspicions)
         self._placer = Placer(
-            relay.scheduler, relay.settings, relay.dialect, answer.request, self._blame
+            relay.scheduler,
+            relay.settings,
+            relay.dialect,
+            relay.watchdog,
+            answer.request,
+            self._blame,
         )
         self._stream = EventStream(answer, client, trace.headers)
         self._legs = Legs(relay, self._placer, answer, self._stream, trace)
         self._fruitless_attempts = 0
+        answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
 
     async def run(self) -> None:
         """Answers the client, or raises the Failure of the last attempt."""
@@ -65,28 +71,36 @@ class Exchange:
 
         self._trace.enter("queue")
         if not (self._legs.has_fresh_prefill and await placer.swap_decoder()):
-            self._release()
+            self._release(will_return=True)
             is_last = self._fruitless_attempts == self._settings.max_retries - 1
             await placer.reserve(self._answer.request, is_last)
+            self._note_placement()
         attempt.prefill = placer.prefiller.backend if placer.prefiller else None
         attempt.decode = placer.decoder.backend
         self._trace.is_degraded = placer.is_degraded
 
         await self._legs.run()
 
+    def _note_placement(self) -> None:
+        placer, trace = self._placer, self._trace
+        if not self._answer.has_output:  # or the client has the id already
+            trace.tag(placer.tags)
+            trace.prompt_tokens = placer.cost.tokens
+            trace.cached_share = (placer.prefiller or placer.decoder).cached
+
     async def _recover(self, failure: Failure) -> bool:
         self._trace.attempts[-1].cause = failure.cause
         self._trace.enter(None)
         self._placer.blame(failure)
         if not self._legs.has_fresh_prefill:
-            self._release()
+            self._release(will_return=failure.can_retry)
         await self._stream.flush()
 
         step = Step.GIVE_UP if self._is_poison() else await self._answer.recover(failure, self._ask)
         if step is Step.GIVE_UP or self._is_poison():
             return False
-        # A move is no fault of the request's, and takes an operator's command each time.
-        if step is Step.START_AGAIN and failure.fault is not Fault.MOVED:
+        # These are no fault of the request's, and take an operator's command each time.
+        if step is Step.START_AGAIN and failure.fault not in (Fault.MOVED, Fault.PARKED):
             self._fruitless_attempts += 1
             if self._fruitless_attempts == self._settings.max_retries:
                 return False
@@ -103,8 +117,9 @@ class Exchange:
         if self._is_poison():
             return None
         answer, nobody = Answer(request), Client(asyncio.Future, discard)
+        trace = Trace(self._trace.request_id, "")
         try:
-            await Exchange(self._relay, answer, nobody, Trace(b"", ""), self._blame).run()
+            await Exchange(self._relay, answer, nobody, trace, self._blame).run()
         except Failure:
             return None
         return decode_or(None, answer.whole.body, Json) if answer.whole else None
@@ -115,7 +130,7 @@ class Exchange:
         delay = self._settings.retry_delay * 2.0 ** (self._fruitless_attempts - 1)
         return min(delay, MAX_RETRY_DELAY_SECONDS)
 
-    def _release(self) -> None:
+    def _release(self, will_return: bool = False) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
-        self._placer.release()
+        self._placer.release(will_return)
         self._legs.free_blocks()

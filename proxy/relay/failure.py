@@ -10,6 +10,8 @@ from proxy.relay.reply import Reply, error_reply
 class Fault(enum.Enum):
     REJECTED = "the request is at fault, and would fail anywhere"
     NO_BACKEND = "nothing can serve the request"
+    NO_ROOM = "the queue is full, or the wait in it was too long"
+    PARKED = "the fleet is going to sleep, and the request waits for it to wake"
     SHUTDOWN = "the replica is stopping"
     OVERLOADED = "the engine is well, but has no room"
     EVICTED = "the decoder ran out of room, and ended the answer as if it were whole"
@@ -21,7 +23,7 @@ class Fault(enum.Enum):
     STALLED = "the engine went silent"
 
 
-_FINAL = (Fault.REJECTED, Fault.NO_BACKEND, Fault.SHUTDOWN)
+_FINAL = (Fault.REJECTED, Fault.NO_BACKEND, Fault.NO_ROOM, Fault.SHUTDOWN)
 
 
 class Failure(Exception):

@@ -17,6 +17,7 @@ from proxy.relay.dialects.base import Dialect, Params, Prefill
 from proxy.relay.engines import Engines
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.placer import Placer
+from proxy.relay.reply import Headers
 from proxy.relay.request import Request
 from proxy.relay.routes.base import Json
 from proxy.relay.stream import EventStream
@@ -61,6 +62,7 @@ class Legs:
     ) -> None:
         self._relay = relay
         self._settings = relay.settings
+        self._view = relay.scheduler.view
         self._placer = placer
         self._answer = answer
         self._stream = stream
@@ -115,12 +117,15 @@ class Legs:
                 prefilling.cancel()
 
     async def _prefill(self, prefiller: Charge, prefill: Prefill) -> None:
+        if self._view.gate.state != "awake":
+            await self._check_gate()
         relay, request = self._relay, self._answer.request
+        headers = self._with_id(prefill.headers)
         url, limit = prefiller.url + request.route.path, self._settings.prefill_timeout
         with _blaming_the_prefiller():
             async with (
                 relay.watchdog.watch(prefiller.backend, limit, "the prefill"),
-                relay.engines.post(url, request.query, prefill.headers, prefill.body) as response,
+                relay.engines.post(url, request.query, headers, prefill.body) as response,
             ):
                 data = (await response.read()).body
             if response.is_stream:
@@ -135,11 +140,13 @@ class Legs:
             self._answer.check_prefill(data, answer.usage or {})
 
     async def _decode(self, params: Params, watch: Watch) -> None:
+        if self._view.gate.state != "awake":
+            await self._check_gate()
         relay, request = self._relay, self._answer.request
         async with relay.engines.post(
             self._placer.decoder.url + request.route.path,
             request.query,
-            request.headers,
+            self._with_id(request.headers),
             relay.dialect.decode_body(request, params),
             on_sent=self._spend_handoff,
         ) as response:
@@ -150,6 +157,15 @@ class Legs:
             await self._stream.relay(
                 response.chunks, watch, self._settings.stall_timeout, self._got_first_token
             )
+
+    async def _check_gate(self) -> None:
+        """A sleeping engine would keep a leg until it wakes, when its prefiller's KV is gone."""
+        if not await self._relay.scheduler.membership.lets_admitted_requests_in():
+            self.free_blocks()
+            raise Failure(Fault.PARKED, 503, "the fleet is going to sleep")
+
+    def _with_id(self, headers: Headers) -> Headers:
+        return [*headers, (b"x-request-id", self._trace.request_id)]
 
     def _watch_decoder(self, has_kv: bool) -> Watch:
         settings, body = self._settings, self._answer.request.body

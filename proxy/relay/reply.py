@@ -18,9 +18,10 @@ class Reply(NamedTuple):
 
 def error_reply(status: int, message: str) -> Reply:
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     error = {"message": message, "type": kind, "param": None, "code": status}
     headers = [JSON_TYPE]
-    if status == 503:
+    if status in (429, 503):
         headers.append((b"retry-after", b"%d" % RETRY_AFTER_SECONDS))
     if status == 401:
         headers.append((b"www-authenticate", b"Bearer"))

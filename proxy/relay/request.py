@@ -1,6 +1,7 @@
 from typing import NamedTuple
 
 from proxy.relay.body import Body
+from proxy.relay.hints import Hints
 from proxy.relay.reply import Headers
 from proxy.relay.routes.base import Route
 
@@ -14,3 +15,4 @@ class Request(NamedTuple):
     body: Body
     # The whole context of a continuation, which the engines must use as it is.
     prompt_ids: list[int] | None = None
+    hints: Hints = Hints()

@@ -11,6 +11,7 @@ from types import TracebackType
 from proxy.relay.failure import Failure, Fault
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
+from proxy.settings import Settings
 from proxy.tasks import ticks
 
 SWEEP_SECONDS = 0.1
@@ -29,6 +30,7 @@ class Watch:
         # If set, running out of time only has the engine tested, and this much time added.
         self.renewal = 0.0
         self.can_move: Callable[[], bool] | None = None
+        self.is_in_queue = False
         self._trusted_above = NO_LIMIT
         self._watches = watches
         self._scope = asyncio.timeout(None)
@@ -68,8 +70,9 @@ class Watch:
 
 
 class Watchdog:
-    def __init__(self, view: View, suspicions: Suspicions) -> None:
+    def __init__(self, view: View, suspicions: Suspicions, settings: Settings) -> None:
         self._view = view
+        self._queue_timeout = settings.queue_timeout
         self._suspicions = suspicions
         self._watches: set[Watch] = set()
         self._is_cutting_off = False
@@ -77,14 +80,21 @@ class Watchdog:
     def watch(self, backend: str, seconds: float, awaited: str) -> Watch:
         return Watch(self._watches, backend, seconds, awaited)
 
+    def watch_queue(self) -> Watch:
+        watch = self.watch("", self._queue_timeout, "a free backend")
+        watch.is_in_queue = True
+        return watch
+
     def cut_off(self) -> None:
         """Fails every request, so that none is cut silently when the process ends."""
         self._is_cutting_off = True
 
     async def run(self) -> None:
         async for elapsed in ticks(SWEEP_SECONDS):
+            sleep = self._view.gate.state
             for watch in self._watches:
-                watch.seconds_left -= elapsed
+                if sleep == "awake" or (sleep == "falling_asleep" and not watch.is_in_queue):
+                    watch.seconds_left -= elapsed
                 if failure := self._check(watch):
                     watch.trip(failure)
 
@@ -93,7 +103,8 @@ class Watchdog:
             return Failure(Fault.SHUTDOWN, 503, "the proxy is shutting down")
         if watch.seconds_left < -SWEEP_SECONDS:  # the first sweep takes too much off
             if not watch.renewal:
-                return Failure(Fault.STALLED, 504, f"timed out waiting for {watch.awaited}")
+                fault, status = (Fault.NO_ROOM, 503) if watch.is_in_queue else (Fault.STALLED, 504)
+                return Failure(fault, status, f"timed out waiting for {watch.awaited}")
             watch.seconds_left = watch.renewal
             self._suspicions.test(watch.backend)
         if watch.backend in self._suspicions.unreachable and not watch.has_fresh_tokens:

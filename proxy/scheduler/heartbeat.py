@@ -11,6 +11,7 @@ import msgspec
 from proxy.scheduler.endpoint import RedisUnavailable, RedisUnusable
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link, explained
+from proxy.scheduler.placement import Rules
 from proxy.scheduler.view import View
 from proxy.settings import Settings
 from proxy.tasks import Tasks, wait_at_most
@@ -33,9 +34,11 @@ class Heartbeat:
         self._ledger = ledger
         self._view = view
         self._declared = settings.declared_backends()
+        self._rules = msgspec.json.encode(Rules.of(settings)).decode()
         self._interval = settings.replica_ttl / BEATS_PER_TTL
         self._ttl = round(settings.replica_ttl * 1000)
         self._news = asyncio.Event()
+        self._grants = asyncio.Event()
         self._is_leaving = False
         self._logged: RedisUnavailable | None = None
 
@@ -45,6 +48,7 @@ class Heartbeat:
                 async with self._link.opened(), Tasks() as tasks:
                     await self.join()
                     tasks.start(self._beat_regularly())
+                    tasks.start(self._collect_grants())
                     tasks.start(self._listen())
                     tasks.start(self._leave_old_primary())
                     self._go_degraded(await self._link.wait_closed())
@@ -58,8 +62,10 @@ class Heartbeat:
             await asyncio.sleep(MIN_BEAT_SECONDS)
 
     async def join(self) -> None:
+        self._ledger.waiters.wake_all()  # so that they queue in Redis, after this call
         whole_view = await self._link.call(
             "join",
+            rules=self._rules,
             ttl=self._ttl,
             description=self.description,
             format=FORMAT,
@@ -80,8 +86,10 @@ class Heartbeat:
         )
 
     async def beat(self) -> None:
+        gate = self._view.gate
         leases_match, reclaimed, changes = await self._link.call(
             "heartbeat",
+            rules=self._rules,
             ttl=self._ttl,
             description=self.description,
             version=self._view.memory.version,
@@ -89,6 +97,10 @@ class Heartbeat:
             pending=self._ledger.pending,
         )
         self._view.update(changes)
+        if self._view.gate != gate:
+            self._news.set()  # a sleep waits until every replica has said that it knows
+        if self._ledger.waiters:
+            self._grants.set()
         for replica in reclaimed:
             logger.warning("replica %s fell silent; its load is returned", replica)
         if not leases_match:
@@ -112,8 +124,14 @@ class Heartbeat:
         except (RedisUnavailable, msgspec.MsgspecError, KeyError) as problem:
             self._link.close(RedisUnavailable(str(problem)))
 
+    async def _collect_grants(self) -> None:
+        with contextlib.suppress(RedisUnavailable):
+            while await self._grants.wait():
+                self._grants.clear()
+                await self._ledger.collect()
+
     async def _listen(self) -> None:
-        """An event only brings the next heartbeat forward, so a missed one costs only time."""
+        """A message only brings forward what the next heartbeat does, so one may be missed."""
         while True:
             try:
                 with explained():
@@ -127,10 +145,11 @@ class Heartbeat:
     async def _subscribe(self) -> None:
         connection = await self._link.endpoint.connect()
         try:
-            await connection.send_command("SUBSCRIBE", f"{self._link.prefix}:events")
+            grants = f"{self._link.prefix}:grants:{self._link.replica}".encode()
+            await connection.send_command("SUBSCRIBE", f"{self._link.prefix}:events", grants)
             while True:
-                await connection.read_response(disable_decoding=True)
-                self._news.set()
+                message = await connection.read_response(disable_decoding=True)
+                (self._grants if message[1] == grants else self._news).set()
         finally:
             await connection.disconnect(nowait=True)
 
@@ -139,6 +158,8 @@ class Heartbeat:
         self._link.close(RedisUnavailable("Sentinel names a new primary"))
 
     def _go_degraded(self, problem: RedisUnavailable) -> None:
+        if self._view.is_live or self._ledger.pending:
+            self._ledger.waiters.wake_all()
         self._view.is_live = False
         self.has_tried.set()
         # Once per outage, and once more if it turns out to need an operator.

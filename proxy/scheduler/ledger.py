@@ -1,15 +1,22 @@
 """The leases that this replica holds. They are the truth, and Redis has a copy."""
 
+import asyncio
+import contextlib
 import itertools
 from collections import Counter
+from collections.abc import Callable
 
 import msgspec
 
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.fallback import Fallback
 from proxy.scheduler.link import Link
-from proxy.scheduler.placement import Charges, Demand, Leg
-from proxy.scheduler.view import View
+from proxy.scheduler.placement import Charges, Demand, Leg, QueueFull, Rules
+from proxy.scheduler.view import View, record_of
+from proxy.scheduler.waiters import Waiters
+
+# Makes the block in which a request waits in the queue, which may end the wait by raising.
+Patience = Callable[[], contextlib.AbstractAsyncContextManager[object]]
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
 _PRIME = 67108859
@@ -27,56 +34,75 @@ class Lease:
     def reduce(self, leg: Leg, load: int) -> None:
         self._ledger.reduce(self._id, leg, load)
 
-    def release(self) -> None:
-        self._ledger.release(self._id)
+    def release(self, will_return: bool = False) -> None:
+        self._ledger.release(self._id, will_return)
 
 
 class Ledger:
-    def __init__(self, link: Link, view: View) -> None:
+    def __init__(self, link: Link, view: View, rules: Rules) -> None:
         self.held: dict[str, Charges] = {}
+        # Redis may have a lease for these, which this replica has yet to hear of.
         self.pending: set[str] = set()
-        self.load: Counter[str] = Counter()
+        self.waiters = Waiters()
+        self.fallback = Fallback(view, rules)
         self._link = link
-        self._fallback = Fallback(view, self.load)
+        self._queue_size = rules.queue_size
         self._ids = itertools.count(1)
 
-    async def reserve(self, demand: Demand) -> Lease | None:
+    async def reserve(
+        self, demand: Demand, patience: Patience = contextlib.nullcontext
+    ) -> Lease | None:
+        """Returns None if nothing can serve the demand, and may raise QueueFull."""
         lease_id = str(next(self._ids))
-        arguments = msgspec.structs.asdict(demand)
-        self.pending.add(lease_id)
         try:
-            granted = await self._link.call("reserve", id=lease_id, **arguments)
-            charges = _decode_charges(granted) if granted else None
-        except RedisUnavailable:
-            charges = self._fallback.place(demand)
+            if waiting := await self._ask(lease_id, demand, is_accepted=demand.is_resumed):
+                async with patience():
+                    while waiting:
+                        await waiting
+                        if lease_id in self.held:
+                            break
+                        # Redis has gone or come back. The old id is void there.
+                        self.pending.discard(lease_id)
+                        lease_id = str(next(self._ids))
+                        waiting = await self._ask(lease_id, demand, is_accepted=True)
         except BaseException:
-            self._link.send("release", id=lease_id)  # the script runs all the same
+            self.release(lease_id)  # a script runs even if nobody waits for it any more
             raise
-        finally:
-            self.pending.remove(lease_id)
-        if charges is None:
-            return None
-        self.held[lease_id] = charges
-        for charge in charges.values():
-            self.load[charge.backend] += charge.load
-        return Lease(self, lease_id, charges)
+        charges = self.held.get(lease_id)
+        return Lease(self, lease_id, charges) if charges else None
+
+    async def collect(self) -> None:
+        """Fetches what Redis has granted to this replica's waiters."""
+        for lease_id, granted in record_of(await self._link.call("collect")).items():
+            if lease_id in self.pending:
+                self._hold(lease_id, _decode_charges(granted))
+                self.waiters.wake(lease_id)
 
     def reduce(self, lease_id: str, leg: Leg, load: int) -> None:
         charges = self.held.get(lease_id, {})
         charge = charges.get(leg)
-        if charge and load < charge.load:
-            self._unload(charge.backend, charge.load - load)
-            charge.load = load
-            if not load:
+        if charge and (load < charge.load or (leg == "prefill" and not charge.is_holding)):
+            self.fallback.count(charge, -1)
+            if load:
+                charge.load, charge.is_holding = min(load, charge.load), leg == "prefill"
+                self.fallback.count(charge, 1)
+            else:
                 del charges[leg]
             self._link.send("reduce", id=lease_id, leg=leg, load=load)
+            self.admit_local()
 
-    def release(self, lease_id: str) -> None:
+    def release(self, lease_id: str, will_return: bool = False) -> None:
         charges = self.held.pop(lease_id, None)
-        if charges is not None:
-            for charge in charges.values():
-                self._unload(charge.backend, charge.load)
-            self._link.send("release", id=lease_id)
+        if charges is not None or lease_id in self.pending:
+            self.pending.discard(lease_id)
+            self._link.send("release", id=lease_id, will_return=will_return or None)
+        self.waiters.wake(lease_id)
+        for charge in charges.values() if charges else ():
+            self.fallback.count(charge, -1)
+        self.admit_local()
+
+    def admit_local(self) -> None:
+        self.waiters.admit_local(self._place_locally)
 
     def inflight(self) -> Counter[str]:
         return Counter(charge.backend for lease in self.held.values() for charge in lease.values())
@@ -85,7 +111,46 @@ class Ledger:
         """The same sum as in lua/heartbeat.lua. Cubes, so that {1, 4} differs from {2, 3}."""
         return sum(pow(int(lease_id) * 48271 + 11, 3, _PRIME) + 1 for lease_id in self.held)
 
-    def _unload(self, backend: str, load: int) -> None:
-        self.load[backend] -= load
-        if not self.load[backend]:
-            del self.load[backend]
+    async def _ask(
+        self, lease_id: str, demand: Demand, is_accepted: bool
+    ) -> asyncio.Future[None] | None:
+        """Gets a lease, or finds that there is none to get, or returns what to wait for."""
+        self.pending.add(lease_id)
+        try:
+            result = await self._link.call("reserve", id=lease_id, demand=demand)
+        except RedisUnavailable:
+            self.pending.discard(lease_id)
+            return self._ask_fallback(lease_id, demand, is_accepted)
+        if isinstance(result, str):
+            self._hold(lease_id, _decode_charges(result))
+        elif result and result[0] == "queued":
+            demand.arrived = result[1]
+            return None if lease_id in self.held else self.waiters.add(lease_id)
+        self.pending.discard(lease_id)
+        if result == ["full"]:
+            raise QueueFull
+        return None
+
+    def _ask_fallback(
+        self, lease_id: str, demand: Demand, is_accepted: bool
+    ) -> asyncio.Future[None] | None:
+        placed = self.fallback.place(demand)
+        if isinstance(placed, dict):
+            self._hold(lease_id, placed)
+        if placed != "wait" or demand.plan == "decode":
+            return None
+        if not is_accepted and len(self.waiters) >= self._queue_size:
+            raise QueueFull
+        return self.waiters.add_local(lease_id, demand)
+
+    def _place_locally(self, lease_id: str, demand: Demand) -> bool:
+        placed = self.fallback.place(demand)
+        if isinstance(placed, dict):
+            self._hold(lease_id, placed)
+        return isinstance(placed, dict)
+
+    def _hold(self, lease_id: str, charges: Charges) -> None:
+        self.pending.discard(lease_id)
+        self.held[lease_id] = charges
+        for charge in charges.values():
+            self.fallback.count(charge, 1)

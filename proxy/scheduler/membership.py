@@ -1,5 +1,6 @@
 """Changes who is in the fleet, and reads how loaded they are."""
 
+import asyncio
 import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from proxy.address import Address
-from proxy.backend import Backend, Role
+from proxy.backend import Backend, Reading, Role
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
-from proxy.scheduler.view import View, backend_of, record_of
+from proxy.scheduler.view import Record, Sleep, SleepMode, View, backend_of, record_of
 
 
 class Refused(Exception):
@@ -23,6 +24,8 @@ class BackendLoad(NamedTuple):
     backend: Backend
     load: int
     inflight: int
+    reading: Reading | None = None
+    excess: int = 0  # the engine's requests that have lastingly not been ours
 
 
 class Replica(NamedTuple):
@@ -36,6 +39,8 @@ class Snapshot(NamedTuple):
     replicas: list[Replica]
     is_shared: bool  # otherwise the figures are this replica's alone
     is_recovering: bool
+    queued: int
+    sleep: Sleep
 
 
 class Membership:
@@ -46,6 +51,7 @@ class Membership:
         self._heartbeat = heartbeat
         self._ledger = ledger
         self._view = view
+        self._refreshing: asyncio.Task[None] | None = None
 
     async def add(
         self,
@@ -86,35 +92,71 @@ class Membership:
             await self._link.call("report_health", address=address, problem=problem, models=listed)
         except RedisUnavailable:
             self._view.assume_health(address, problem is None, models)
+            self._ledger.admit_local()
+
+    def report_load(self, address: str, reading: Reading) -> None:
+        self._link.send("report_load", address=address, reading=reading)
+
+    def forget_caches(self, names: set[str]) -> None:
+        self._link.send("forget", addresses=names)
+
+    async def sleep(self, mode: SleepMode, clears_cache: bool, is_first: bool) -> Sleep:
+        state: Sleep = await self._link.call(
+            "sleep", mode=mode, clears_cache=clears_cache, is_first=is_first
+        )
+        await self._heartbeat.beat()
+        return state
+
+    async def wake(self, names: set[str], opens: bool) -> None:
+        await self._change("wake", addresses=names, opens=opens)
 
     async def refresh(self) -> None:
         """Brings the view up to date, if Redis is there."""
         with contextlib.suppress(RedisUnavailable):
             await self._heartbeat.beat()
 
+    async def lets_admitted_requests_in(self) -> bool:
+        """After a wake-up, grants may arrive before the news. One refresh serves them all."""
+        if not self._view.gate.lets_in(is_resumed=True):
+            if not self._refreshing or self._refreshing.done():
+                self._refreshing = asyncio.create_task(self.refresh())
+            await asyncio.shield(self._refreshing)
+        return self._view.gate.lets_in(is_resumed=True)
+
     async def snapshot(self) -> Snapshot:
         try:
-            flat_records, replicas, is_recovering = await self._link.call("status")
+            flat_records, rows, is_recovering, queued, sleep = await self._link.call("status")
         except RedisUnavailable:
             return self._own_snapshot()
-        backends = [
-            BackendLoad(backend_of(record), int(record["load"]), int(record["inflight"]))
-            for record in map(record_of, flat_records)
-        ]
+        backends = [_load_of(record_of(flat)) for flat in flat_records]
         backends.sort(key=lambda entry: entry.backend.address)
-        return Snapshot(backends, sorted(Replica(*row) for row in replicas), True, is_recovering)
+        replicas = sorted(Replica(*row) for row in rows)
+        return Snapshot(backends, replicas, True, bool(is_recovering), queued, sleep)
 
     def _own_snapshot(self) -> Snapshot:
         inflight = self._ledger.inflight()
         backends = [
-            BackendLoad(backend, self._ledger.load[address], inflight[address])
+            BackendLoad(backend, self._ledger.fallback.load[address], inflight[address])
             for address, backend in sorted(self._view.backends.items())
         ]
         this = Replica(self._link.replica, self._heartbeat.description, len(self._ledger.held))
-        return Snapshot(backends, [this], False, False)
+        return Snapshot(
+            backends, [this], False, False, len(self._ledger.waiters), self._view.gate.state
+        )
 
     async def _change(self, script: str, **arguments: Any) -> None:
         if refusal := await self._link.call(script, **arguments):
             raise Refused(refusal)
         # So that the change is in a view, and outlives Redis, before it is confirmed.
         await self._heartbeat.beat()
+
+
+def _load_of(record: Record) -> BackendLoad:
+    reading = msgspec.json.decode(record.get("reading", "{}"), type=Reading, strict=False)
+    return BackendLoad(
+        backend_of(record),
+        int(record["load"]),
+        int(record["inflight"]),
+        None if reading.running is None else reading,
+        int(record.get("excess", 0)),
+    )

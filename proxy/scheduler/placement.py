@@ -5,28 +5,86 @@ from typing import Literal
 import msgspec
 
 from proxy.backend import Role
+from proxy.settings import Settings
 
 Leg = Literal["prefill", "decode"]
+# split: a prefiller and a decoder, or one mixed backend
+# whole: one decoder or mixed backend, which prefills by itself
+# decode: one decoder, for a prefill that is done
 Plan = Literal["split", "whole", "decode"]
 
 
-class Demand(msgspec.Struct, kw_only=True):
-    """The input of lua/reserve.lua, which explains each field."""
+class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The settings that hold for the whole fleet."""
+
+    policy: str
+    token_cost: float
+    queue_size: int
+    prefix_index_size: int
+    max_sessions: int
+    session_ttl: int  # milliseconds
+    pair_by_group: bool
+    max_inflight: int | None = None
+    max_prefill_inflight: int | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Rules":
+        return cls(
+            settings.policy,
+            settings.prefill_token_cost,
+            settings.queue_size,
+            settings.prefix_index_size,
+            settings.max_sessions,
+            round(settings.session_ttl * 1000),
+            settings.pair_by_group,
+            settings.max_inflight,
+            settings.max_prefill_inflight,
+        )
+
+    def cap_of(self, role: Role) -> int | None:
+        return self.max_prefill_inflight if role == "prefill" else self.max_inflight
+
+
+class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The input of lua/reserve.lua, where a field with its default is nil."""
 
     plan: Plan
     prefill_load: int
     decode_load: int
+    alone: bool  # whether a decoder may serve a split request when no prefiller is left
     model: str | None = None
-    avoided: list[str] = []
-    excluded: list[str] = []
-    alone: bool = True
+    group: str | None = None  # of the prefiller, for the plan "decode"
+    excluded: list[str] = []  # must not be chosen
+    avoided: list[str] = []  # those, and what to choose only when no other is left
+    pinned: dict[Leg, str] = {}  # these or none
+    wanted: dict[Leg, str] = {}  # these, while they serve
+    heaviest: float | None = None  # weight in the fleet, if the weights differ
+
+    session: str | None = None  # a hash, as are the next two
+    follows: str | None = None  # the request id of the reply before, if its client chose it
+    reply: str | None = None  # the request id of this one, likewise
+
+    tokens: int = 0
+    marks: list[str] = []  # hashes of prefixes of the prompt
+    lengths: list[int] = []  # of those prefixes
+    length: int = 0  # of the whole prompt
+
+    priority: int = 0
+    is_resumed: bool = False  # it has been admitted before, so it goes first
+    arrived: str | None = None  # when Redis first queued it
 
 
-class Charge(msgspec.Struct):
+class Charge(msgspec.Struct, omit_defaults=True):
     backend: str
     url: str
     role: Role
     load: int
+    is_holding: bool = False  # a prefill that is done
+    cached: float | None = None  # the share of the prompt that the backend is thought to have
 
 
 Charges = dict[Leg, Charge]
+
+
+class QueueFull(Exception):
+    pass

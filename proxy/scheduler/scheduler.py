@@ -7,6 +7,7 @@ from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
 from proxy.scheduler.membership import Membership
+from proxy.scheduler.placement import Rules
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
 from proxy.settings import Settings
@@ -23,7 +24,7 @@ class Scheduler:
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
         self.view = View(settings.declared_backends())
         self.suspicions = Suspicions()
-        self.ledger = Ledger(self.link, self.view)
+        self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
 

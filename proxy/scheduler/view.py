@@ -3,9 +3,10 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+import xxhash
 
 from proxy.backend import Backend, Role
 
@@ -23,6 +24,30 @@ def backend_of(record: Record) -> Backend:
     return msgspec.convert(record | nested, Backend, strict=False)
 
 
+def tag_of(backend: Backend) -> bytes:
+    """Eight characters by which every replica, but no client, can tell the backend."""
+    return xxhash.xxh32_hexdigest(f"{backend.address} {backend.incarnation}".encode()).encode()
+
+
+Sleep = Literal["awake", "falling_asleep", "asleep"]
+SleepMode = Literal["wait", "abort", "keep"]  # what becomes of the running requests
+
+
+class Gate(msgspec.Struct, frozen=True):
+    state: Sleep = "awake"
+    mode: SleepMode = "wait"
+    owner: str = ""  # the replica that is putting the fleet to sleep
+    stamp: int = 0
+
+    @property
+    def is_aborting(self) -> bool:
+        return self.state != "awake" and self.mode == "abort"
+
+    def lets_in(self, is_resumed: bool) -> bool:
+        lets_finish = self.state == "falling_asleep" and self.mode == "wait"
+        return self.state == "awake" or (is_resumed and lets_finish)
+
+
 @dataclasses.dataclass
 class Memory:
     """The records as Redis last had them, tombstones included: what `join` can put back."""
@@ -30,6 +55,7 @@ class Memory:
     version: int = 0
     forgotten_at: int = 0
     records: dict[str, Record] = dataclasses.field(default_factory=dict)
+    gate: Gate = dataclasses.field(default_factory=Gate)
 
 
 class View:
@@ -38,11 +64,20 @@ class View:
         self.backends = {backend.address: backend for backend in declared}
         self.models: frozenset[str] = frozenset()
         self.has_unlike_engines = False
+        self.has_several_models = False  # adapters aside
+        self.has_unlisted_models = False
+        self.heaviest: float | None = None  # weight, if they differ
+        self.tags: dict[str, bytes] = {}
+        self.tagged: dict[bytes, str] = {}
         self.overdue: frozenset[str] = frozenset()
         self.replicas: list[str] = []
         self.memory = Memory()
         # Whether the view follows Redis. Otherwise the replica is `degraded`.
         self.is_live = False
+
+    @property
+    def gate(self) -> Gate:
+        return self.memory.gate
 
     def serving(self, role: Role, model: str | None = None) -> Iterator[Backend]:
         for backend in self.backends.values():
@@ -50,10 +85,18 @@ class View:
             if is_eligible and (model is None or model in backend.models):
                 yield backend
 
+    def engines(self) -> list[Backend]:
+        """Those that a command concerns. One that has never been up has served nothing of ours."""
+        return [each for each in self.backends.values() if each.health != "unknown"]
+
     def update(self, changes: Sequence[Any]) -> None:
         """Applies a result of lua/lib/view.lua."""
-        self.memory.version, self.memory.forgotten_at, is_complete, flat_records, replicas = changes
+        version, forgotten_at, is_complete, flat_records, replicas, gate = changes
+        self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)
+        if gate[0] and gate[0] != self.gate.state:
+            logger.info("the fleet is %s", gate[0].replace("_", " "))
+        self.memory.gate = Gate(gate[0], gate[1], gate[2], int(gate[3])) if gate[0] else Gate()
         if not is_complete and not flat_records:
             return
         records = {record["address"]: record for record in map(record_of, flat_records)}
@@ -79,14 +122,18 @@ class View:
     def _replace(self, backends: dict[str, Backend]) -> None:
         before = self.backends
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
-        self.models = frozenset(
-            model
-            for backend in self.backends.values()
-            if backend.role != "prefill"
-            for model in backend.models
-        )
+        listings = [each.models for each in self.backends.values() if each.role != "prefill"]
+        self.models = frozenset(model for listing in listings for model in listing)
+        self.has_several_models = len({listing[0] for listing in listings if listing}) > 1
         base_models = {each.models[0] for each in self.backends.values() if each.models}
         self.has_unlike_engines = len(base_models) > 1
+        self.has_unlisted_models = any(
+            each.health != "unknown" and not each.models for each in self.backends.values()
+        )
+        weights = {each.weight for each in self.backends.values()}
+        self.heaviest = max(weights) if len(weights) > 1 else None
+        self.tags = {address: tag_of(each) for address, each in self.backends.items()}
+        self.tagged = {tag: address for address, tag in self.tags.items()}
         self.overdue = frozenset(
             name for name, each in self.backends.items() if each.overdue and each.state != "serving"
         )

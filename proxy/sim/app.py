@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.address import join_host_port
 from proxy.sim.ask import Json
+from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault
@@ -50,6 +51,11 @@ class SimApp:
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
                 Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
+                *(
+                    Route(f"/{name}", getattr(engine.sleep, name), methods=["POST"])
+                    for name in ("sleep", "wake_up", "pause", "resume")
+                ),
+                Route("/is_sleeping", engine.sleep.is_sleeping),
                 Route("/query", self._bootstrap),
                 Route("/sim/kv", self._give_out_kv, methods=["POST"]),
                 Route("/sim/faults", self._add_fault, methods=["POST"]),
@@ -100,21 +106,27 @@ class SimApp:
             "max_model_len": settings.max_model_len,
             "permission": [],
         }
-        return JSONResponse({"object": "list", "data": [card]})
+        adapters = (card | {"id": name, "parent": settings.model} for name in settings.adapters)
+        return JSONResponse({"object": "list", "data": [card, *adapters]})
 
     async def _metrics(self, request: Request) -> Response:
         engine = self._engine
         values = {
             "vllm:num_requests_running": engine.running,
             "vllm:num_requests_waiting": 0,
+            "vllm:kv_cache_usage_perc": min(1, engine.running / 256),
+            "vllm:prompt_tokens_total": engine.prompt_tokens,
+            "sim:requests_while_asleep_total": engine.sleep.requests_while_asleep,
             "vllm:prefix_cache_queries_total": engine.cache.queried_tokens,
             "vllm:prefix_cache_hits_total": engine.cache.hit_tokens,
             "vllm:external_prefix_cache_hits_total": engine.transfers.pulled_tokens,
             "sim:held_transfers": engine.transfers.count_held(),
         }
         labels = f'engine="0",model_name={json.dumps(engine.settings.model, ensure_ascii=False)}'
+        sizes = f'block_size="{BLOCK_TOKENS}",num_gpu_blocks="{engine.settings.cache_blocks}"'
         return PlainTextResponse(
-            "".join(
+            f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{sizes}}} 1.0\n"
+            + "".join(
                 f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
                 f"{name}{{{labels}}} {float(value)}\n"
                 for name, value in values.items()

@@ -19,6 +19,7 @@ from proxy.sim.faults import Fault, Faults
 from proxy.sim.prefill import Prefills
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
+from proxy.sim.sleep import Sleep
 from proxy.sim.transfers import Transfers
 from proxy.upstream.transport import Transport
 
@@ -38,6 +39,8 @@ class Engine:
         self.faults = Faults()
         self.is_dead = False
         self.running = 0
+        self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
+        self.sleep = Sleep(lambda: self.running, self.cache.clear)
         prefills = Prefills(settings, self.cache)
         self.connector = CONNECTORS[settings.connector](settings, prefills, self.transfers)
 
@@ -46,6 +49,8 @@ class Engine:
         ask = answer.ask
         self.is_dead |= self.connector.is_killed_by(ask)
         self._check_alive()
+        self.sleep.requests_while_asleep += self.sleep.is_paused
+        await self.sleep.until_awake()
         try:
             self._validate(ask, max(map(len, answer.prompts)))
             self.connector.check(answer)
@@ -89,9 +94,11 @@ class Engine:
             if step:
                 await asyncio.sleep(self.settings.token_time * (1 + BATCH_SLOWDOWN * self.running))
             await self.stay_frozen()
+            await self.sleep.until_awake()
             is_evicted = fault and fault.after == step and await self._strike(fault)
             abort_at = fault.after if fault and fault.kind == "abort" else None
             self._check_alive()
+            self.prompt_tokens += 0 if step else answer.prompt_tokens
             for choice in unfinished:
                 if is_evicted:
                     choice.finish("stop", "recomputed")
@@ -100,13 +107,13 @@ class Engine:
                 room = ask.limit or self.settings.max_model_len - len(choice.prompt)
                 if choice.generated == room:
                     choice.finish("length")
-                if choice.generated == abort_at:
+                if choice.generated == abort_at or self.sleep.is_aborting:
                     choice.finish("abort")
                 if choice.finish_reason or choice.untaken_tokens >= self.settings.tokens_per_event:
                     yield choice
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.model):
+        if name not in (None, self.settings.model, *self.settings.adapters):
             raise EngineError(404, f"The model `{name}` does not exist.", "model")
 
     async def stay_frozen(self) -> None:

@@ -9,6 +9,7 @@ class SimSettings:
     host: str = flag("127.0.0.1", "address to listen on")
     port: int = flag(8100, "port to listen on", port_number)
     model: str = flag("sim", "name of the model")
+    adapters: tuple[str, ...] = flag((), "further names that it serves and lists")
     max_model_len: int = flag(131072, "tokens in a prompt and its answer", whole_number(2))
     cache_blocks: int = flag(16384, "blocks of 32 tokens in the prefix cache", whole_number(0))
     prefill_time: float = flag(0.03, "seconds for a prefill, before its tokens", seconds(0))

@@ -32,20 +32,43 @@ def render(status: Json) -> str:
         (
             *(each[column] for column in ("role", "address", "state", "inflight", "load")),
             _bar(each["load"], peaks[each["role"]]),
-            "; ".join(filter(None, (each["reason"], _note(each)))),
+            _engine(each["engine"]),
+            "; ".join(filter(None, (*_labels(each), each["reason"], _note(each)))),
         )
         for each in backends
     ]
     replica_rows = [
         (each["id"], each["leases"], each["description"] or "silent") for each in status["replicas"]
     ]
-    lines = [f"{status['status']}: {status['request_num']} requests in flight"]
+    counts = f"{status['request_num']} requests in flight, {status['queue']['waiting']} queued"
+    lines = [f"{status['status']}: {counts}"]
+    if status["sleep"] != "awake":
+        lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
     lines += [f"  {_DEGRADED.get(reason, reason)}" for reason in status["degraded"]]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
-    lines += ["", *_table(("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", ""), backend_rows)]
+    lines += [
+        "",
+        *_table(
+            ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", ""), backend_rows
+        ),
+    ]
     lines += ["", *_table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
     return "\n".join(lines)
+
+
+def _engine(engine: Json | None) -> str:
+    if not engine:
+        return ""
+    said = [f"{engine['running']} running", f"{engine['waiting'] or 0} waiting"]
+    said += [f"KV {engine['kv_usage']:.0%}"] if engine["kv_usage"] is not None else []
+    said += [f"{engine['excess']} not ours"] if engine["excess"] else []
+    return ", ".join(said)
+
+
+def _labels(backend: Json) -> tuple[str, str]:
+    group, weight = backend["group"], backend["weight"]
+    return f"group {group}" if group else "", f"weight {weight:g}" if weight != 1 else ""
 
 
 def _note(backend: Json) -> str:

@@ -23,17 +23,27 @@ class Attempt:
 
 
 class Trace:
-    def __init__(self, request_id: bytes, path: str) -> None:
+    def __init__(
+        self, request_id: bytes, path: str, is_id_ours: bool = False, names_backends: bool = True
+    ) -> None:
         self.request_id = request_id
         self.path = path
         self.model: str | None = None
         self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
         self.is_degraded = False
+        self.prompt_tokens = 0
+        self.cached_share: float | None = None  # as the scheduler predicted it
+        self._untagged_id = request_id if is_id_ours else None
+        self._names_backends = names_backends
         self._outcome: Outcome = "failed"
         self._cause: str | None = None
         self._started = self._phase_started = time.perf_counter()
         self._phase: Phase | None = None
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
+
+    def tag(self, tags: bytes) -> None:
+        if self._untagged_id:
+            self.request_id = b"%s-%s" % (self._untagged_id, tags)
 
     def enter(self, phase: Phase | None) -> None:
         """Ends the current phase. A phase's time adds up over the attempts."""
@@ -55,7 +65,7 @@ class Trace:
             (b"server-timing", ", ".join(timings).encode()),
         ]
         last = self.attempts[-1] if self.attempts else Attempt()
-        if last.decode:
+        if last.decode and self._names_backends:
             # Without a prefill leg, the one backend did both.
             headers.append((b"x-prefill-backend", (last.prefill or last.decode).encode()))
             headers.append((b"x-decode-backend", last.decode.encode()))

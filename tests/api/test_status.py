@@ -12,6 +12,7 @@ async def test_the_status_routes_describe_the_whole_fleet(fleet):
         "prefill_instances": 2,
         "decode_instances": 1,
         "mixed_instances": 0,
+        "queued": 0,
         "request_num": 1,
         "replicas": 2,
     }

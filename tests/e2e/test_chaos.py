@@ -31,6 +31,7 @@ class Chaos:
         self.struck, self.answered = Counter(), 0
         self.failed, self.wrong = {}, []
         self.hurt = []  # (host of a replica, from, until)
+        self.longest_queue = 0
         self.open_streams, self.is_asking = 0, True
         self.ids = (f"request{number}" for number in itertools.count())
 
@@ -48,6 +49,8 @@ class Chaos:
             *("--redis-url", self.redis.url, "--admin-key", "root"),
             # A stream that lasts the whole run may see any number of engines die.
             *("--max-engine-failures", "100"),
+            # Fewer slots than clients, so that the queue is in use throughout.
+            *("--max-inflight", "6", "--max-prefill-inflight", "3"),
             *("--prefill", *(engine.address for engine in self.prefillers)),
             *("--decode", *(engine.address for engine in self.decoders)),
         )
@@ -187,6 +190,8 @@ class Chaos:
         while True:
             for fault in self.random.sample(faults, len(faults)):
                 await asyncio.sleep(self.random.uniform(0.2, 1.5))
+                queued = self.redis.primary.client.zcard("pd:queue")
+                self.longest_queue = max(self.longest_queue, queued)
                 await fault()
                 self.struck[fault.__name__] += 1
                 if time.monotonic() > deadline and len(self.struck) == len(faults):
@@ -253,6 +258,7 @@ async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pyte
         f"({len(chaos.unexcused_failures())} not on a hurt replica); "
         f"load exact {healed_after:.1f} s after the last fault"
     )
+    assert chaos.longest_queue
     assert chaos.wrong == []
     assert chaos.unexcused_failures() == {}
     assert chaos.answered > len(chaos.failed)

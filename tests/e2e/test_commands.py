@@ -30,7 +30,7 @@ async def test_the_fleet_is_changed_and_watched_from_the_command_line(fleet, clu
     draining = cluster.spawn(
         [PD_PROXY, "drain", old.url, "--reason", "new driver", "--wait"], environ
     )
-    await until(lambda: re.search(r"draining +1 +\d+ +#{20} +new driver", watching.log))
+    await until(lambda: re.search(r"draining +1 +\d+ +#{20} .* new driver", watching.log))
     assert draining.poll() is None
     stream.cancel()
     assert await draining.ended() == 0

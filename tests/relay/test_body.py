@@ -100,6 +100,6 @@ def test_what_the_engine_will_reject_still_has_a_cost(odd):
 
 
 def test_costs_follow_the_settings():
-    assert cost_of(request(prompt=[1] * 2000), Settings()) == Cost(prefill=189, decode=2256)
+    assert cost_of(request(prompt=[1] * 2000), Settings()) == Cost(2000, prefill=189, decode=2256)
     cheap = Settings(prefill_base_cost=10, prefill_token_cost=0.01)
     assert cost_of(request(prompt=[1] * 2000), cheap).prefill == 30

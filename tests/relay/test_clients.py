@@ -119,7 +119,9 @@ async def test_cancelling_at_every_await_leaves_no_load(fleet, trouble, stream, 
     for point in itertools.count():
         replica.scheduler.suspicions.clear(fleet.decoders[0].address)
         fleet.redis.client.hset(
-            "pd:turns", "decode", 0 if fleet.decoders[0].address > fleet.decoders[1].address else 1
+            "pd:turns",
+            "pd:pool:decode:sim",
+            0 if fleet.decoders[0].address > fleet.decoders[1].address else 1,
         )
         fleet.decoders[0].heal()
         if trouble == "a retry":

@@ -4,6 +4,7 @@
 2. A repeated or late call changes nothing.
 3. A lease lasts as long as its request and its replica.
 4. A replica is the truth about its own leases, and healing recreates no removed backend.
+5. No grant takes a backend past its cap, and nobody waits while there is room.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import contextlib
 import json
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -19,6 +21,7 @@ from proxy.address import parse_address
 from proxy.backend import ROLES
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.membership import Refused
+from proxy.scheduler.placement import QueueFull
 from tests.support.stepped import Stepped, dump
 
 FLAGS = "--prefill p1:1 p2:1 --decode d1:1 d2:1 --mixed m1:1"
@@ -38,34 +41,41 @@ def total(leases):
 
 
 class Histories(RuleBasedStateMachine):
-    def __init__(self, server):
+    def __init__(self, server, cap):
         super().__init__()
+        self.cap = cap
+        self.flags = FLAGS + f" --max-inflight {cap} --max-prefill-inflight {cap}" * bool(cap)
         self.server, self.client = server, server.client
         self.client.flushall()
         self.loop = asyncio.new_event_loop()
         self.born, self.dead, self.tasks = 0, [], []
         self.replicas = [self.new_replica() for _ in range(3)]
+        self.server.end_recovery()
 
     def teardown(self):
         self.everything_heals()
         for replica in self.replicas:
+            for task in replica.reserving:
+                task.cancel()
+            self.turn()
             for lease in replica.leases:
                 lease.release()
-        self.deliver_all()
+        self.everything_heals()
         assert not any(self.server.load().values())
-        assert not self.client.keys("pd:leases:*")
+        for kind in ("leases:*", "queue", "lane*", "waiting:*", "granted:*"):
+            assert not self.client.keys(f"pd:{kind}")
         self.loop.close()
 
     def new_replica(self):
         self.born += 1
-        replica = Stepped(self.server, f"replica{self.born}", FLAGS)
+        replica = Stepped(self.server, f"replica{self.born}", self.flags)
         self.loop.run_until_complete(replica.start())
         replica.link.is_automatic, replica.leases, replica.reserving = False, [], []
         return replica
 
     def begin(self, work):
         async def tolerant():
-            with contextlib.suppress(RedisUnavailable, Refused):
+            with contextlib.suppress(RedisUnavailable, Refused, QueueFull):
                 await work
 
         self.tasks.append(task := self.loop.create_task(tolerant()))
@@ -114,20 +124,26 @@ class Histories(RuleBasedStateMachine):
     def deliver_and_repeat(self, slot, count, resume):
         link = self.replicas[slot].link
         for _ in range(count):
-            if link.queue and (command := link.step())[0] in (
-                "reserve",
-                "reduce",
-                "release",
-                "join",
-            ):
+            if not link.queue:
+                break
+            before, command = self.requests(), link.step()
+            if command[0] in ("reserve", "reduce", "release", "join"):
                 self.assert_changes_nothing(link, command)
+            if self.cap and command[0] in ("reserve", "reduce", "release", "collect"):
+                for address, count in self.requests().items():
+                    assert count <= max(self.cap, before.get(address, 0))
         if resume:
             self.turn()
 
     @rule(slot=slots)
+    def collect(self, slot):
+        self.begin(self.replicas[slot].ledger.collect())
+
+    @rule(slot=slots)
     def lose_a_release(self, slot):
         queue = self.replicas[slot].link.queue
-        if queue and queue[-1][0][0] == "release":
+        # A lost call closes the link, so this only shows that the digest would heal one too.
+        if queue and queue[-1][0][0] == "release" and not self.cap:
             queue.pop()
 
     @rule(slot=slots)
@@ -212,6 +228,12 @@ class Histories(RuleBasedStateMachine):
             replica.expire()
         self.begin(self.replicas[0].sweep())
         self.deliver_all()
+        for replica in self.replicas:
+            self.begin(replica.ledger.collect())
+            self.deliver_all()
+        if any("whole" in lane for lane in self.client.hkeys("pd:lanes")):
+            pools = (self.client.zrange(f"pd:pool:{role}", 0, -1) for role in ("decode", "mixed"))
+            assert all(self.requests()[name] >= self.cap for pool in pools for name in pool)
 
         for replica in self.replicas:
             truth = {
@@ -230,7 +252,7 @@ class Histories(RuleBasedStateMachine):
     def resync_recreates_no_backend(self, slot):
         self.deliver_all()
         replica, before = self.replicas[slot], set(self.server.load())
-        replica.link.send("resync", leases=replica.ledger.held, pending=[])
+        replica.link.send("resync", leases=replica.ledger.held, pending=replica.ledger.pending)
         self.deliver_all()
         assert set(self.server.load()) <= before
 
@@ -256,7 +278,34 @@ class Histories(RuleBasedStateMachine):
                 if (each["role"], each["state"]) == (role, "serving")
             ]
             pool = dict(self.client.zrange(f"pd:pool:{role}", 0, -1, withscores=True))
-            assert pool == {name: load[name] for name in serving}
+            full = {name for name, count in self.requests().items() if count >= (self.cap or 1e9)}
+            assert pool == {name: 1e15 if name in full else load[name] for name in serving}
+
+    @invariant()
+    def every_waiter_is_in_the_queue_and_in_one_lane(self):
+        client = self.client
+        waiters = [
+            json.loads(each) for key in client.keys("pd:waiting:*") for each in client.hvals(key)
+        ]
+        in_lanes = [
+            (lane, ticket)
+            for lane in client.hkeys("pd:lanes")
+            for ticket in client.zrange(f"pd:lane:{lane}", 0, -1)
+        ]
+        assert sorted(in_lanes) == sorted((each["lane"], each["ticket"]) for each in waiters)
+        assert set(client.zrange("pd:queue", 0, -1)) == {ticket for _, ticket in in_lanes}
+
+    def requests(self):
+        """What counts against a cap, by the leases themselves."""
+        return Counter(
+            charge["backend"]
+            for key in self.client.keys("pd:leases:*")
+            for lease in self.client.hvals(key)
+            for charge in dict(json.loads(lease)).values()
+            if not charge.get("is_holding")
+            and charge["incarnation"]
+            == self.client.hget(f"pd:backend:{charge['backend']}", "incarnation")
+        )
 
     def assert_changes_nothing(self, link, command):
         before = dump(self.client)
@@ -265,11 +314,12 @@ class Histories(RuleBasedStateMachine):
         assert dump(self.client) == before
 
 
-def test_the_invariants_hold_over_random_histories(any_redis):
+@pytest.mark.parametrize("cap", [0, 1])
+def test_the_invariants_hold_over_random_histories(any_redis, cap):
     run_state_machine_as_test(
-        seed(2026)(lambda: Histories(any_redis)),
+        seed(2026)(lambda: Histories(any_redis, cap)),
         settings=settings(
-            max_examples=40,
+            max_examples=30,
             stateful_step_count=60,
             deadline=None,
             database=None,

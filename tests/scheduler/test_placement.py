@@ -9,6 +9,7 @@ from tests.support.stepped import Stepped
 
 PD = "--prefill p1:1 p2:1 --decode d1:1 d2:1"
 BOTH = "--prefill p1:1 --decode d1:1 --mixed m1:1"
+PAIRED = f"{PD} --pair-by-group --group p1:1=a d1:1=a p2:1=b d2:1=b"
 ALL_PD = "p1 p2 d1 d2"
 
 
@@ -55,6 +56,26 @@ RULES = {
     "without a decoder nothing is reserved": (PD, {"excluded": "d1 d2"}, ""),
     "an empty fleet serves nothing": ("", {}, ""),
     "a model that all serve": (PD, {"model": "m"}, ALL_PD),
+    "a pin holds its own leg": (PD, {"pinned": {"prefill": "p2:1"}}, "p2 d1 d2"),
+    "a pin beats avoiding": (PD, {"pinned": {"decode": "d1:1"}, "avoided": "d1"}, "p1 p2 d1"),
+    "a pin has no substitute": (PD, {"pinned": {"prefill": "p1:1"}, "excluded": "p1"}, ""),
+    "a pinned prefiller rules out mixed": (BOTH, {"pinned": {"prefill": "p1:1"}}, "p1 d1"),
+    "a pinned mixed backend": (BOTH, {"pinned": {"decode": "m1:1"}}, "m1"),
+    "wanted backends are kept": (PD, {"wanted": {"prefill": "p1:1", "decode": "d2:1"}}, "p1 d2"),
+    "unless avoided": (PD, {"wanted": {"decode": "d2:1"}, "avoided": "d2"}, "p1 p2 d1"),
+    "or gone": (PD, {"wanted": {"decode": "d9:1"}}, ALL_PD),
+    "every group is used": (PAIRED, {}, ALL_PD),
+    "a group needs a prefiller": (PAIRED, {"excluded": "p1"}, "p2 d2"),
+    "a group needs a decoder": (PAIRED, {"excluded": "d1"}, "p2 d2"),
+    "no group is whole": (PAIRED, {"excluded": "p1 d2"}, "d1"),
+    "a lone pin brings its group": (PAIRED, {"pinned": {"decode": "d2:1"}}, "p2 d2"),
+    "or else any other": (PAIRED, {"pinned": {"decode": "d2:1"}, "excluded": "p2"}, "p1 d2"),
+    "two pins override groups": (
+        PAIRED,
+        {"pinned": {"prefill": "p1:1", "decode": "d2:1"}},
+        "p1 d2",
+    ),
+    "a swapped decoder keeps the group": (PAIRED, {"plan": "decode", "group": "b"}, "d2"),
 }
 
 
@@ -74,6 +95,13 @@ STATES = {
 @pytest.mark.parametrize("prepare", STATES.values(), ids=STATES)
 async def test_only_serving_backends_of_the_model_are_chosen(start, prepare):
     assert set(await chosen(await start(PD, prepare), model="m")) == {"p1", "p2", "d2"}
+
+
+async def test_pairs_stay_within_their_group_under_load(start):
+    replica = await start(PAIRED)
+    leases = [await replica.reserve(prefill_load=7**number % 100 + 1) for number in range(20)]
+    pairs = Counter((lease.prefill.backend, lease.decode.backend) for lease in leases)
+    assert pairs == {("p1:1", "d1:1"): 10, ("p2:1", "d2:1"): 10}
 
 
 async def test_a_waiting_backend_is_not_chosen(start):

@@ -65,7 +65,9 @@ class RedisServer:
 
     def is_idle(self):
         load = self.load()
-        return load and not any(load.values()) and not self.client.keys("pd:leases:*")
+        kinds = ("leases:*", "queue", "lane*", "waiting:*", "granted:*")
+        has_leftovers = any(self.client.keys(f"pd:{kind}") for kind in kinds)
+        return load and not any(load.values()) and not has_leftovers
 
     def state(self, address):
         return self.client.hget(f"pd:backend:{address}", "state")
@@ -73,3 +75,4 @@ class RedisServer:
     def end_recovery(self):
         """Skips the wait that follows the first heartbeat in an empty Redis."""
         self.client.hset("pd:meta", "recovering_until", 0)
+        self.client.hdel("pd:meta", "uncertain")

@@ -12,7 +12,7 @@ from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.membership import Membership
-from proxy.scheduler.placement import Demand
+from proxy.scheduler.placement import Demand, Rules
 from proxy.scheduler.scripts import read_scripts
 from proxy.scheduler.view import View
 from proxy.settings import read_settings
@@ -89,7 +89,7 @@ class Stepped:
         self.name, self.server = name, server
         self.link = SteppedLink(server.client, name)
         self.view = View(settings.declared_backends())
-        self.ledger = Ledger(self.link, self.view)
+        self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
 
@@ -111,7 +111,7 @@ class Stepped:
         await self.heartbeat.beat()
 
     async def reserve(self, plan="split", **fields):
-        loads = {"prefill_load": 10, "decode_load": 100}
+        loads = {"prefill_load": 10, "decode_load": 100, "alone": True}
         return await self.ledger.reserve(Demand(plan=plan, **(loads | fields)))
 
     def expire(self):

@@ -23,22 +23,27 @@ def test_a_clients_text_stays_one_value_on_one_line():
 def test_the_table_scales_bars_by_role_and_shows_text_as_text():
     def backend(role, address, load, **fields):
         idle = {"state": "serving", "inflight": 1, "reason": "", "failing": {}}
+        idle |= {"engine": None, "group": "", "weight": 1}
         return idle | {"role": role, "address": address, "load": load} | fields
 
+    engine = {"running": 3, "waiting": 0, "kv_usage": None, "excess": 2}
     backends = [
-        backend("decode", "d1:1", 4000),
+        backend("decode", "d1:1", 4000, engine=engine, weight=2),
         backend("decode", "d2:1", 1000, state="draining", reason="\x1b[2J"),
         backend("prefill", "p1:1", 120),
     ]
     replicas = [{"id": "abc", "leases": 2, "description": None}]
     head = {"status": "ok", "degraded": [], "recovering": False, "request_num": 2}
+    head |= {"queue": {"waiting": 5}, "sleep": "awake"}
     assert render(head | {"backends": backends, "replicas": replicas}).splitlines() == [
-        "ok: 2 requests in flight",
+        "ok: 2 requests in flight, 5 queued",
         "",
-        "ROLE     BACKEND  STATE     REQUESTS  LOAD",
+        "ROLE     BACKEND  STATE     REQUESTS  LOAD                        ENGINE SAYS",
         "prefill  p1:1     serving          1   120  ####################",
-        "decode   d1:1     serving          1  4000  ####################",
-        r"decode   d2:1     draining         1  1000  #####...............  \x1b[2J; 1 in flight",
+        "decode   d1:1     serving          1  4000  ####################  "
+        "3 running, 0 waiting, 2 not ours  weight 2",
+        r"decode   d2:1     draining         1  1000  #####...............  "
+        r"                                  \x1b[2J; 1 in flight",
         "",
         "REPLICA  LEASES  PROCESS",
         "abc           2  silent",

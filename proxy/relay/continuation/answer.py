@@ -133,7 +133,7 @@ class ContinuableAnswer(Answer):
             data = without_prompt_ids(data)
         false_finish = None
         try:
-            self.request.route.kind_of(data, self.request.body)
+            self._kind_of(data)
         except Failure as failure:
             if failure.fault not in _FALSE_FINISHES:
                 raise

@@ -27,6 +27,8 @@ class Route:
 
     # Events and answers with none of these are passed on without being parsed.
     signs: ClassVar[tuple[bytes, ...]] = ()
+    generates: ClassVar[bool] = True
+    kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
     usage_details: ClassVar[str] = "prompt_tokens_details"
 
     def __init__(self, path: str) -> None:
@@ -38,7 +40,7 @@ class Route:
         A transfer has none of the logprobs of its prompt, and one sequence unless the connector
         takes `batches`.
         """
-        return True
+        return self.generates
 
     def one_token(self, body: Body) -> Json:
         """The fields that make a prefiller stop after one token, and for its length.
@@ -80,10 +82,7 @@ class Route:
 
 
 class SingleEngine(Route):
-    """A request that generates nothing."""
-
-    def can_split(self, body: Body, *, batches: bool = False) -> bool:
-        return False
+    generates = False
 
 
 def error_json(failure: Failure) -> bytes:

@@ -8,7 +8,13 @@ from proxy.relay.failure import Failure
 from proxy.relay.reply import Reply
 from proxy.relay.routes.base import Json, Kind, Route, error_event_failure, interruption
 
-_ERROR_TYPES = {401: "authentication_error", 413: "request_too_large", 503: "overloaded_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class _Ending(msgspec.Struct):
@@ -60,8 +66,7 @@ class Messages(Route):
 
 
 class CountTokens(Messages):
-    def can_split(self, body: Body, *, batches: bool = False) -> bool:
-        return False
+    generates = False
 
 
 def _error(failure: Failure) -> bytes:

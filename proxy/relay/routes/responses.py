@@ -27,6 +27,7 @@ class _Event(_Response):
 
 class Responses(Route):
     signs = (b'"error"', b'"status"')
+    kind_of_abort = Kind.DONE
     usage_details = "input_tokens_details"
 
     def can_split(self, body: Body, *, batches: bool = False) -> bool:

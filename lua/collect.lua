@@ -1,0 +1,11 @@
+-- Hands the caller the leases that its waiters have been granted since it last asked.
+--
+-- Input:  none
+-- Result: a flat list of ids and leases as JSON
+--include fence
+--include admit
+
+admit({})
+local granted = redis.call('HGETALL', key('granted', replica))
+redis.call('DEL', key('granted', replica))
+return granted

@@ -1,0 +1,14 @@
+-- Drops the prefix index's entries for backends whose cache has been emptied.
+--
+-- Input:  addresses
+-- Result: nil
+--include fence
+--include backend
+
+for _, address in ipairs(input.addresses) do
+  local backend = read_backend(address)
+  if backend then
+    forget_cache(backend)
+    redis.call('HSET', key('backend', address), 'cache', backend.cache)
+  end
+end

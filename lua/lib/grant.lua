@@ -1,0 +1,55 @@
+-- Turns an offer that has room into a lease.
+--include lease
+--include offer
+--include session
+
+local function read_demand(demand)
+  demand.pinned, demand.avoided = demand.pinned or {}, demand.avoided or {}
+  demand.excluded = demand.excluded or {}
+  recall(demand)
+  return demand
+end
+
+local function is_let_in(demand)
+  local lets_finish = gate == 'falling_asleep' and gate_mode == 'wait' and demand.is_resumed
+  return not gate or gate == 'awake' or lets_finish
+end
+
+-- While Redis may lack some leases, nobody knows whether a capped backend has room.
+local function can_take(offer)
+  local is_capped = rules.max_inflight or (offer.prefilling and rules.max_prefill_inflight)
+  return is_free(offer) and not (is_capped and is_uncertain)
+end
+
+local function charge_from(field, demand, load, prefill_load)
+  local holder, strain = field.only, 0
+  if not holder then
+    holder, strain = best_holder(field, demand.hits, demand)
+  end
+  local backend = standing_of(holder or least_loaded(field, demand.heaviest))
+  local charge = {
+    backend = backend.address, url = backend.url, role = backend.role,
+    incarnation = backend.incarnation, load = load + prefill_load,
+  }
+  if demand.marks and backend.role ~= 'decode' then
+    charge.cached = remember(backend.address, demand.hits, demand, strain)
+    local saved = math.floor(charge.cached * demand.tokens * rules.token_cost)
+    charge.load = math.max(load + 1, charge.load - saved)
+  end
+  return charge
+end
+
+-- Returns the lease as JSON.
+local function grant(owner, id, demand, offer)
+  demand.hits = demand.hits or look_up(demand)
+  local lease = { decode = charge_from(offer.answering, demand, demand.decode_load, demand.prefill_load) }
+  if offer.prefilling and lease.decode.role == 'decode' then
+    lease.decode.load = demand.decode_load
+    lease.prefill = charge_from(offer.prefilling, demand, 0, demand.prefill_load)
+  end
+  local granted = cjson.encode(lease)
+  redis.call('HSET', key('leases', owner), id, granted)
+  commit(tally({}, lease, 1))
+  bind(demand, lease)
+  return granted
+end

@@ -1,0 +1,91 @@
+"""What a client says about where its request should go, and how soon."""
+
+import re
+import secrets
+
+import msgspec
+import xxhash
+
+from proxy.address import parse_address
+from proxy.relay.body import Body
+from proxy.relay.failure import Failure, Fault
+from proxy.scheduler.placement import Leg
+from proxy.scheduler.view import View
+
+MAX_PRIORITY = 10**15  # Redis keeps it as a double
+
+PIN_HEADERS: dict[Leg, bytes] = {
+    "prefill": b"x-openfuyao-prefill-pod-address-port",
+    "decode": b"x-openfuyao-decode-pod-address-port",
+}
+_REPLY_ID = re.compile(rb"(?:chatcmpl|cmpl|generate-tokens)-(.+)")
+# An id of our own: random, and then the tags of its prefiller and its decoder.
+_TAGGED_ID = re.compile(rb"[0-9a-f]{24}-([0-9a-f]{8})([0-9a-f]{8})")
+
+
+class Hints(msgspec.Struct):
+    """The fields are those of a Demand."""
+
+    pinned: dict[Leg, str] = {}
+    wanted: dict[Leg, str] = {}
+    session: str | None = None
+    follows: str | None = None
+    reply: str | None = None
+    priority: int = 0
+
+
+def own_request_id(given: bytes) -> bytes | None:
+    """A new id, unless the client's can be kept. An earlier reply's only says where to go."""
+    return secrets.token_hex(12).encode() if not given or _REPLY_ID.match(given) else None
+
+
+def read_hints(headers: dict[bytes, bytes], body: Body, view: View, is_trusted: bool) -> Hints:
+    hints = Hints()
+    if session := headers.get(b"x-session-id"):
+        # Two models have different backends, and would keep moving one binding.
+        hints.session = _hashed(b"%s\n%s" % (bytes(body.fields.get("model", b"")), session))
+    if request_id := headers.get(b"x-request-id"):
+        _read_request_id(request_id, view, hints)
+    if is_trusted:
+        hints.priority = max(-MAX_PRIORITY, min(body.get("priority", 0, int), MAX_PRIORITY))
+        for leg, name in PIN_HEADERS.items():
+            if text := headers.get(name):
+                _pin(hints.pinned, leg, text.decode(errors="replace"), body, view)
+    return hints
+
+
+def _read_request_id(request_id: bytes, view: View, hints: Hints) -> None:
+    earlier = _REPLY_ID.match(request_id)
+    if not earlier:
+        hints.reply = _hashed(request_id)
+    elif tags := _TAGGED_ID.fullmatch(earlier[1]):
+        legs = zip(PIN_HEADERS, tags.groups(), strict=True)
+        hints.wanted = {leg: view.tagged[tag] for leg, tag in legs if tag in view.tagged}
+    else:
+        hints.follows = _hashed(earlier[1])
+
+
+def _pin(pinned: dict[Leg, str], leg: Leg, text: str, body: Body, view: View) -> None:
+    def refusal(problem: str) -> Failure:
+        message = f"{PIN_HEADERS[leg].decode()}: {problem}"
+        return Failure(Fault.REJECTED, 400, message, "a pinning header is wrong")
+
+    try:
+        address = parse_address(text).name
+    except ValueError as problem:
+        raise refusal(str(problem)) from None
+    backend = view.backends.get(address)
+    if not backend or backend.role not in (leg, "mixed"):
+        raise refusal(f"{address} is not a registered {leg} or mixed backend")
+    model = body.get("model", None, str)
+    if model in view.models and backend.models and model not in backend.models:
+        raise refusal(f"{address} does not serve this model")
+    place: Leg = "decode" if backend.role == "mixed" else leg
+    if pinned.setdefault(place, address) != address or (
+        backend.role == "mixed" and len(pinned) > 1
+    ):
+        raise refusal("a mixed backend does both legs, so the other header must name it too")
+
+
+def _hashed(text: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(text)

@@ -1,0 +1,63 @@
+"""This replica's requests that wait for a slot: in Redis's queue or, without Redis, in its own."""
+
+import asyncio
+import bisect
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from proxy.scheduler.placement import Demand
+
+
+class _Local(NamedTuple):
+    order: tuple[bool, int, str, int]
+    lane: Hashable  # equal for demands that could use the same backends
+    id: str
+    demand: Demand
+
+
+class Waiters:
+    """Waking one says nothing: it looks whether it has a lease, and otherwise asks again."""
+
+    def __init__(self) -> None:
+        self._futures: dict[str, asyncio.Future[None]] = {}
+        self._local: list[_Local] = []
+
+    def __len__(self) -> int:
+        return len(self._futures)
+
+    def __contains__(self, lease_id: str) -> bool:
+        return lease_id in self._futures
+
+    def add(self, lease_id: str) -> asyncio.Future[None]:
+        future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
+        return future
+
+    def add_local(self, lease_id: str, demand: Demand) -> asyncio.Future[None]:
+        order = (not demand.is_resumed, demand.priority, demand.arrived or "later", int(lease_id))
+        ties = (*demand.pinned.items(), *demand.wanted.items(), *demand.avoided)
+        bisect.insort(
+            self._local, _Local(order, (demand.plan, demand.model, ties), lease_id, demand)
+        )
+        return self.add(lease_id)
+
+    def wake(self, lease_id: str) -> None:
+        future = self._futures.pop(lease_id, None)
+        if future and not future.done():
+            future.set_result(None)
+
+    def wake_all(self) -> None:
+        for lease_id in [each.id for each in self._local] + list(self._futures):
+            self.wake(lease_id)
+        self._local.clear()
+
+    def admit_local(self, try_to_place: Callable[[str, Demand], bool]) -> None:
+        if not self._local:
+            return
+        blocked = set()
+        for waiter in self._local:
+            if waiter.lane not in blocked and waiter.id in self:
+                if try_to_place(waiter.id, waiter.demand):
+                    self.wake(waiter.id)
+                else:
+                    blocked.add(waiter.lane)
+        self._local = [waiter for waiter in self._local if waiter.id in self]

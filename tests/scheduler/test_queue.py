@@ -1,0 +1,218 @@
+"""Caps and the queue: in the scripts and, where they apply, without Redis."""
+
+import asyncio
+
+import pytest
+
+from proxy.address import parse_address
+from proxy.scheduler.placement import QueueFull
+from tests.support.stepped import Stepped
+
+ONE_SLOT = "--decode d1:1 --max-inflight 1"
+
+
+@pytest.fixture
+async def start(any_redis):
+    replicas, tasks = [], []
+
+    async def start(flags, count=1):
+        for number in range(count):
+            replicas.append(await Stepped(any_redis, f"r{number}", flags).start())
+        for replica in replicas:
+            await replica.sweep()
+        return replicas if count > 1 else replicas[0]
+
+    async def wait(replica, plan="whole", **demand):
+        tasks.append(asyncio.create_task(replica.reserve(plan, **demand)))
+        await asyncio.sleep(0)
+        return tasks[-1]
+
+    async def settle():
+        for _ in range(3):
+            for replica in replicas:
+                if replica.link.is_open:
+                    await replica.ledger.collect()
+            await asyncio.sleep(0)
+
+    start.wait, start.settle = wait, settle
+    yield start
+    for task in tasks:
+        task.cancel()
+
+
+async def served_in_order(start, first, waiting):
+    order, lease = [], first
+    while waiting:
+        lease.release()
+        await start.settle()
+        [name] = [name for name, task in waiting.items() if task.done()]
+        order.append(name)
+        lease = waiting.pop(name).result()
+    return order
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_the_order_is_continuations_then_priority_then_arrival(start, has_redis):
+    replicas = await start(ONE_SLOT, 2)
+    if not has_redis:
+        replicas[0].link.close()
+        replicas = [replicas[0]] * 2
+    first = await replicas[0].reserve("whole")
+    demands = {
+        "late": {"priority": 5},
+        "usual": {},
+        "usual, and later": {},
+        "urgent": {"priority": -1},
+        "continuation": {"priority": 9, "is_resumed": True},
+    }
+    waiting = {
+        name: await start.wait(replicas[number % 2], **demand)
+        for number, (name, demand) in enumerate(demands.items())
+    }
+    order = await served_in_order(start, first, waiting)
+    assert order == ["continuation", "urgent", "usual", "usual, and later", "late"]
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_a_full_model_does_not_hold_up_another(start, has_redis):
+    replica = await start("--decode d1:1 d2:1 --max-inflight 1")
+    await replica.membership.report_health("d2:1", None, ("other",))
+    await replica.heartbeat.beat()
+    if not has_redis:
+        replica.link.close()
+    await replica.reserve("whole", model="m")
+    blocked = await start.wait(replica, model="m", priority=-5)
+    running = await replica.reserve("whole", model="other")
+    next_up = await start.wait(replica, model="other")
+    running.release()
+    await start.settle()
+    assert (next_up.done(), blocked.done()) == (True, False)
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_a_full_queue_refuses_all_but_continuations(start, has_redis):
+    replica = await start(f"{ONE_SLOT} --queue-size 1")
+    if not has_redis:
+        replica.link.close()
+    await replica.reserve("whole")
+    await start.wait(replica)
+    with pytest.raises(QueueFull):
+        await replica.reserve("whole")
+    assert not (await start.wait(replica, is_resumed=True)).done()
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_a_prefill_gives_up_its_slot_when_it_is_done(start, has_redis):
+    replica = await start("--prefill p1:1 --decode d1:1 --max-prefill-inflight 1")
+    if not has_redis:
+        replica.link.close()
+    first = await replica.reserve()
+    second = await start.wait(replica, "split")
+    assert not second.done()
+    first.reduce("prefill", 3)
+    await start.settle()
+    assert second.result().prefill.backend == "p1:1"
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_a_request_waits_rather_than_use_a_backend_that_it_avoids(start, has_redis):
+    replica = await start("--decode d1:1 d2:1 --max-inflight 1")
+    if not has_redis:
+        replica.link.close()
+    await replica.reserve("whole", avoided=["d2:1"])
+    assert not (await start.wait(replica, avoided=["d2:1"])).done()
+    assert (await replica.reserve("whole")).decode.backend == "d2:1"
+
+
+async def test_a_finished_prefill_never_waits(start):
+    replica = await start(ONE_SLOT)
+    await replica.reserve("whole")
+    assert await replica.reserve("decode") is None
+
+
+async def test_a_waiter_that_leaves_or_dies_leaves_nothing(start, any_redis):
+    a, b = await start(ONE_SLOT, 2)
+    lease = await a.reserve("whole")
+    leaving, _, staying = await start.wait(a), await start.wait(b), await start.wait(a)
+    leaving.cancel()
+    b.expire()
+    b.link.close()
+    await asyncio.sleep(0)
+    await a.sweep()
+    assert any_redis.client.zcard("pd:queue") == 1
+    lease.release()
+    await start.settle()
+    staying.result().release()
+    assert any_redis.is_idle()
+
+
+async def test_a_new_backend_takes_waiters(start):
+    replica = await start(ONE_SLOT)
+    await replica.reserve("whole")
+    waiting = await start.wait(replica)
+    await replica.membership.add("decode", [parse_address("d2:1")], 60)
+    await replica.membership.report_health("d2:1", None, ("m",))
+    await replica.heartbeat.beat()
+    await start.settle()
+    assert waiting.result().decode.backend == "d2:1"
+
+
+async def test_after_a_flush_nothing_is_granted_until_all_leases_may_be_back(start, any_redis):
+    a, b = await start(ONE_SLOT, 2)
+    lease = await b.reserve("whole")
+    first, second = await start.wait(a), await start.wait(a)
+    any_redis.client.flushall()
+    await a.join()
+    await start.wait(a, priority=1)
+    await b.join()
+    await a.sweep()
+    await start.settle()
+    assert not first.done()
+    assert await served_in_order(start, lease, {"second": second, "first": first}) == [
+        "first",
+        "second",
+    ]
+
+
+async def test_without_redis_each_replica_keeps_to_its_share(start):
+    a, _, _ = await start("--decode d1:1 --max-inflight 7", 3)
+    a.link.close()
+    assert [(await start.wait(a)).done() for _ in range(3)] == [True, True, False]
+
+
+async def test_more_waiters_than_one_script_admits_are_all_served(start):
+    replica = await start("--decode d1:1")
+    await replica.membership.sleep("wait", True, is_first=True)
+    waiting = [await start.wait(replica) for _ in range(700)]
+    await replica.membership.wake({"d1:1"}, opens=True)
+    await start.settle()
+    assert all(task.done() for task in waiting)
+
+
+async def test_racing_first_turns_of_a_session_get_one_backend_even_from_the_queue(start):
+    a, b = await start("--decode d1:1 d2:1 --max-inflight 1", 2)
+    running = [await a.reserve("whole"), await a.reserve("whole")]
+    turns = [await start.wait(each, session="s") for each in (a, b)]
+    for lease in running:
+        lease.release()
+    await start.settle()
+    assert not turns[1].done()
+    assert (await b.reserve("whole")).decode.backend != turns[0].result().decode.backend
+    turns[0].result().release()
+    await start.settle()
+    assert turns[1].result().decode.backend == turns[0].result().decode.backend
+
+
+async def test_the_fleet_follows_the_rules_of_the_replica_that_started_last(start, any_redis):
+    old = await start(ONE_SLOT)
+    await old.reserve("whole")
+    waiting = await start.wait(old)
+    new = await Stepped(any_redis, "new", "--decode d1:1 --max-inflight 2").start()
+    await old.join()
+    await start.settle()
+    assert waiting.done()
+
+    await new.heartbeat.leave()
+    await old.sweep()
+    waiting.result().release()
+    assert not (await start.wait(old)).done()
