@@ -7,7 +7,7 @@
 local MAX_HOLDERS = 4
 -- Load that is worth waiting behind: for a prefiller, per unit of load that its cache saves,
 -- and for a mixed backend, whose load is in tokens, per token.
-local PREFILLER_PATIENCE, MIXED_PATIENCE = 8, 4
+local PREFILLER_PATIENCE, MIXED_PATIENCE = 12, 4
 local STRAIN_OF_A_FORK = 0.25
 -- A guess that is too high costs nothing, and one that is too low loses hits.
 local CAPACITY_MARGIN, UNKNOWN_CAPACITY = 2, 4e6
