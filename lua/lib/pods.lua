@@ -1,0 +1,88 @@
+-- Makes the backend records follow the selections. Of a backend that the flags or the API
+-- declare too, only the pod's own fields are written.
+--include backend
+--include selection
+
+local function write_pod(backend, pod, version, event)
+  local facts = {
+    by_kubernetes = '1', pod = pod.name, pod_uid = pod.uid, pod_problem = pod.problem,
+    pod_selection = pod.selection,
+  }
+  if not is_declared_by_hand(backend) then
+    facts.role, facts.group = pod.role, pod.group
+  end
+  for field, value in pairs(facts) do
+    if backend[field] ~= value then
+      backend[field], event = value, event or 'pod'
+    end
+  end
+  if event then
+    backend.pod_seen = version
+    save_backend(backend, event)
+  end
+end
+
+-- An operator's command is about the pod: it moves with it, and does not stay with the address.
+local function add_pod(pod, version, at_old_address)
+  local backend = new_backend(pod.address, 'http://' .. pod.address, pod.role)
+  if at_old_address then
+    for _, field in ipairs({ 'intent', 'reason', 'stamp', 'weight' }) do
+      backend[field] = at_old_address[field]
+    end
+  end
+  unlist(pod.address) -- or it would start with the load of the pod before it
+  write_pod(backend, pod, version, 'add')
+end
+
+-- pod_uid stays, so that the next pod on this address is known to be another.
+local function undeclare_pod(backend)
+  backend.by_kubernetes, backend.pod_problem = '0', ''
+  if is_declared(backend) then
+    backend.pod = ''
+  end
+  save_backend(backend, is_declared(backend) and 'update' or 'taint')
+end
+
+-- `is_retired(name)` tells whether no live replica has a selection any more.
+local function follow_selections(is_retired)
+  local versions, claims, waiting = read_claims()
+
+  -- After Redis has lost state, a restored record may know more than the reports so far.
+  local function is_ahead(backend)
+    local version = versions[backend.pod_selection]
+    if version then
+      return is_older(version, backend.pod_seen)
+    end
+    return not is_retired(backend.pod_selection)
+  end
+
+  local leaving = {}
+  for _, backend in ipairs(all_backends()) do
+    local is_pod = backend.by_kubernetes == '1'
+    local pod = claims[backend.address] or (is_pod and waiting[backend.pod_uid .. backend.role])
+    if is_pod and is_ahead(backend) then
+      claims[backend.address] = nil
+    elseif pod and not is_another_pod(backend, pod.uid) then
+      claims[backend.address] = nil
+      write_pod(backend, pod, versions[pod.selection])
+    elseif is_pod then
+      leaving[backend.pod_uid .. backend.role] = backend
+      if not pod then
+        undeclare_pod(backend)
+      end
+    end
+  end
+  for _, pod in pairs(claims) do
+    add_pod(pod, versions[pod.selection], leaving[pod.uid .. pod.role])
+  end
+end
+
+-- Drops the selections that are not in `declared`, a set of names, and with them their pods.
+local function review_selections(declared)
+  for _, name in ipairs(redis.call('HKEYS', key('selections'))) do
+    if not declared[name] then
+      redis.call('HDEL', key('selections'), name)
+    end
+  end
+  follow_selections(function(name) return not declared[name] end)
+end

@@ -1,0 +1,60 @@
+"""Pod discovery as a replica sees it. When it is off, nothing of the extra is imported."""
+
+import asyncio
+import importlib.util
+import logging
+from typing import TYPE_CHECKING
+
+from proxy.errors import CommandError
+from proxy.fleet.kubernetes.selection import Selection, selections_of
+from proxy.scheduler.pods import Pods
+from proxy.settings import Settings
+
+if TYPE_CHECKING:
+    from proxy.fleet.kubernetes.follower import Follower
+
+logger = logging.getLogger(__name__)
+
+
+def check_discovery(settings: Settings) -> list[Selection]:
+    """Returns what is to be discovered, or raises what waiting would not cure."""
+    if not settings.discovers_pods:
+        return []
+    if not importlib.util.find_spec("lightkube"):
+        raise CommandError("pod discovery needs an extra: pip install 'pd-proxy[kubernetes]'")
+    from proxy.fleet.kubernetes.api import ApiProblem, read_config
+
+    try:
+        own_namespace = read_config(settings.kubeconfig).namespace.strip()
+    except ApiProblem as problem:
+        raise CommandError(str(problem)) from None
+    return selections_of(settings, settings.namespace or own_namespace)
+
+
+class Discovery:
+    def __init__(self, pods: Pods, settings: Settings) -> None:
+        self._pods = pods
+        self._selections = check_discovery(settings)
+        self._followers: list[Follower] = []
+        if self._selections:
+            from proxy.fleet.kubernetes import follower
+
+            self._followers = [follower.Follower(each, pods, settings) for each in self._selections]
+
+    @property
+    def problems(self) -> list[str]:
+        return sorted({each.problem for each in self._followers if each.problem})
+
+    async def run(self) -> None:
+        for each in self._selections:
+            logger.info("%s pods are those with %s in %s", each.role, each.labels, each.namespace)
+        await asyncio.gather(self._pods.run(), *(each.run() for each in self._followers))
+
+    async def first_round(self) -> list[str]:
+        """Waits for each first list or its failure, and returns the addresses to probe."""
+        if not self._followers:
+            return []
+        for each in self._followers:
+            await each.has_tried.wait()
+        await self._pods.send()
+        return self._pods.unprobed()
