@@ -7,6 +7,10 @@
 --include fence
 --include backend
 
+local FROM_POD = {
+  'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen', 'group',
+}
+
 local role, backends, group, weight = input.role, input.backends, input.group, input.weight
 local wait = input.wait
 
@@ -20,11 +24,18 @@ end
 for _, given in ipairs(backends) do
   local backend = read_backend(given.address)
   if not backend or backend.state == 'removed' then
-    local by_flags = backend and backend.by_flags or '0'
+    local tombstone = backend or {}
     backend = new_backend(given.address, given.url, role)
-    backend.by_flags = by_flags
+    backend.by_flags = tombstone.by_flags or '0'
+    for _, field in ipairs(tombstone.by_kubernetes == '1' and FROM_POD or {}) do
+      backend[field] = tombstone[field]
+    end
   end
-  backend.url, backend.role, backend.by_api = given.url, role, '1'
+  -- A discovered pod still leaves with the pod, because its IP will go to another.
+  if backend.by_kubernetes ~= '1' or backend.role ~= role then
+    backend.by_api = '1'
+  end
+  backend.url, backend.role = given.url, role
   backend.group, backend.weight = group or backend.group, weight or backend.weight
   if backend.intent == 'remove' then
     backend.intent, backend.deadline, backend.overdue = 'serve', '0', '0'

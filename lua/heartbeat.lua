@@ -12,6 +12,7 @@
 --include adopt
 --include deregister
 --include gate
+--include pods
 --include view
 
 local ttl, description, version = input.ttl, input.description, input.version
@@ -68,6 +69,7 @@ local function review_backends()
       watch_deadline(backend)
     end
   end
+  review_selections(declared)
 end
 
 beat(ttl, description)

@@ -7,12 +7,14 @@
 --         rules        its Rules, as JSON text
 --         view         {version, forgotten_at, records, gate}, as last read from Redis
 --         declared     [{address, url, role, group, weight}], from the replica's flags
+--         reports      on the pods that it discovers; see lib/reports.lua
 --         reached      address -> models (JSON text), for the backends that it believes are up
 --         leases       id -> lease
 -- Result: the whole view; see lib/view.lua
 --include format
 --include adopt
 --include lease
+--include reports
 --include restore
 --include view
 --include waiter
@@ -61,6 +63,7 @@ restore(view)
 for _, backend in ipairs(declared) do
   declare(backend)
 end
+take_reports(input.reports)
 for address, models in pairs(reached) do
   vouch_for(address, models)
 end

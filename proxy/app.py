@@ -17,6 +17,7 @@ from proxy.api.models import Models
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
 from proxy.fleet.health import HealthMonitor
+from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
 from proxy.relay.blocks import BlockReleaser
@@ -51,6 +52,7 @@ class Replica:
         )
         prober = Prober(client, settings)
         self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
+        self._discovery = Discovery(scheduler.pods, settings)
 
         dialect = DIALECTS[settings.connector](settings, client)
         engines = Engines(transport, settings.connect_timeout)
@@ -58,7 +60,7 @@ class Replica:
         relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
 
         models = Models(scheduler, client, auth, settings.probe_timeout)
-        status = Status(scheduler, prober, self.readiness, auth, settings)
+        status = Status(scheduler, prober, self.readiness, self._discovery, auth, settings)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
         self.app = Starlette(
@@ -98,9 +100,11 @@ class Replica:
         async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
             tasks.start(self.watchdog.run())
             tasks.start(self._monitor.run())
+            tasks.start(self._discovery.run())
             await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
             yield
 
     async def _become_ready(self) -> None:
         await self._monitor.probe_now(each.address for each in self.settings.declared_backends())
+        await self._monitor.probe_now(await self._discovery.first_round())
         self.readiness.has_probed = True

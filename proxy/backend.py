@@ -7,7 +7,9 @@ import msgspec
 Role = Literal["prefill", "decode", "mixed"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-State = Literal["waiting", "serving", "down", "asleep", "draining", "drained", "tainted", "removed"]
+State = Literal[
+    "waiting", "serving", "down", "unready", "asleep", "draining", "drained", "tainted", "removed"
+]
 
 
 class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,6 +35,11 @@ class Backend(msgspec.Struct, frozen=True):
     by_flags: bool = False
     by_api: bool = False
     asleep: bool = False
+    by_kubernetes: bool = False
+    pod: str = ""  # the name, if discovery found it
+    pod_uid: str = ""
+    pod_problem: str = ""  # why its pod may not serve
+    pod_selection: str = ""
     reason: str = ""  # why an operator drained it
     overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into

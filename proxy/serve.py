@@ -11,6 +11,7 @@ from multiprocessing.process import BaseProcess
 
 from proxy.address import join_host_port
 from proxy.app import Replica
+from proxy.fleet.kubernetes.discovery import check_discovery
 from proxy.listener import listen
 from proxy.processes import interrupt_on_sigterm, start_child, stop_children
 from proxy.scheduler.embedded import embedded_redis
@@ -26,6 +27,7 @@ RESTART_SECONDS = 0.5
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_level, settings.log_format)
+    check_discovery(settings)
     interrupt_on_sigterm()
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
         if settings.redis_url:

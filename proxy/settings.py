@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from proxy.address import Address, join_host_port, parse_address
 from proxy.backend import Backend, Role
@@ -32,6 +33,19 @@ def _key_prefix(text: str) -> str:
     return text.removesuffix(":")
 
 
+def _label(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError(f"{text!r} is not a Kubernetes name: up to 63 of a-z, 0-9 and -")
+    return text
+
+
+def _selector(text: str) -> str:
+    # An empty one would select every pod of the namespace.
+    if not re.fullmatch(r"[\w!][\w ./=!(),<>-]*", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a label selector, such as app=decode,tier=gpu")
+    return text
+
+
 def _bootstrap_port(text: str) -> tuple[str, int]:
     prefiller, _, port = text.rpartition("=")
     return parse_address(prefiller).name if prefiller else "", port_number(port)
@@ -56,6 +70,11 @@ def _weight(text: str) -> tuple[str, float]:
     if not MIN_WEIGHT <= number(weight) <= MAX_WEIGHT:
         raise ValueError(f"{weight!r} is not from {MIN_WEIGHT} to {MAX_WEIGHT}")
     return backend, number(weight)
+
+
+def _pod_flag(help: str, parse: Callable[[str], Any] = _label) -> Any:
+    """A flag that turns discovery on, so its default is applied later."""
+    return dataclasses.field(default=None, metadata={**flag(None, help, parse).metadata, "pods": 1})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +102,20 @@ class Settings:
     )
     group: tuple[tuple[str, str], ...] = flag((), "HOST:PORT=GROUP for any of those", _group)
     weight: tuple[tuple[str, float], ...] = flag((), "HOST:PORT=WEIGHT (default: 1)", _weight)
+
+    kubernetes: bool = flag(False, "discover pods; implied by the flags up to --mixed-port-name")
+    kubeconfig: str | None = _pod_flag("default: KUBECONFIG, the pod's own, ~/.kube/config", str)
+    namespace: str | None = _pod_flag("of the engines (default: the pod's own, or the context's)")
+    discovery_interval: float | None = _pod_flag("between full lists (default: 10)", seconds(0.1))
+    prefiller_labels: str | None = _pod_flag("label selector (default: app=prefill)", _selector)
+    decoder_labels: str | None = _pod_flag("label selector (default: app=decode)", _selector)
+    mixed_labels: str | None = _pod_flag("label selector (default: app=mixed)", _selector)
+    prefiller_container: str | None = _pod_flag("the engine's container (default: prefill-engine)")
+    decoder_container: str | None = _pod_flag("the engine's container (default: decode-engine)")
+    mixed_container: str | None = _pod_flag("the engine's container (default: mixed-engine)")
+    prefiller_port_name: str | None = _pod_flag("its port (default: prefill-port)")
+    decoder_port_name: str | None = _pod_flag("its port (default: decode-port)")
+    mixed_port_name: str | None = _pod_flag("its port (default: mixed-port)")
 
     redis_url: str | None = flag(
         None,
@@ -151,6 +184,11 @@ class Settings:
     untrusted_clients: bool = flag(False, "ignore priorities and pins, and name no backend")
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
     status_open: bool = flag(False, "let any caller read /status")
+
+    @property
+    def discovers_pods(self) -> bool:
+        implying = (each.name for each in dataclasses.fields(self) if "pods" in each.metadata)
+        return self.kubernetes or any(getattr(self, name) for name in implying)
 
     def bootstrap_of(self, prefiller: str) -> tuple[str, int]:
         ports = dict(self.bootstrap_port)

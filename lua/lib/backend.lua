@@ -8,6 +8,7 @@ local function with_defaults(backend)
   local defaults = {
     models = '[]', group = '', weight = '1', stamp = '0',
     by_flags = '0', by_api = '0', wait_until = '0',
+    by_kubernetes = '0', pod = '', pod_uid = '', pod_problem = '', pod_selection = '', pod_seen = '',
     intent = 'serve', reason = '', deadline = '0', overdue = '0',
     health = 'unknown', failing = '{}',
     asleep = '0',
@@ -39,8 +40,18 @@ local function new_backend(address, url, role)
   return with_defaults({ address = address, url = url, role = role, incarnation = incarnation })
 end
 
-local function is_declared(backend)
+local function is_declared_by_hand(backend)
   return backend.by_flags == '1' or backend.by_api == '1'
+end
+
+local function is_declared(backend)
+  return is_declared_by_hand(backend) or backend.by_kubernetes == '1'
+end
+
+-- Whether the record stands for one pod, and `uid` for another that got the same address.
+local function is_another_pod(backend, uid)
+  local own = backend.pod_uid
+  return own ~= '' and (uid or '') ~= '' and own ~= uid and not is_declared_by_hand(backend)
 end
 
 local function state_of(backend)
@@ -51,6 +62,8 @@ local function state_of(backend)
     return (backend.state == 'removed' or is_idle()) and 'removed' or 'tainted'
   elseif backend.intent == 'drain' then
     return is_idle() and 'drained' or 'draining'
+  elseif backend.pod_problem ~= '' then
+    return 'unready'
   elseif backend.health ~= 'up' then
     return backend.health == 'down' and 'down' or 'waiting'
   end

@@ -13,6 +13,14 @@ local function last_word(backend)
   return math.max(tonumber(backend.incarnation), tonumber(backend.stamp))
 end
 
+-- Its load comes back with the leases, and what its engine says with the next reading.
+local function put_back(remembered)
+  for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess' }) do
+    remembered[field] = nil
+  end
+  save_backend(with_defaults(remembered), 'restore')
+end
+
 local function restore(view)
   local forgotten_at = meta('forgotten_at')
   redis.call('HSET', key('meta'), 'version', math.max(meta('version'), view.version))
@@ -23,10 +31,12 @@ local function restore(view)
   for address, remembered in pairs(view.records) do
     local stored = read_backend(address)
     if not stored and last_word(remembered) > forgotten_at then
-      for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess' }) do
-        remembered[field] = nil
+      put_back(remembered)
+    elseif stored and is_another_pod(stored, remembered.pod_uid) then
+      if tonumber(remembered.incarnation) > tonumber(stored.incarnation) then
+        unlist(address)
+        put_back(remembered)
       end
-      save_backend(with_defaults(remembered), 'restore')
     elseif stored and tonumber(remembered.stamp) > tonumber(stored.stamp) then
       for _, field in ipairs(COMMANDED) do
         stored[field] = remembered[field] or stored[field]

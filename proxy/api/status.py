@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth
 from proxy.backend import ROLES, Role
+from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
 from proxy.scheduler.membership import BackendLoad, Snapshot
 from proxy.scheduler.scheduler import Scheduler
@@ -27,12 +28,14 @@ class Status:
         scheduler: Scheduler,
         prober: Prober,
         readiness: Readiness,
+        discovery: Discovery,
         auth: Auth,
         settings: Settings,
     ) -> None:
         self._scheduler = scheduler
         self._prober = prober
         self._readiness = readiness
+        self._discovery = discovery
         self._auth = auth
         self._require_prefiller = settings.require_prefiller
         self._queue_size = settings.queue_size
@@ -60,15 +63,22 @@ class Status:
     async def health(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
         backends = [entry.backend for entry in fleet.backends]
-        unready = [backend for backend in backends if backend.state != "serving"]
+        unplaced = await self._scheduler.pods.without_backend()
+        unready = [
+            (backend.pod or backend.address, backend.pod_problem or backend.state)
+            for backend in backends
+            if backend.state != "serving"
+        ] + sorted(unplaced.items())
         serving = _serving_roles(fleet)
         can_prefill = "prefill" in serving or not self._require_prefiller
         if not unready and ("mixed" in serving or ("decode" in serving and can_prefill)):
             return Response()
-        lines = [f"{len(backends) - len(unready)}/{len(backends)} ready"]
-        lines += [f"{backend.address}: {backend.state}" for backend in unready]
+        total = len(backends) + len(unplaced)
+        lines = [f"{total - len(unready)}/{total} ready"]
+        lines += [f"{name}: {state}" for name, state in unready]
         if not unready:
             lines.append(f"no {'prefill' if 'decode' in serving else 'decode'} backend")
+        lines += [f"discovery: {problem}" for problem in self._discovery.problems]
         return PlainTextResponse("\n".join(lines) + "\n", 500)
 
     async def list_endpoints(self, request: Request) -> Response:
@@ -82,6 +92,7 @@ class Status:
         details = {
             "replica": self._scheduler.replica,
             "recovering": fleet.is_recovering,
+            "discovery_problems": self._discovery.problems,
             "request_num": _count_requests(fleet),
             "queue": {"waiting": fleet.queued, "size": self._queue_size},
             "sleep": fleet.sleep,
@@ -103,7 +114,7 @@ def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
 async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str, Any]]:
     async def describe_one(entry: BackendLoad) -> dict[str, Any]:
         backend = entry.backend
-        sources = {"flags": backend.by_flags, "api": backend.by_api}
+        sources = {"flags": backend.by_flags, "api": backend.by_api, "pod": backend.by_kubernetes}
         description: dict[str, Any] = {
             name: getattr(backend, name)
             for name in ("address", "url", "role", "state", "models", "group", "weight", "reason")
@@ -120,6 +131,8 @@ async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str,
                 "kv_usage": entry.reading.kv_usage,
                 "excess": entry.excess,
             },
+            "pod": backend.pod,
+            "pod_problem": backend.pod_problem,
         }
         if backend.state == "drained":
             # A replica that is cut off from Redis may still be using it.

@@ -27,6 +27,7 @@ MAX_BACKOFF_SECONDS = 30
 
 @dataclasses.dataclass
 class History:
+    pod_uid: str = ""
     probe: asyncio.Task[None] | None = None  # the one under way
     reader: asyncio.Task[None] | None = None  # apart, so that slow metrics delay no probe
     last_probed: float | None = None
@@ -63,7 +64,11 @@ class HealthMonitor:
 
     def _forget_the_departed(self) -> None:
         known = self._histories.keys() | self._suspicions.to_probe
-        for address in known - self._view.backends.keys():
+        backends = self._view.backends
+        for address in known:
+            past = self._histories.get(address)
+            if address in backends and (not past or past.pod_uid == backends[address].pod_uid):
+                continue
             self._suspicions.clear(address)
             del self._suspicions.errors[address]
             history = self._histories.pop(address, None)
@@ -93,7 +98,7 @@ class HealthMonitor:
         return replicas[zlib.crc32(backend.address.encode()) % len(replicas)] == self._replica
 
     def _start_probe(self, backend: Backend) -> asyncio.Task[None]:
-        history = self._histories.setdefault(backend.address, History())
+        history = self._histories.setdefault(backend.address, History(backend.pod_uid))
         history.probe = history.probe or self._tasks.start(self._probe(backend, history))
         return history.probe
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -30,6 +31,7 @@ class Heartbeat:
         # Set once Redis has answered or has failed to.
         self.has_tried = asyncio.Event()
         self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
+        self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
         self._link = link
         self._ledger = ledger
         self._view = view
@@ -71,6 +73,7 @@ class Heartbeat:
             format=FORMAT,
             view=self._view.memory,
             declared=self._declared,
+            reports=self.pod_reports(),
             reached={
                 address: msgspec.json.encode(backend.models).decode()
                 for address, backend in self._view.backends.items()

@@ -8,6 +8,7 @@ from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
 from proxy.scheduler.membership import Membership
 from proxy.scheduler.placement import Rules
+from proxy.scheduler.pods import Pods
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
 from proxy.settings import Settings
@@ -26,6 +27,7 @@ class Scheduler:
         self.suspicions = Suspicions()
         self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
+        self.pods = Pods(self.link, self.heartbeat, self.view)
         self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
 
     @contextlib.asynccontextmanager

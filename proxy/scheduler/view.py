@@ -119,6 +119,10 @@ class View:
         if changed != backend:
             self._replace(self.backends | {address: changed})
 
+    def assume(self, backends: dict[str, Backend]) -> None:
+        """Without Redis, this replica's own watch on the pods decides."""
+        self._replace(backends)
+
     def _replace(self, backends: dict[str, Backend]) -> None:
         before = self.backends
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}

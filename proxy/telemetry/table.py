@@ -45,6 +45,7 @@ def render(status: Json) -> str:
     if status["sleep"] != "awake":
         lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
     lines += [f"  {_DEGRADED.get(reason, reason)}" for reason in status["degraded"]]
+    lines += [f"  discovery: {problem}" for problem in status.get("discovery_problems", ())]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
     lines += [
@@ -80,6 +81,8 @@ def _note(backend: Json) -> str:
         if count is None:
             return "not confirmed: the engine does not report its requests"
         return f"not confirmed: the engine still has {count}" if count else "confirmed"
+    if backend["state"] == "unready":
+        return f"{backend['pod']}: {backend['pod_problem']}"
     if failing := backend["failing"]:
         return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
     return ""
