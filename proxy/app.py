@@ -13,6 +13,7 @@ from proxy.api import errors
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.inference import Inference
+from proxy.api.intake import Intake
 from proxy.api.models import Models
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
@@ -59,6 +60,7 @@ class Replica:
         self._releaser = BlockReleaser(engines, dialect, scheduler.view, scheduler.suspicions)
         relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
 
+        intake = Intake(self.watchdog, settings)
         models = Models(scheduler, client, auth, settings.probe_timeout)
         status = Status(scheduler, prober, self.readiness, self._discovery, auth, settings)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
@@ -66,7 +68,7 @@ class Replica:
         self.app = Starlette(
             routes=[
                 *(
-                    Route(each.path, Inference(each, relay, auth), methods=["POST"])
+                    Route(each.path, Inference(each, relay, auth, intake), methods=["POST"])
                     for each in ROUTES
                 ),
                 Route("/v1/models", models.list_models),

@@ -6,7 +6,9 @@ that moment, and cannot know whether it is safe to send it again. So here the ca
 
 import asyncio
 import contextlib
+import gc
 import logging
+import resource
 import signal
 import socket
 import time
@@ -16,6 +18,7 @@ import uvicorn
 
 from proxy.app import Replica
 from proxy.listener import BACKLOG
+from proxy.shortcut import ShortcutProtocol
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,17 @@ KEEP_ALIVE_SECONDS = 75
 LINGER_SECONDS = 3
 LAST_WORDS_SECONDS = 1
 POLL_SECONDS = 0.02
+MAX_OPEN_FILES = 1024**2
+
+
+def tune_process() -> None:
+    """For a process that runs nothing but one replica."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each stream takes two
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, MAX_OPEN_FILES), most_files))
+    # Requests make no cycles, so the collector would mostly walk over live objects in vain.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class Server(uvicorn.Server):
@@ -32,7 +46,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             replica.app,
             loop="uvloop",
-            http="httptools",
+            http=ShortcutProtocol,
             ws="none",
             lifespan="on",
             log_config=None,

@@ -6,7 +6,7 @@ from tests.support.basics import ROOT
 
 MAY_IMPORT = {
     "api": {"relay", "fleet", "scheduler", "telemetry"},
-    "relay": {"scheduler", "telemetry"},
+    "relay": {"scheduler", "telemetry", "upstream"},
     "fleet": {"scheduler"},
     "scheduler": set(),
     "upstream": set(),

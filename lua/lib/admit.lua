@@ -38,6 +38,9 @@ end
 
 -- `freed`, if given, has the addresses of the only backends that may have gained room.
 local function admit(freed)
+  if not has_queue() then
+    return
+  end
   local heads, told = {}, {}
   for lane, awaited in pairs(read_hash(key('lanes'))) do
     if not freed or awaited == '' or freed[awaited] then
@@ -47,11 +50,11 @@ local function admit(freed)
   for _ = 1, MAX_STEPS do
     local lane = first_of(heads)
     if not lane then
-      return
+      break
     end
     local waiter = read_waiter(string.match(heads[lane].ticket, '%d+ (%S+) (%d+)'))
     local demand = read_demand(cjson.decode(waiter.demand))
-    local offer = is_let_in(demand) and best_offer(demand)
+    local offer = offer_for(demand)
     if offer and can_take(offer) then
       dequeue(waiter)
       redis.call('HSET', key('granted', waiter.owner), waiter.id,
@@ -67,4 +70,5 @@ local function admit(freed)
       heads[lane] = nil
     end
   end
+  write_commits()
 end

@@ -13,7 +13,7 @@ local function adopt_rules(given, is_starting)
     for _, backend in ipairs(backends) do
       leave_pools(backend)
     end
-    rules = cjson.decode(given)
+    rules, standings = cjson.decode(given), {}
     for _, backend in ipairs(backends) do
       score_in_pools(backend, load_of(backend))
     end

@@ -15,6 +15,11 @@ local function is_let_in(demand)
   return not gate or gate == 'awake' or lets_finish
 end
 
+local function offer_for(demand)
+  write_commits()
+  return is_let_in(demand) and best_offer(demand)
+end
+
 -- While Redis may lack some leases, nobody knows whether a capped backend has room.
 local function can_take(offer)
   local is_capped = rules.max_inflight or (offer.prefilling and rules.max_prefill_inflight)

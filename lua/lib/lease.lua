@@ -16,6 +16,24 @@ local function tally(changes, lease, sign)
   return changes
 end
 
+-- Address -> the load that Redis has yet to be told of. Whoever reads the pools, or ends the
+-- script, calls write_commits first.
+local unwritten = {}
+
+local function write_commits()
+  for address, added in pairs(unwritten) do
+    local backend = standing_of(address)
+    redis.call('HSET', key('backend', address), 'inflight', whole(backend.inflight),
+      'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written))
+    local load = redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
+    score_in_pools(backend, tonumber(load))
+    if backend.state ~= 'serving' then
+      settle(read_backend(address))
+    end
+    unwritten[address] = nil
+  end
+end
+
 local function commit(changes)
   for address, change in pairs(changes) do
     if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 then
@@ -23,13 +41,7 @@ local function commit(changes)
       backend.inflight = backend.inflight + change.requests
       backend.holding = backend.holding + change.holding
       backend.peak = math.max(backend.peak, requests_on(backend))
-      redis.call('HSET', key('backend', address), 'inflight', whole(backend.inflight),
-        'holding', whole(backend.holding), 'peak', whole(backend.peak))
-      local load = redis.call('ZINCRBY', key('load', backend.role), whole(change.load), address)
-      score_in_pools(backend, tonumber(load))
-      if backend.state ~= 'serving' then
-        settle(read_backend(address))
-      end
+      unwritten[address] = (unwritten[address] or 0) + change.load
     end
   end
   return changes
@@ -58,4 +70,5 @@ local function replace_leases(owner, leases, spared)
     redis.call('HSET', stored, id, cjson.encode(lease))
   end
   commit(changes)
+  write_commits()
 end

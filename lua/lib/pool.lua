@@ -43,7 +43,8 @@ end
 
 local function score_in_pools(backend, load)
   local score = score_of(backend, load)
-  for _, pool in ipairs(every_pool_of(backend)) do
+  score = score % 1 == 0 and whole(score) or score
+  for _, pool in ipairs(backend.pools or every_pool_of(backend)) do
     redis.call('ZADD', pool, score, backend.address)
   end
 end

@@ -16,8 +16,7 @@ local function read_entry(text)
   local holders = { strain = tonumber(string.match(text, '%S+')) }
   for stamp, address, cache, written in string.gmatch(text, '( (%S+) (%d+) (%d+))') do
     local backend = standing_of(address)
-    local capacity = tonumber(backend.capacity)
-    capacity = capacity > 0 and capacity * CAPACITY_MARGIN or UNKNOWN_CAPACITY
+    local capacity = backend.capacity > 0 and backend.capacity * CAPACITY_MARGIN or UNKNOWN_CAPACITY
     if backend.cache == cache and backend.written - written <= capacity then
       holders[#holders + 1] = { address = address, stamp = stamp }
     end
@@ -70,10 +69,10 @@ local function best_holder(field, hits, demand)
 end
 
 -- Enters `address` as a holder of every mark, and returns the share that it had already.
+-- Its new count of tokens is stored together with its charge.
 local function remember(address, hits, demand, strain)
   local backend, share = standing_of(address), hits.shares[address] or hits.common_share
-  local added = whole(demand.tokens * (1 - share) + 1)
-  backend.written = redis.call('HINCRBY', key('backend', address), 'written', added)
+  backend.written = backend.written + math.ceil(demand.tokens * (1 - share))
   local own, entries = ' ' .. address .. ' ' .. backend.cache .. ' ' .. whole(backend.written), {}
   for mark = math.max(hits.common, 1), #demand.marks do
     local entry, stamps, new_strain = hits.entries[mark] or {}, { own }, '0'

@@ -3,8 +3,17 @@
 -- lane, so that one which cannot be placed holds up only its own kind.
 --include call
 
+local may_have_queue -- read at most once in a script
+
+local function has_queue()
+  if may_have_queue == nil then
+    may_have_queue = redis.call('EXISTS', key('queue')) == 1
+  end
+  return may_have_queue
+end
+
 local function enter_lane(waiter, lane, awaited)
-  waiter.lane = lane
+  waiter.lane, may_have_queue = lane, true
   redis.call('ZADD', key('lane', lane), waiter.priority, waiter.ticket)
   redis.call('HSET', key('lanes'), lane, awaited)
   redis.call('HSET', key('waiting', waiter.owner), waiter.id, cjson.encode(waiter))

@@ -3,9 +3,9 @@
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
+from proxy.api.intake import Intake, Room
 from proxy.relay.answer import Answer
-from proxy.relay.body import Body
-from proxy.relay.client import Client, ClientGone, read_body
+from proxy.relay.client import Client, ClientGone
 from proxy.relay.exchange import Exchange, answer_for
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.hints import own_request_id, read_hints
@@ -13,15 +13,16 @@ from proxy.relay.legs import Relay
 from proxy.relay.reply import JSON_TYPE
 from proxy.relay.request import Request
 from proxy.relay.routes.base import Route
-from proxy.relay.watchdog import NO_LIMIT
+from proxy.shortcut import EXTENSION
 from proxy.telemetry.trace import Trace
 
 
 class Inference:
-    def __init__(self, route: Route, relay: Relay, auth: Auth) -> None:
+    def __init__(self, route: Route, relay: Relay, auth: Auth, intake: Intake) -> None:
         self._route = route
         self._relay = relay
         self._auth = auth
+        self._intake = intake
         self._is_trusted = not relay.settings.untrusted_clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,9 +30,10 @@ class Inference:
         given_id = headers.get(b"x-request-id", b"")
         own_id = own_request_id(given_id)
         trace = Trace(own_id or given_id, self._route.path, bool(own_id), self._is_trusted)
-        client, answer = Client(receive, send), None
+        client, answer = Client(receive, send, scope.get("extensions", {}).get(EXTENSION)), None
+        room = Room()
         try:
-            request = await self._read(scope, headers, receive, trace)
+            request = await self._read(scope, headers, receive, room, trace)
             answer = answer_for(request, self._relay.settings)
             await client.while_connected(Exchange(self._relay, answer, client, trace).run())
             trace.finish("degraded" if trace.is_degraded else "ok")
@@ -40,16 +42,15 @@ class Inference:
         except Failure as failure:
             await self._report(failure, answer, client, trace)
         finally:
+            self._intake.resize(room, 0)
             trace.log(client.status)
 
     async def _read(
-        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, trace: Trace
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, room: Room, trace: Trace
     ) -> Request:
         from_client = scope["headers"]
         self._auth.check_inference(from_client)
-        length = headers.get(b"content-length", b"")
-        async with self._relay.watchdog.watch("", NO_LIMIT, "the body"):  # for a shutdown
-            body = Body.parse(await read_body(receive, length, self._relay.settings.max_body_size))
+        body = await self._intake.read(receive, headers.get(b"content-length", b""), room)
         trace.model = body.get("model", None, str)
         hints = read_hints(headers, body, self._relay.scheduler.view, self._is_trusted)
         for_engine = [*self._auth.for_engine(from_client), JSON_TYPE]

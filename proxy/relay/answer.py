@@ -22,7 +22,7 @@ class Step(enum.Enum):
 class Answer:
     def __init__(self, request: Request) -> None:
         self.request = request  # for the next attempt
-        self.unsent = bytearray()
+        self.unsent = b""
         self.last_sent = b""
         self.is_complete = False
         self.whole: Reply | None = None  # if the client gets one reply rather than events
@@ -54,19 +54,18 @@ class Answer:
             return
         # Until the client has output, the request can be tried again. So a preamble is held
         # back: a decoder whose prefiller has died sends its role, and then an error.
-        taken = self.unsent if self.has_output else self._preamble
         for event in sse.split_events(events):
             data = sse.data_of(event)
             kind = self._kind_of(data) if data else Kind.PREAMBLE
             corrected = self._corrected(data)
-            taken += event if corrected is data else sse.with_data(event, corrected)
+            self._preamble += event if corrected is data else sse.with_data(event, corrected)
             self.has_token |= kind is not Kind.PREAMBLE
+            if self.has_token:
+                self.unsent += self._preamble
+                self._preamble.clear()
             if kind is Kind.DONE:
                 self.is_complete = True
                 break
-        if self.has_token:
-            self.unsent += self._preamble
-            self._preamble.clear()
         check_held(len(self._preamble))
 
     async def recover(self, failure: Failure, ask: Ask) -> Step:

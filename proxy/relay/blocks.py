@@ -7,7 +7,7 @@ import random
 
 from proxy.relay.body import Body
 from proxy.relay.dialects.base import Dialect, Params
-from proxy.relay.engines import Engines
+from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure
 from proxy.relay.reply import Headers
 from proxy.scheduler.suspicions import Suspicions
@@ -50,13 +50,13 @@ class BlockReleaser:
         )
         for decoder in decoders[:MAX_DECODERS_TRIED]:
             sent = asyncio.Event()
-            with contextlib.suppress(Failure, TimeoutError):
-                url = f"{decoder.url}/v1/completions"
-                async with (
-                    asyncio.timeout(RELEASE_SECONDS),
-                    self._engines.post(url, b"", headers, body, sent.set) as answer,
-                ):
-                    await answer.read()
+            with (
+                contextlib.suppress(Failure, TimeoutError),
+                Call(self._engines, decoder.url) as call,
+            ):
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    await call.post(b"/v1/completions", headers, body, sent.set)
+                    await call.read()
             if sent.is_set():
                 return
         logger.debug("no decoder could free a prefiller's blocks")

@@ -6,15 +6,19 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
+from proxy.relay.conversation import Conversation
 from proxy.relay.failure import Failure, Fault
 
 T = TypeVar("T")
 
 Fields = dict[str, Raw]
 TRANSFER_PARAMS = "kv_transfer_params"
-MAX_INSPECTED_ELEMENTS = 50_000
+MAX_INSPECTED_ITEMS = 50_000
+MAX_INSPECTED_COMMAS = 2 * MAX_INSPECTED_ITEMS  # a message has two
+MAX_COPIED_BYTES = 32 * 1024
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
+_encode = msgspec.json.Encoder().encode
 _UNSET = (b"null", b"false")
 # vLLM also takes transfer parameters from these.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
@@ -28,47 +32,66 @@ def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:
         return default
 
 
-def is_crowded(raw: Raw) -> bool:
-    """Whether it may have so many elements that looking at each would stall other requests."""
-    if len(raw) < MAX_INSPECTED_ELEMENTS:
-        return False
-    data = bytes(raw)
-    return sum(map(data.count, (b'",', b"},", b"],"))) > MAX_INSPECTED_ELEMENTS
-
-
 class Body:
-    def __init__(self, fields: Fields) -> None:
+    __slots__ = ("__weakref__", "_conversation", "_is_crowded", "fields")
+
+    def __init__(self, fields: Fields, is_crowded: bool = False) -> None:
         self.fields = fields
+        # It may have so many elements that looking at each would stall other requests.
+        self._is_crowded = is_crowded
+        self._conversation: Conversation | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> "Body":
+    def parse(cls, data: bytes | bytearray) -> "Body":
+        is_crowded = len(data) > MAX_INSPECTED_COMMAS and data.count(b",") > MAX_INSPECTED_COMMAS
+        text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
         try:
-            return cls(_without_transfer_params(_decode_fields(data.removeprefix(codecs.BOM_UTF8))))
+            return cls(_without_transfer_params(_decode_fields(text)), is_crowded)
         except RecursionError:
             problem = "is nested too deeply"
         except msgspec.ValidationError:
             problem = "must be a JSON object"
         except msgspec.DecodeError as error:
-            problem = f"is not valid JSON: {error}" if data.strip() else "is empty"
+            problem = f"is not valid JSON: {error}" if not data.isspace() and data else "is empty"
         raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
 
+    @property
+    def conversation(self) -> Conversation:
+        raw = self.fields.get("messages") or self.fields.get("input")
+        if not self._conversation or self._conversation.raw is not raw:
+            self._conversation = Conversation(raw, self._is_crowded)
+        return self._conversation
+
     def get(self, name: str, default: T, shape: Any) -> T:
-        return decode_or(default, self.fields.get(name), shape)
+        return decode_or(default, self.fields[name], shape) if name in self.fields else default
 
     def is_set(self, name: str, besides: bytes = b"null") -> bool:
         raw = self.fields.get(name)
         return raw is not None and memoryview(raw) not in (*_UNSET, besides)
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
-        fields = self.fields | {
-            name: Raw(msgspec.json.encode(new)) for name, new in changes.items()
-        }
+        body = Body(self.fields.copy(), self._is_crowded)
+        body._conversation = self._conversation
+        for name, new in changes.items():
+            body.fields[name] = Raw(_encode(new))
         for name in without:
-            fields.pop(name, None)
-        return Body(fields)
+            body.fields.pop(name, None)
+        return body
 
     def encode(self) -> bytes:
-        return msgspec.json.encode(self.fields)
+        return _encode(self.fields)
+
+    def pieces(self) -> list[bytes | memoryview]:
+        """The same as `encode`, in another order, and without a copy of any large value."""
+        if max(map(len, self.fields.values()), default=0) <= MAX_COPIED_BYTES:
+            return [self.encode()]
+        large = {name: raw for name, raw in self.fields.items() if len(raw) > MAX_COPIED_BYTES}
+        small = self.changed(without=tuple(large))
+        pieces: list[bytes | memoryview] = [small.encode()[:-1]]
+        for name, raw in large.items():
+            comma = b"," if small.fields or len(pieces) > 1 else b""
+            pieces += [b"%s%s:" % (comma, _encode(name)), memoryview(raw)]
+        return [*pieces, b"}"]
 
     def prompts(self, name: str = "prompt") -> list[Raw]:
         """Each prompt in a field that may hold several: a JSON string, or a list of token ids."""
@@ -78,15 +101,23 @@ class Body:
         start = memoryview(prompt)[:64].tobytes()
         if not start.startswith(b"[") or start[1:].lstrip()[:1].isdigit():
             return [prompt]
-        if is_crowded(prompt):
+        if self._is_crowded and _has_countless_items(bytes(prompt)):
             return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
 
 
+def _has_countless_items(prompt: bytes) -> bool:
+    """The commas of one long text, or of one list of ids, do not part items."""
+    is_one = prompt.count(b'"') == 2 or (prompt.count(b"[") == 2 and b'"' not in prompt)
+    ends_with_it = prompt[:-1].rstrip()[-1:] in (b'"', b"]")
+    return not (is_one and ends_with_it) and prompt.count(b",") > MAX_INSPECTED_ITEMS
+
+
 def _without_transfer_params(fields: Fields, depth: int = 2) -> Fields:
     """An engine trusts these blindly, and wrong ones kill it."""
-    kept = {name: value for name, value in fields.items() if name != TRANSFER_PARAMS}
+    kept = fields.copy()
+    kept.pop(TRANSFER_PARAMS, None)
     for name in _EXTRA_ARGUMENTS if depth else ():
         if name in kept:
             # An object that does not decode fails the request, since an engine might read it.

@@ -4,56 +4,83 @@ Starlette's StreamingResponse costs more per event, and does not always notice a
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from starlette.types import Receive, Send
 
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.interruption import Interruption
 from proxy.relay.reply import Headers, Reply
+from proxy.shortcut import Shortcut
+
+LARGE_BODY_BYTES = 1024**2
+
+# Waits until a large body of at most this size may be read.
+MakeRoom = Callable[[int], Awaitable[None]]
 
 
 class ClientGone(Exception):
     pass
 
 
-async def read_body(receive: Receive, declared_length: bytes, limit: int) -> bytes:
-    parts: list[bytes] = []
-    size = 0
-    while max(size, int(declared_length or 0)) <= limit:
+async def read_body(
+    receive: Receive, declared_length: bytes, limit: int, make_room: MakeRoom | None = None
+) -> bytes | bytearray:
+    body, size = bytearray(), int(declared_length or 0)
+    while size <= limit:
+        if make_room and size > LARGE_BODY_BYTES:
+            await make_room(size if declared_length else limit)
+            make_room = None
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientGone
-        parts.append(message.get("body", b""))
-        size += len(parts[-1])
+        part: bytes = message.get("body", b"")
+        size = max(size, len(body) + len(part))
+        if not (body or message.get("more_body")) and size <= limit:
+            return part
+        body += part
         if not message.get("more_body") and size <= limit:
-            return b"".join(parts)
+            return body
     raise Failure(Fault.REJECTED, 413, f"the request body is over {limit} bytes")
 
 
 class Client:
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, receive: Receive, send: Send, shortcut: Shortcut | None = None) -> None:
         self.status = 0  # until the headers are sent
         self.is_answered = False
+        self.shortcut = shortcut
         self._receive = receive
         self._send = send
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
         """Cancels the work and raises ClientGone if the client leaves before its answer."""
-        try:
-            async with asyncio.timeout(None) as scope:
-                listener = asyncio.create_task(self._cancel_on_disconnect(scope))
-                try:
-                    await work
-                finally:
+        with Interruption() as block:
+
+            def leave() -> None:
+                if not self.is_answered:  # ASGI reports a finished answer as a disconnect too
+                    block.trip(ClientGone())
+
+            shortcut, listener = self.shortcut, None
+            if shortcut and not shortcut.is_disconnected:
+                shortcut.on_disconnect = leave
+            else:
+                listener = asyncio.create_task(self._call_on_disconnect(leave))
+            try:
+                await work
+            finally:
+                if listener:
                     listener.cancel()
-        except TimeoutError:
-            raise ClientGone from None
+                elif shortcut:
+                    shortcut.on_disconnect = None
 
     async def reply(self, reply: Reply, extra: Headers) -> None:
-        length = (b"content-length", b"%d" % len(reply.body))
         if not self.status:
-            await self.start(reply.status, [*reply.headers, *extra, length])
+            headers = [*reply.headers, *extra, (b"content-length", b"%d" % len(reply.body))]
+            if self.shortcut and self.shortcut.try_reply(reply.status, headers, reply.body):
+                self.status, self.is_answered = reply.status, True
+                return
+            await self.start(reply.status, headers)
         await self.end(reply.body)
 
     async def start(self, status: int, headers: Headers) -> None:
@@ -68,8 +95,7 @@ class Client:
         await self._send({"type": "http.response.body", "body": data})
         self.is_answered = True
 
-    async def _cancel_on_disconnect(self, scope: asyncio.Timeout) -> None:
+    async def _call_on_disconnect(self, callback: Callable[[], None]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        if not self.is_answered:  # ASGI reports a finished answer as a disconnect too
-            scope.reschedule(0)
+        callback()

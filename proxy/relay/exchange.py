@@ -37,6 +37,7 @@ class Exchange:
         self._answer = answer
         self._client = client
         self._trace = trace
+        self._is_aside = blame is not None  # asked on behalf of a request that will go on
         self._blame = blame or Blame(relay.scheduler.suspicions)
         self._placer = Placer(
             relay.scheduler,
@@ -61,7 +62,7 @@ class Exchange:
                     if not (self._answer.is_complete or await self._recover(failure)):
                         raise
         finally:
-            self._release()
+            self._release(will_return=self._is_aside)
         if not self._client.is_answered:
             await self._stream.flush()
 
@@ -130,7 +131,7 @@ class Exchange:
         delay = self._settings.retry_delay * 2.0 ** (self._fruitless_attempts - 1)
         return min(delay, MAX_RETRY_DELAY_SECONDS)
 
-    def _release(self, will_return: bool = False) -> None:
+    def _release(self, will_return: bool) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
         self._placer.release(will_return)
         self._legs.free_blocks()

@@ -3,8 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from types import TracebackType
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +13,7 @@ from proxy.relay.answer import Answer
 from proxy.relay.blocks import BlockReleaser
 from proxy.relay.body import Fields, decode_or
 from proxy.relay.dialects.base import Dialect, Params, Prefill
-from proxy.relay.engines import Engines
+from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.placer import Placer
 from proxy.relay.reply import Headers
@@ -80,13 +79,13 @@ class Legs:
         prefiller, self._is_decode_sent = self._placer.prefiller, False
         if prefiller and not self._handoff:
             self._trace.enter("prefill")
-            with _blaming_the_prefiller():
+            with _BlamingThePrefiller():
                 prefill = await self._relay.dialect.prefill(self._answer.request, prefiller)
             if prefill.params:
                 return await self._run_at_once(prefiller, prefill, prefill.params)
             await self._prefill(prefiller, prefill)
         self._trace.enter("decoder_wait")
-        async with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
+        with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
             return await self._decode(self._handoff.params if self._handoff else {}, watch)
 
     def free_blocks(self) -> None:
@@ -109,7 +108,7 @@ class Legs:
                 self._trace.enter("decoder_wait")
                 watch.seconds_left = self._settings.first_token_timeout
 
-        async with self._watch_decoder(has_kv=False) as watch:
+        with self._watch_decoder(has_kv=False) as watch:
             prefilling = asyncio.create_task(prefill_beside(watch))
             try:
                 await self._decode(params, watch)
@@ -121,14 +120,14 @@ class Legs:
             await self._check_gate()
         relay, request = self._relay, self._answer.request
         headers = self._with_id(prefill.headers)
-        url, limit = prefiller.url + request.route.path, self._settings.prefill_timeout
-        with _blaming_the_prefiller():
-            async with (
-                relay.watchdog.watch(prefiller.backend, limit, "the prefill"),
-                relay.engines.post(url, request.query, headers, prefill.body) as response,
-            ):
-                data = (await response.read()).body
-            if response.is_stream:
+        watch = relay.watchdog.watch(
+            prefiller.backend, self._settings.prefill_timeout, "the prefill"
+        )
+        with _BlamingThePrefiller():
+            with watch, Call(relay.engines, prefiller.url) as call:
+                await call.post(request.target, headers, prefill.body)
+                data, is_stream = (await call.read()).body, call.is_stream
+            if is_stream:
                 data = _usage_event(request, data)
             answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
             if answer is None:
@@ -143,20 +142,19 @@ class Legs:
         if self._view.gate.state != "awake":
             await self._check_gate()
         relay, request = self._relay, self._answer.request
-        async with relay.engines.post(
-            self._placer.decoder.url + request.route.path,
-            request.query,
-            self._with_id(request.headers),
-            relay.dialect.decode_body(request, params),
-            on_sent=self._spend_handoff,
-        ) as response:
-            if not response.is_stream:
-                self._answer.take_reply(await response.read())
-                return
-            self._stream.engines_headers = response.headers
-            await self._stream.relay(
-                response.chunks, watch, self._settings.stall_timeout, self._got_first_token
+        with Call(relay.engines, self._placer.decoder.url) as call:
+            await call.post(
+                request.target,
+                self._with_id(request.headers),
+                relay.dialect.decode_body(request, params),
+                on_sent=self._spend_handoff,
             )
+            if call.is_stream:
+                await self._stream.relay(
+                    call.connection, watch, self._settings.stall_timeout, self._got_first_token
+                )
+            else:
+                self._answer.take_reply(await call.read())
 
     async def _check_gate(self) -> None:
         """A sleeping engine would keep a leg until it wakes, when its prefiller's KV is gone."""
@@ -185,13 +183,13 @@ class Legs:
         self._placer.got_first_token()
 
 
-@contextmanager
-def _blaming_the_prefiller() -> Iterator[None]:
-    try:
-        yield
-    except Failure as failure:
-        failure.is_prefillers = True
-        raise
+class _BlamingThePrefiller:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if isinstance(error, Failure):
+            error.is_prefillers = True
 
 
 def _usage_event(request: Request, events: bytes) -> bytes:

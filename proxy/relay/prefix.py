@@ -3,13 +3,12 @@
 import bisect
 import itertools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import xxhash
 from msgspec import Raw
 
-from proxy.relay.body import Body, is_crowded
+from proxy.relay.body import Body
 
 # Lengths that grow by half: few marks cover any prompt, and all prompts share them.
 _LADDER = [round(512 * 1.5**step) for step in range(64)]
@@ -32,42 +31,44 @@ class Marks(NamedTuple):
 
 
 def marks_of(body: Body) -> Marks:
-    fields = body.fields
-    name = next(filter(fields.__contains__, _PROMPTS), None)
-    if name is None:
-        return Marks([], [], 0)
-    is_conversation = name in ("messages", "input") and not is_crowded(fields[name])
-    messages: list[Raw] = body.get(name, [], list[Raw]) if is_conversation else []
-    pieces = [fields[each] for each in _PREAMBLES if each in fields] + (messages or [fields[name]])
+    fields, messages = body.fields, body.conversation.messages
+    names = _PREAMBLES if messages else _PREAMBLES + _PROMPTS
+    pieces = [fields[name] for name in names if name in fields] + messages
     ends = list(itertools.accumulate(map(len, pieces)))
+    if not ends:
+        return Marks([], [], 0)
 
-    rungs = _LADDER[: bisect.bisect_left(_LADDER, ends[-1])][-MAX_RUNGS:]
-    turns = [ends[index] for index in itertools.islice(_turn_ends(messages), MAX_TURNS + 1)]
-    lengths = sorted({*rungs, *turns})
-    salt = b"\n".join([fields.get(each, b"") for each in _SALTS])
-    return Marks(list(_hash_up_to(lengths, salt, pieces)), lengths, ends[-1])
+    top = bisect.bisect_left(_LADDER, ends[-1])
+    turns = map(ends.__getitem__, _turn_ends(messages))
+    lengths = sorted({*_LADDER[max(0, top - MAX_RUNGS) : top], *turns})
+    salt = b"\n".join([fields.get(name, b"") for name in _SALTS])
+    return Marks(_hashes_at(lengths, salt, pieces), lengths, ends[-1])
 
 
-def _turn_ends(messages: list[Raw]) -> Iterator[int]:
+def _turn_ends(messages: list[Raw]) -> list[int]:
     """The messages that ended this prompt and those of the turns before, counted from the end.
 
     They tell apart conversations whose own part is small beside a shared system prompt.
     """
-    if messages:
-        yield -1
+    found = [-1] if messages else []
     for index in range(-1, -min(len(messages), MAX_MESSAGES_SEARCHED), -1):
         message = memoryview(messages[index])
         if _BY_THE_MODEL.search(message[:256]) or _BY_THE_MODEL.search(message[-256:]):
-            yield index - 1
+            found.append(index - 1)
+            if len(found) > MAX_TURNS:
+                break
+    return found
 
 
-def _hash_up_to(lengths: list[int], salt: bytes, pieces: list[Raw]) -> Iterator[str]:
-    state, hashed, rest = xxhash.xxh3_64(salt), 0, memoryview(b"")
-    unread = iter(pieces)
-    for length in lengths:
-        while hashed < length:
-            rest = rest or memoryview(next(unread))
-            part, rest = rest[: length - hashed], rest[length - hashed :]
-            state.update(part)
-            hashed += len(part)
-        yield state.hexdigest()
+def _hashes_at(lengths: list[int], salt: bytes, pieces: list[Raw]) -> list[str]:
+    hashes: list[str] = []
+    state, hashed, start = xxhash.xxh3_64(salt), 0, 0
+    for piece in pieces:
+        data, end = memoryview(piece), start + len(piece)
+        for length in lengths[len(hashes) : bisect.bisect_right(lengths, end)]:
+            state.update(data[hashed - start : length - start])
+            hashes.append(state.hexdigest())
+            hashed = length
+        state.update(data[hashed - start :])
+        hashed = start = end
+    return hashes

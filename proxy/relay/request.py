@@ -16,3 +16,8 @@ class Request(NamedTuple):
     # The whole context of a continuation, which the engines must use as it is.
     prompt_ids: list[int] | None = None
     hints: Hints = Hints()
+
+    @property
+    def target(self) -> bytes:
+        path = self.route.path.encode()
+        return b"%s?%s" % (path, self.query) if self.query else path

@@ -1,13 +1,14 @@
 """Moves a decoder's events into the answer, and the answer on to the client."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
-from proxy.relay import sse
+from proxy.relay import headers, sse
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Headers
 from proxy.relay.watchdog import NO_LIMIT, Watch
+from proxy.upstream.connection import Connection
 
 # After the last event, the end of the HTTP body is awaited only so that the connection is reused.
 LINGER_SECONDS = 0.5
@@ -17,37 +18,48 @@ _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"
 
 class EventStream:
     def __init__(self, answer: Answer, client: Client, own_headers: Callable[[], Headers]) -> None:
-        self.engines_headers: Headers = []
+        self._engines_headers: Headers = []
         self._answer = answer
         self._client = client
         self._own_headers = own_headers
 
     async def relay(
         self,
-        chunks: AsyncIterator[bytes],
+        connection: Connection,
         watch: Watch,
         stall_timeout: float,
         on_first_token: Callable[[], None],
     ) -> None:
-        answer, framer, is_first = self._answer, sse.Framer(), True
-        async for chunk in chunks:
+        answer, framer, shortcut = self._answer, sse.Framer(), self._client.shortcut
+        self._engines_headers = headers.for_client(connection.headers)
+        is_first = True
+
+        def take(chunk: bytes) -> bool:
+            """Returns False where there is more to do than one write that need not wait."""
             events = framer.feed(chunk)
-            if not events:
-                continue
-            answer.take_events(events)
-            if not answer.has_token:
-                continue
+            if events:
+                answer.take_events(events)
+            if not (events and answer.has_token):
+                return True
+            if b"data:" in events:  # a comment only shows that the engine's HTTP server is alive
+                watch.seconds_left = stall_timeout
+            if is_first or answer.is_complete or not (shortcut and shortcut.can_stream):
+                return False
+            if answer.unsent:
+                answer.last_sent, answer.unsent = answer.unsent, b""
+                shortcut.write_chunk(answer.last_sent)
+            return True
+
+        while await connection.pump(take):
             if is_first:
                 is_first = False
                 watch.expect_tokens(stall_timeout)
                 on_first_token()
-            # A comment only shows that the engine's HTTP server is alive.
-            seconds_left = stall_timeout if b"data:" in events else watch.seconds_left
-            watch.seconds_left = NO_LIMIT  # a slow client is not a stalled engine
-            await self.flush()
+            seconds_left, watch.seconds_left = watch.seconds_left, NO_LIMIT
+            await self.flush()  # a slow client is not a stalled engine
             if answer.is_complete:
                 watch.seconds_left = LINGER_SECONDS
-                await anext(chunks, None)
+                await connection.read()
                 return
             watch.seconds_left = seconds_left
         raise Failure(Fault.DISCONNECTED, 502, "the engine's stream ended early")
@@ -59,9 +71,7 @@ class EventStream:
             await client.reply(answer.whole, self._own_headers())
         elif answer.unsent:
             if not client.status:
-                headers = [*self.engines_headers, *_STREAM_HEADERS, *self._own_headers()]
-                await client.start(200, headers)
-            events = bytes(answer.unsent)
-            await (client.end if answer.is_complete else client.write)(events)
-            answer.last_sent = events
-            answer.unsent.clear()
+                ours = [*_STREAM_HEADERS, *self._own_headers()]
+                await client.start(200, self._engines_headers + ours)
+            await (client.end if answer.is_complete else client.write)(answer.unsent)
+            answer.last_sent, answer.unsent = answer.unsent, b""

@@ -3,12 +3,12 @@
 One sweep serves all requests, so an event costs an assignment rather than a new timer.
 """
 
-import asyncio
 import math
 from collections.abc import Callable
 from types import TracebackType
 
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.interruption import Interruption
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
 from proxy.settings import Settings
@@ -20,7 +20,7 @@ NO_LIMIT = math.inf
 SILENCE_WHILE_UNREACHABLE_SECONDS = 5
 
 
-class Watch:
+class Watch(Interruption):
     """A block that raises Failure once it is tripped."""
 
     def __init__(self, watches: set["Watch"], backend: str, seconds: float, awaited: str) -> None:
@@ -33,8 +33,6 @@ class Watch:
         self.is_in_queue = False
         self._trusted_above = NO_LIMIT
         self._watches = watches
-        self._scope = asyncio.timeout(None)
-        self._failure: Failure | None = None
 
     @property
     def has_fresh_tokens(self) -> bool:
@@ -45,28 +43,18 @@ class Watch:
         self.awaited, self.renewal = "the next token", 0
         self._trusted_above = seconds - SILENCE_WHILE_UNREACHABLE_SECONDS
 
-    def trip(self, failure: Failure) -> None:
-        if not self._failure:
-            self._failure = failure
-            self._scope.reschedule(0)
-
-    async def __aenter__(self) -> "Watch":
-        await self._scope.__aenter__()
+    def __enter__(self) -> "Watch":
         self._watches.add(self)
-        return self
+        return super().__enter__()
 
-    async def __aexit__(
+    def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
         self._watches.remove(self)
-        try:
-            await self._scope.__aexit__(kind, error, traceback)
-        except TimeoutError:
-            assert self._failure
-            raise self._failure from None
+        super().__exit__(kind, error, traceback)
 
 
 class Watchdog:
@@ -80,8 +68,8 @@ class Watchdog:
     def watch(self, backend: str, seconds: float, awaited: str) -> Watch:
         return Watch(self._watches, backend, seconds, awaited)
 
-    def watch_queue(self) -> Watch:
-        watch = self.watch("", self._queue_timeout, "a free backend")
+    def watch_queue(self, awaited: str = "a free backend") -> Watch:
+        watch = self.watch("", self._queue_timeout, awaited)
         watch.is_in_queue = True
         return watch
 

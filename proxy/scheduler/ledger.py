@@ -11,12 +11,21 @@ import msgspec
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.fallback import Fallback
 from proxy.scheduler.link import Link
-from proxy.scheduler.placement import Charges, Demand, Leg, QueueFull, Rules
+from proxy.scheduler.placement import (
+    Charges,
+    Demand,
+    Leg,
+    QueueFull,
+    Reduce,
+    Release,
+    Reserve,
+    Rules,
+)
 from proxy.scheduler.view import View, record_of
 from proxy.scheduler.waiters import Waiters
 
 # Makes the block in which a request waits in the queue, which may end the wait by raising.
-Patience = Callable[[], contextlib.AbstractAsyncContextManager[object]]
+Patience = Callable[[], contextlib.AbstractContextManager[object]]
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
 _PRIME = 67108859
@@ -56,7 +65,7 @@ class Ledger:
         lease_id = str(next(self._ids))
         try:
             if waiting := await self._ask(lease_id, demand, is_accepted=demand.is_resumed):
-                async with patience():
+                with patience():
                     while waiting:
                         await waiting
                         if lease_id in self.held:
@@ -88,14 +97,14 @@ class Ledger:
                 self.fallback.count(charge, 1)
             else:
                 del charges[leg]
-            self._link.send("reduce", id=lease_id, leg=leg, load=load)
+            self._link.tell(Reduce(lease_id, leg, load))
             self.admit_local()
 
     def release(self, lease_id: str, will_return: bool = False) -> None:
         charges = self.held.pop(lease_id, None)
         if charges is not None or lease_id in self.pending:
             self.pending.discard(lease_id)
-            self._link.send("release", id=lease_id, will_return=will_return or None)
+            self._link.tell(Release(lease_id, will_return))
         self.waiters.wake(lease_id)
         for charge in charges.values() if charges else ():
             self.fallback.count(charge, -1)
@@ -117,7 +126,7 @@ class Ledger:
         """Gets a lease, or finds that there is none to get, or returns what to wait for."""
         self.pending.add(lease_id)
         try:
-            result = await self._link.call("reserve", id=lease_id, demand=demand)
+            result = await self._link.ask(Reserve(lease_id, demand))
         except RedisUnavailable:
             self.pending.discard(lease_id)
             return self._ask_fallback(lease_id, demand, is_accepted)

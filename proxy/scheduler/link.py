@@ -1,6 +1,7 @@
 """A replica's one connection for scripts.
 
 Calls run in the order in which they were made, and those of one event-loop turn share a write.
+The steps of requests among them share a script, too.
 Nothing is ever sent twice: any error or timeout closes the link, and the next `join` puts
 Redis right from what the replica knows.
 """
@@ -19,14 +20,18 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
 
 from proxy.scheduler.endpoint import Endpoint, RedisUnavailable, RedisUnusable
+from proxy.scheduler.placement import Step
 from proxy.scheduler.scripts import read_scripts
 from proxy.tasks import Tasks, ticks
 
 # Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
 OPENING_TIMEOUTS = 4
+MAX_STEPS_IN_A_SCRIPT = 100  # so that other replicas get their turn
 
 # A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
 _LASTING = re.compile(r"FORMAT |DB index|cluster mode|ACL failure|can't (access|run)")
+
+Reply = asyncio.Future[Any] | None  # None if nobody waits for it
 
 
 class Link:
@@ -42,7 +47,9 @@ class Link:
         self._unsent: list[bytes] = []
         self._has_unsent = asyncio.Event()
         # Bounded by what a replica can ask within one timeout.
-        self._unanswered: deque[tuple[float, asyncio.Future[Any] | None]] = deque()
+        self._unanswered: deque[tuple[float, Reply | list[Reply]]] = deque()
+        self._steps: list[Step] = []
+        self._step_replies: list[Reply] = []
         self._clock = 0.0
 
     def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
@@ -59,16 +66,40 @@ class Link:
         if not self._problem:
             self._queue(script, arguments, None)
 
+    def ask(self, step: Step) -> asyncio.Future[Any]:
+        """Like `call`, for a step of a request."""
+        reply = asyncio.get_running_loop().create_future()
+        if self._problem:
+            reply.set_exception(RedisUnavailable(str(self._problem)))
+        else:
+            self.tell(step, reply)
+        return reply
+
+    def tell(self, step: Step, reply: Reply = None) -> None:
+        """Like `send`, for a step of a request."""
+        if self._problem:
+            return
+        if not self._steps:
+            self._step_replies = []
+            self._unanswered.append((self._clock + self._timeout, self._step_replies))
+            self._has_unsent.set()
+        self._steps.append(step)
+        self._step_replies.append(reply)
+        if len(self._steps) == MAX_STEPS_IN_A_SCRIPT:
+            self._pack_steps()
+
     def close(self, problem: RedisUnavailable) -> None:
         if self._problem:
             return
         self._problem = problem
         self._closed.set()
         self._unsent.clear()
+        self._steps.clear()
         while self._unanswered:
-            _, reply = self._unanswered.popleft()
-            if reply and not reply.done():
-                reply.set_exception(type(problem)(str(problem)))
+            _, replies = self._unanswered.popleft()
+            for reply in replies if isinstance(replies, list) else [replies]:
+                if reply and not reply.done():
+                    reply.set_exception(type(problem)(str(problem)))
 
     async def wait_closed(self) -> RedisUnavailable:
         await self._closed.wait()
@@ -109,21 +140,28 @@ class Link:
         for _ in commands:
             await connection.read_response()
 
-    def _queue(
-        self, script: str, arguments: dict[str, Any], reply: asyncio.Future[Any] | None
-    ) -> None:
+    def _queue(self, script: str, arguments: dict[str, Any], reply: Reply) -> None:
+        self._pack_steps()
         # Lua does not read JSON's null as nil.
-        given = {name: value for name, value in arguments.items() if value is not None}
+        self._pack(script, {name: value for name, value in arguments.items() if value is not None})
+        self._unanswered.append((self._clock + self._timeout, reply))
+        self._has_unsent.set()
+
+    def _pack_steps(self) -> None:
+        if self._steps:
+            self._pack("requests", self._steps)
+            self._steps.clear()
+
+    def _pack(self, script: str, given: object) -> None:
         caller = (self.prefix, self.replica, self.generation)
         command = ("EVALSHA", self._scripts[script].sha, 0, *caller, msgspec.json.encode(given))
         self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
-        self._unanswered.append((self._clock + self._timeout, reply))
-        self._has_unsent.set()
 
     async def _write(self, connection: AbstractConnection) -> None:
         with self._closing_on_error():
             while await self._has_unsent.wait():
                 self._has_unsent.clear()
+                self._pack_steps()
                 batch, self._unsent = self._unsent, []
                 if batch:
                     await connection.send_packed_command(b"".join(batch), check_health=False)
@@ -134,9 +172,12 @@ class Link:
                 result = await connection.read_response(disconnect_on_error=False)
                 if self._problem:
                     return
-                _, reply = self._unanswered.popleft()
-                if reply and not reply.done():
-                    reply.set_result(result)
+                _, replies = self._unanswered.popleft()
+                if not isinstance(replies, list):
+                    replies, result = [replies], [result]
+                for reply, its_result in zip(replies, result, strict=True):
+                    if reply and not reply.done():
+                        reply.set_result(its_result)
 
     async def _enforce_timeout(self) -> None:
         async for elapsed in ticks(self._timeout / 5):

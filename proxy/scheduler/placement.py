@@ -46,7 +46,7 @@ class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The input of lua/reserve.lua, where a field with its default is nil."""
+    """In Lua, a field that has its default is nil."""
 
     plan: Plan
     prefill_load: int
@@ -72,6 +72,25 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     priority: int = 0
     is_resumed: bool = False  # it has been admitted before, so it goes first
     arrived: str | None = None  # when Redis first queued it
+
+
+class Step(msgspec.Struct, tag_field="step", tag=str.lower, omit_defaults=True):
+    """The input of the file of the same name in lua/requests/."""
+
+    id: str
+
+
+class Reserve(Step):
+    demand: Demand
+
+
+class Reduce(Step):
+    leg: Leg
+    load: int
+
+
+class Release(Step):
+    will_return: bool = False
 
 
 class Charge(msgspec.Struct, omit_defaults=True):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-_INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
+_INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
 
 
 class Script(NamedTuple):
@@ -17,18 +17,19 @@ def read_scripts() -> dict[str, Script]:
     package = Path(__file__).resolve().parent.parent
     # A wheel has them inside the package, and a checkout beside it.
     folder = package / "lua" if (package / "lua").is_dir() else package.parent / "lua"
-    sources = {path.stem: _expand(path, folder / "lib", set()) for path in folder.glob("*.lua")}
+    sources = {path.stem: _expand(path, folder, set()) for path in folder.glob("*.lua")}
     return {
         name: Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
         for name, source in sources.items()
     }
 
 
-def _expand(path: Path, library: Path, included: set[str]) -> str:
+def _expand(path: Path, folder: Path, included: set[str]) -> str:
     def include_once(match: re.Match[str]) -> str:
         if match[1] in included:
             return ""
         included.add(match[1])
-        return _expand(library / f"{match[1]}.lua", library, included)
+        name = match[1] if "/" in match[1] else f"lib/{match[1]}"
+        return _expand(folder / f"{name}.lua", folder, included)
 
     return _INCLUDE.sub(include_once, path.read_text(encoding="utf-8"))

@@ -1,9 +1,9 @@
 """Log lines, as text or JSON. Field values are always JSON, so nothing in them can end a line."""
 
+import functools
 import logging
 import re
 import time
-from typing import Any
 
 import msgspec
 
@@ -11,27 +11,42 @@ import msgspec
 _CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-def _json(value: Any) -> str:
-    text = msgspec.json.encode(value).decode()
+_encode = msgspec.json.Encoder().encode
+
+
+def _escaped(line: bytes) -> str:
+    text = line.decode()
+    if text.isascii() and "\x7f" not in text:
+        return text
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+@functools.lru_cache(maxsize=1)
+def _second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
 def _timestamp(record: logging.LogRecord) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + (
-        f".{int(record.msecs):03d}Z"
-    )
+    return f"{_second(int(record.created))}.{int(record.msecs):03d}Z"
 
 
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = (f"{name}={_json(value)}" for name, value in getattr(record, "fields", {}).items())
-        return " ".join((_timestamp(record), record.levelname, super().format(record), *fields))
+        fields = getattr(record, "fields", {})
+        values = _escaped(_template(tuple(fields)) % tuple(map(_encode, fields.values())))
+        return f"{_timestamp(record)} {record.levelname} {super().format(record)}{values}"
+
+
+@functools.lru_cache(maxsize=64)
+def _template(names: tuple[str, ...]) -> bytes:
+    return "".join(f" {name}=%s" for name in names).encode()
 
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _timestamp(record), "level": record.levelname}
-        return _json(line | {"message": super().format(record)} | getattr(record, "fields", {}))
+        line |= {"message": super().format(record)} | getattr(record, "fields", {})
+        return _escaped(_encode(line))
 
 
 def configure_logging(level: str, log_format: str = "text") -> None:
@@ -40,3 +55,6 @@ def configure_logging(level: str, log_format: str = "text") -> None:
     # The level is for our own lines: httpx would otherwise log every probe.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("proxy").setLevel(level)
+    # No line shows these, and finding them out is much of a line's cost.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None

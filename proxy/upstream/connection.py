@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import httptools
@@ -10,6 +11,9 @@ import httpx
 MAX_HEAD_BYTES = 64 * 1024
 # Past this much unread body the socket is left alone, so that TCP slows the engine down.
 MAX_UNREAD_BYTES = 64 * 1024
+
+# Takes a piece of a body, and says whether it wants the next.
+Sink = Callable[[bytes], bool]
 
 
 class Connection(asyncio.Protocol):
@@ -26,7 +30,8 @@ class Connection(asyncio.Protocol):
         self._complete = True
         self._keep_alive = False
         self._error: httpx.TransportError | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[bool] | None = None
+        self._sink: Sink | None = None
 
     @property
     def reusable(self) -> bool:
@@ -39,23 +44,51 @@ class Connection(asyncio.Protocol):
             and not self._transport.get_write_buffer_size()
         )
 
-    def send(self, head: bytes, body: bytes, *, head_only: bool) -> None:
+    @property
+    def is_read(self) -> bool:
+        return self._complete and not self._unread
+
+    def send(
+        self,
+        pieces: Iterable[bytes | memoryview],
+        *,
+        head_only: bool = False,
+        is_last: bool = False,
+    ) -> None:
         self.status, self._head_bytes = 0, 0
         self._head_only, self._complete = head_only, False
+        # The parser cannot be told that the answer to HEAD has no body.
+        self._keep_alive = not (is_last or head_only)
         if self._transport.is_closing():
             raise httpx.ConnectError("the engine closed the connection before the request")
-        self._transport.writelines((head, body))
+        self._transport.writelines(pieces)
 
-    async def read_head(self, timeout: float | None) -> None:
+    async def read_head(self, timeout: float | None = None) -> None:
         while not self.status:
             await self._progress(timeout)
 
-    async def read(self, timeout: float | None) -> bytes:
+    async def read(self, timeout: float | None = None) -> bytes:
         """Returns all of the body that has arrived, or b"" at its end."""
         while not self._unread:
             if self._complete:
                 return b""
             await self._progress(timeout)
+        return self._take_unread()
+
+    async def pump(self, sink: Sink) -> bool:
+        """Feeds the body to `sink` as it arrives, waking no task. Returns False at its end."""
+        while not self._unread or sink(self._take_unread()):
+            if self._complete:
+                return False
+            self._sink = sink
+            try:
+                if await self._progress(None):
+                    break
+            finally:
+                self._sink = None
+        return True
+
+    def _take_unread(self) -> bytes:
         data = b"".join(self._unread)
         if self._unread_bytes > MAX_UNREAD_BYTES and not self._transport.is_closing():
             self._transport.resume_reading()
@@ -67,21 +100,30 @@ class Connection(asyncio.Protocol):
         # Not close(), which would first wait for the engine to read the rest of the request.
         self._transport.abort()
 
-    async def _progress(self, timeout: float | None) -> None:
+    async def _progress(self, timeout: float | None) -> bool:
+        """Waits for news, and says whether it is that the sink has had enough."""
         if self._error:
             raise self._error
         self._waiter = self._loop.create_future()
-        if timeout is None:
-            await self._waiter
-            return
         try:
-            await asyncio.wait_for(self._waiter, timeout)
+            return await (asyncio.wait_for(self._waiter, timeout) if timeout else self._waiter)
         except TimeoutError:
             raise httpx.ReadTimeout(f"no answer within {timeout:g} s") from None
+        finally:
+            self._waiter = None
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        waiter = self._waiter
+        if not waiter or waiter.done():
+            return
+        if not self._sink or self._complete or self._error:
+            waiter.set_result(False)
+        elif self._unread:
+            try:
+                if not self._sink(self._take_unread()):
+                    waiter.set_result(True)
+            except Exception as problem:
+                waiter.set_exception(problem)
 
     def _fail(self, problem: str) -> None:
         self._error = self._error or httpx.RemoteProtocolError(problem)
@@ -132,9 +174,8 @@ class Connection(asyncio.Protocol):
         status = self._parser.get_status_code()
         if status >= 200:
             self.status = status
-            # The parser cannot be told that the answer to HEAD has no body.
             self._complete = self._head_only
-            self._keep_alive = self._parser.should_keep_alive() and not self._head_only
+            self._keep_alive &= self._parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
         self._unread.append(body)

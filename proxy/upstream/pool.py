@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from proxy.upstream.connection import Connection
 
-Origin = tuple[bytes, bytes]  # scheme, authority
+Origin = str  # scheme://authority
 
 
 class Pool:

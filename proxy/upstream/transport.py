@@ -6,6 +6,7 @@ a proxy's CPU. This one has no limit on connections, and ignores HTTP_PROXY.
 
 import asyncio
 import functools
+import itertools
 import re
 import ssl
 from collections.abc import AsyncIterator
@@ -23,45 +24,45 @@ _SET_HERE = (b"host", b"content-length", b"transfer-encoding")
 
 
 class Transport(httpx.AsyncBaseTransport):
-    """Honours the `connect` and `read` timeouts, and one extension of its own.
+    """Honours the `connect` and `read` timeouts.
 
-    `on_sent` is called as the request is written. Until then, and always after
-    ConnectError or ConnectTimeout, the engine has seen nothing of the request.
+    The relay uses `pool` and `connect` directly, as httpx's objects would add a third to its cost.
     """
 
     def __init__(
         self, keep_alive: float = KEEP_ALIVE_SECONDS, tls: ssl.SSLContext | None = None
     ) -> None:
-        self._pool = Pool(keep_alive)
+        self.pool = Pool(keep_alive)
         self._given_tls = tls
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        timeouts = request.extensions.get("timeout", {})
+        url, timeouts = request.url, request.extensions.get("timeout", {})
         body = await request.aread()
-        origin = (request.url.raw_scheme, request.url.netloc)
-        head = _encode_head(request, origin[1], len(body))
-        connection = self._pool.take(origin) or await self._connect(
-            request.url, timeouts.get("connect")
-        )
+        headers = [pair for pair in request.headers.raw if pair[0].lower() not in _SET_HERE]
+        if _LINE_BREAK.search(b"".join(itertools.chain(*headers))):
+            raise httpx.LocalProtocolError("a header holds a line break")
+        length = len(body) if body or request.method == "POST" else None
+        head = encode_head(request.method.encode(), url.raw_path, url.netloc, headers, length)
+        origin = f"{url.scheme}://{url.netloc.decode()}"
+        connection = self.pool.take(origin) or await self.connect(url, timeouts.get("connect"))
         try:
-            connection.send(head, body, head_only=request.method == "HEAD")
-            if on_sent := request.extensions.get("on_sent"):
-                on_sent()
+            is_last = request.headers.get("connection") == "close"
+            connection.send((head, body), head_only=request.method == "HEAD", is_last=is_last)
             await connection.read_head(timeouts.get("read"))
         except BaseException:
             connection.close()
             raise
-        stream = ResponseBody(connection, self._pool, origin, timeouts.get("read"))
+        stream = ResponseBody(connection, self.pool, origin, timeouts.get("read"))
         return httpx.Response(connection.status, headers=connection.headers, stream=stream)
 
     async def aclose(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
         return self._given_tls or ssl.create_default_context()
 
-    async def _connect(self, url: httpx.URL, timeout: float | None) -> Connection:
+    async def connect(self, url: httpx.URL, timeout: float | None) -> Connection:
         if url.scheme not in ("http", "https"):
             raise httpx.UnsupportedProtocol(f"cannot speak {url.scheme!r}")
         tls = self._tls if url.scheme == "https" else None
@@ -102,11 +103,9 @@ class ResponseBody(httpx.AsyncByteStream):
             self._connection = None
 
 
-def _encode_head(request: httpx.Request, host: bytes, length: int) -> bytes:
-    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path), b"host: " + host]
-    lines += [b"%s: %s" % pair for pair in request.headers.raw if pair[0].lower() not in _SET_HERE]
-    if length or request.method == "POST":
-        lines.append(b"content-length: %d" % length)
-    if _LINE_BREAK.search(b"".join(lines)):
-        raise httpx.LocalProtocolError("a header holds a line break")
-    return b"\r\n".join(lines) + b"\r\n\r\n"
+def encode_head(
+    method: bytes, path: bytes, host: bytes, headers: list[tuple[bytes, bytes]], length: int | None
+) -> bytes:
+    lines = [b"%s %s HTTP/1.1\r\nhost: %s" % (method, path, host), *map(b": ".join, headers)]
+    lines.append(b"\r\n" if length is None else b"content-length: %d\r\n\r\n" % length)
+    return b"\r\n".join(lines)

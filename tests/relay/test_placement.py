@@ -209,7 +209,7 @@ async def test_a_continuation_goes_before_the_queue(fleet):
     others = [fleet.later(fleet.ask(chat(priority=-1))) for _ in range(3)]
     assert_right(await asking, body)
     await asyncio.gather(*others)
-    assert [seen.body["max_tokens"] for seen in fleet.mixed[0].requests] == [50, 10, 12, 12, 12]
+    assert [seen.body.get("priority") for seen in fleet.mixed[0].requests] == [None] * 2 + [-1] * 3
 
 
 async def test_an_engine_that_others_fill_is_passed_over_and_shown(fleet):

@@ -52,6 +52,19 @@ def parsed(data):
     return [json.loads(each) for each in payloads if each != b"[DONE]"]
 
 
+class Reads:
+    """A connection whose body arrives in just these pieces."""
+
+    def __init__(self, pieces):
+        self.headers, self.pieces = [], pieces
+
+    async def pump(self, sink):
+        return not all(map(sink, self.pieces))
+
+    async def read(self):
+        return next(self.pieces, b"")
+
+
 class Reader:
     """A client, and the relay that feeds it."""
 
@@ -69,13 +82,10 @@ class Reader:
     async def relay(self, data, cuts=()):
         """One attempt. Returns its Failure, if it has one."""
 
-        async def reads():
-            bounds = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
-            for start, end in itertools.pairwise(bounds):
-                yield data[start:end]
-
+        bounds = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+        reads = Reads(data[start:end] for start, end in itertools.pairwise(bounds))
         try:
-            await self.stream.relay(reads(), Watch(set(), "a:1", 1, ""), 1, lambda: None)
+            await self.stream.relay(reads, Watch(set(), "a:1", 1, ""), 1, lambda: None)
         except Failure as failure:
             await self.stream.flush()
             return failure

@@ -49,6 +49,12 @@ class SteppedLink:
     def send(self, script, /, **arguments):
         self._queue(script, arguments, None)
 
+    def ask(self, step):
+        return self.call(type(step).__name__.lower(), **msgspec.to_builtins(step))
+
+    def tell(self, step):
+        self.send(type(step).__name__.lower(), **msgspec.to_builtins(step))
+
     def step(self):
         command, reply = self.queue.popleft()
         try:
@@ -60,6 +66,8 @@ class SteppedLink:
 
     def run(self, command):
         script, generation, arguments = command
+        if script not in SCRIPTS:
+            return self.run(("requests", generation, b"[%s]" % arguments))[0]
         try:
             return self.client.register_script(SCRIPTS[script].source)(
                 args=("pd", self.replica, generation, arguments)

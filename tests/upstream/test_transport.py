@@ -121,6 +121,13 @@ async def test_answers_without_a_body_end_at_their_headers(serve, http):
     assert (await http.get((await serve(b"HTTP/1.1 204 No\r\n\r\n")).url)).status_code == 204
 
 
+async def test_a_connection_that_we_said_we_would_close_is_not_used_again(serve, http):
+    server = await serve(HELLO)
+    for _ in range(2):
+        await http.get(server.url, headers={"connection": "close"})
+    assert len(server.writers) == 2
+
+
 async def test_a_closed_port_is_a_connect_error(http):
     with pytest.raises(httpx.ConnectError):
         await http.get(f"http://127.0.0.1:{free_port()}")

@@ -54,7 +54,7 @@ class Route:
         return Kind.OUTPUT
 
     def has_sign(self, data: bytes) -> bool:
-        return any(sign in data for sign in self.signs)
+        return any(map(data.__contains__, self.signs))
 
     def cached_tokens(self, usage: Json) -> int | None:
         details = usage.get(self.usage_details)

@@ -7,6 +7,8 @@ import msgspec
 from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.routes.base import Json, Kind, Route, error_event_failure, interruption
 
+_UNUSUAL = frozenset(("prompt_logprobs", "echo", "n", "best_of", "use_beam_search"))
+
 
 class _Choice(msgspec.Struct):
     delta: Json | None = None
@@ -27,6 +29,8 @@ class _WithChoices(Route):
 
     def can_split(self, body: Body, *, batches: bool = False) -> bool:
         options = self.sampling(body)
+        if _UNUSUAL.isdisjoint(options.fields) and "prompt_embeds" not in body.fields:
+            return batches or len(body.prompts()) <= 1
         wants_prompt_logprobs = options.is_set("prompt_logprobs") or (
             options.is_set("echo") and options.is_set("logprobs")
         )

@@ -1,0 +1,23 @@
+-- Ends a lease and returns its load, or takes a waiter out of the queue.
+-- An unknown id changes nothing.
+--
+-- Input:  id
+--         will_return  whether the request is about to ask again, and so go before the queue;
+--                      if it does not, the next release or heartbeat gives its slot away
+-- Result: nil
+--include admit
+
+local function release(call)
+  local id, will_return = call.id, call.will_return
+  local stored = redis.call('HGET', key('leases', replica), id)
+  local waiter = not stored and read_waiter(replica, id)
+  if stored then
+    redis.call('HDEL', key('leases', replica), id)
+    local freed = commit(tally({}, cjson.decode(stored), -1))
+    if not will_return then
+      admit(freed)
+    end
+  elseif waiter then
+    dequeue(waiter)
+  end
+end

@@ -1,0 +1,61 @@
+"""Takes in request bodies. Large ones share a budget of memory, and stall nobody for long."""
+
+import asyncio
+
+from starlette.types import Receive
+
+from proxy.relay.body import Body
+from proxy.relay.client import LARGE_BODY_BYTES, read_body
+from proxy.relay.watchdog import Watchdog
+from proxy.settings import Settings
+
+# Between two passes over a large body, so that other requests' events get through.
+PAUSE_SECONDS = 0.002
+
+
+class Room:
+    """The memory that one body takes, until its request ends."""
+
+    __slots__ = ("size",)
+
+    def __init__(self) -> None:
+        self.size = 0
+
+
+class Intake:
+    def __init__(self, watchdog: Watchdog, settings: Settings) -> None:
+        self._watchdog = watchdog
+        self._limit = settings.max_body_size
+        self._timeout = settings.prefill_timeout
+        self._free = max(settings.body_memory, settings.max_body_size)
+        self._has_freed = asyncio.Event()
+        self._one_at_a_time = asyncio.Lock()
+
+    async def read(self, receive: Receive, declared_length: bytes, room: Room) -> Body:
+        async def make_room(size: int) -> None:
+            with self._watchdog.watch_queue("memory for a large body"):
+                while self._free < size:
+                    self._has_freed.clear()
+                    await self._has_freed.wait()
+            self.resize(room, size)
+
+        with self._watchdog.watch("", self._timeout, "the body"):
+            data = await read_body(receive, declared_length, self._limit, make_room)
+        if len(data) <= LARGE_BODY_BYTES:
+            return Body.parse(data)
+        self.resize(room, len(data))
+        async with self._one_at_a_time:
+            await asyncio.sleep(PAUSE_SECONDS)
+            body = Body.parse(data)
+            await asyncio.sleep(PAUSE_SECONDS)
+            conversation = body.conversation
+            await asyncio.sleep(PAUSE_SECONDS)
+            conversation.media()
+            await asyncio.sleep(PAUSE_SECONDS)
+        return body
+
+    def resize(self, room: Room, size: int) -> None:
+        if size < room.size:
+            self._has_freed.set()
+        self._free += room.size - size
+        room.size = size

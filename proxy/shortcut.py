@@ -1,0 +1,68 @@
+"""An ASGI extension on uvicorn's protocol, for the three things that plain ASGI makes dear.
+
+A whole reply takes one write instead of two, an event of a stream wakes no task, and noticing a
+disconnect needs no task of its own.
+"""
+
+from collections.abc import Callable
+
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+
+EXTENSION = "pd_proxy.shortcut"
+
+
+class Shortcut:
+    __slots__ = ("_cycle", "on_disconnect")
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self.on_disconnect: Callable[[], None] | None = None
+        self._cycle = cycle
+
+    @property
+    def is_disconnected(self) -> bool:
+        return self._cycle.transport.is_closing()
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the headers are sent, and the client keeps up."""
+        cycle = self._cycle
+        return bool(cycle.chunked_encoding) and not cycle.flow.write_paused
+
+    def try_reply(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
+        """Returns False where the caller has to use `send`.
+
+        The headers hold no line breaks, since they are ours or came through an HTTP parser.
+        """
+        cycle = self._cycle
+        if not cycle.keep_alive or status != 200 or cycle.flow.write_paused or self.is_disconnected:
+            return False
+        lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+        cycle.transport.write(b"%s%s\r\n\r\n%s" % (STATUS_LINE[status], lines, body))
+        cycle.response_started = cycle.response_complete = True
+        cycle.on_response()
+        return True
+
+    def write_chunk(self, data: bytes) -> None:
+        if not self._cycle.transport.is_closing():
+            self._cycle.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+
+class ShortcutProtocol(HttpToolsProtocol):
+    _shortcuts: tuple[Shortcut, ...] = ()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        shortcut = Shortcut(self.cycle)
+        # The one under way, and those that are pipelined behind it.
+        self._shortcuts = (*self._shortcuts, shortcut)[-len(self.pipeline) - 1 :]
+        self.scope["extensions"] = {EXTENSION: shortcut}  # type: ignore[dict-item]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for shortcut in self._shortcuts:
+            if shortcut.on_disconnect:
+                shortcut.on_disconnect()
