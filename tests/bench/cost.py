@@ -1,0 +1,102 @@
+"""What each proxy costs: CPU per request and per token, latency, and memory per stream."""
+
+import asyncio
+import functools
+
+from tests.bench import load, prompts, streams
+from tests.bench.options import add_number, add_rounds, add_subset
+from tests.bench.report import KIB, MIB, BenchError, in_rounds, percentile, print_table, size_name
+from tests.bench.rig import TARGETS, running
+
+
+def add_options(parser):
+    add_subset(parser, "--targets", TARGETS)
+    add_subset(parser, "--parts", ("latency", "requests", "tokens", "memory"))
+    add_number(parser, "--sizes", [2 * KIB, 64 * KIB, MIB], "bytes in a prompt")
+    add_number(parser, "--clients", 64, "requests at once, for CPU per request")
+    add_number(parser, "--streams", 400, "streams at once, for CPU per token and for memory")
+    add_number(parser, "--rate", 100, "requests a second, for latency", float)
+    add_number(parser, "--seconds", 3, "length of a measurement; latency gets three", float)
+    add_rounds(parser, 3)
+
+
+async def run(options):
+    cases = [(target,) for target in options.targets]
+    results = await in_rounds(options.rounds, cases, functools.partial(_measure, options))
+    names = dict.fromkeys(name for figures in results.values() for name in figures)
+    print_table(
+        ["", *(target for (target,) in results)],
+        [[name, *(figures.get(name, "") for figures in results.values())] for name in names],
+    )
+    return results
+
+
+async def _measure(options, target):
+    figures = {}
+    async with running(target, options.flags) as rig:
+        await load.warm_up(rig.client)
+        # Large prompts go last, since a router may still be tidying up after them.
+        for part, measure in ("latency", _latency), ("tokens", _tokens), ("requests", _requests):
+            if part in options.parts:
+                figures |= await measure(rig, options)
+    if "memory" in options.parts:
+        # In a new process, which has no freed memory to use again.
+        held = await streams.hold(target, options.flags, options.streams, options.seconds)
+        if held["Failed"]:
+            raise BenchError(f"{held['Failed']} of {target}'s streams failed")
+        figures[streams.EACH] = held[streams.EACH]
+    return figures
+
+
+async def _latency(rig, options):
+    """Requests through the proxy alternate with direct ones, so that both meet the same noise."""
+    calls = {rig.client: [], rig.direct: []}
+
+    async def send(index, _):
+        client = rig.direct if index % 2 else rig.client
+        calls[client].append(await client.ask(prompts.chat(2 * KIB)))
+
+    count = 2 * max(1, round(3 * options.seconds * options.rate))
+    await load.open_loop([index / options.rate / 2 for index in range(count)], send)
+    _check(calls[rig.client] + calls[rig.direct])
+    through, direct = ([c.first_token_at - c.sent_at for c in each] for each in calls.values())
+    added = {rank: percentile(through, rank) - percentile(direct, rank) for rank in (50, 99)}
+    return {f"Latency added, p{rank}, ms": seconds * 1e3 for rank, seconds in added.items()}
+
+
+async def _tokens(rig, options):
+    calls = await load.open_streams(rig.client, options.streams)
+    await asyncio.sleep(options.seconds / 4)
+    cpu, tokens = rig.cpu_seconds(), sum(call.tokens for call in calls)
+    await asyncio.sleep(options.seconds)
+    cpu, tokens = rig.cpu_seconds() - cpu, sum(call.tokens for call in calls) - tokens
+    _check(calls)
+    if not tokens:
+        raise BenchError(f"no token came in {options.seconds} s")
+    for call in calls:
+        call.hang_up()
+    return {
+        "CPU per streamed token, µs": cpu / tokens * 1e6,
+        "Tokens a second meanwhile": round(tokens / options.seconds),
+    }
+
+
+async def _requests(rig, options):
+    proxy, redis = {}, {}
+    for size in options.sizes:
+        for kind in ("unstreamed", "streamed"):
+            request = functools.partial(prompts.chat, size, stream=kind == "streamed")
+            drive = functools.partial(load.closed_loop, rig.client, request, options.clients)
+            await drive(seconds=options.seconds / 4)
+            cpu, redis_cpu = rig.cpu_seconds(), rig.redis and rig.redis_cpu_seconds()
+            count = await drive(seconds=options.seconds)
+            name = f"CPU per request, {size_name(size)}, {kind}, µs"
+            proxy[name] = (rig.cpu_seconds() - cpu) / count * 1e6
+            if rig.redis:
+                redis[f"Redis {name}"] = (rig.redis_cpu_seconds() - redis_cpu) / count * 1e6
+    return proxy | redis
+
+
+def _check(calls):
+    if failed := load.count_failures(call.problem for call in calls):
+        raise BenchError(f"{failed} of {len(calls)} requests failed")

@@ -1,0 +1,162 @@
+"""Many engines in one process, far cheaper than `pd-proxy sim`, so that the proxy is what counts.
+
+Takes its `Model` as JSON, and prints the ports that it listens on.
+"""
+
+import asyncio
+import functools
+import sys
+import time
+
+import httptools
+import msgspec
+import uvloop
+
+from tests.bench.cache import BLOCK_TOKENS, PrefixCache
+from tests.bench.wire import CONTEXT_TOKENS, MODEL, Answer
+
+OVERHEAD_TOKENS = 256  # what a prefill costs even if all of it is cached
+USUAL_CACHE_BLOCKS = 8000
+
+_CARD = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": CONTEXT_TOKENS}
+_PAGES = {
+    b"/health": {},
+    b"/version": {"version": "0.32.0"},
+    b"/is_sleeping": {"is_sleeping": False},
+    b"/v1/models": {"object": "list", "data": [_CARD | {"root": MODEL}]},
+}
+
+
+class Model(msgspec.Struct):
+    engines: int
+    token_interval: float = 0.02
+    prefill_token_seconds: float = 0  # at 0, a prefill takes no time and nothing is cached
+    cache_blocks: int = USUAL_CACHE_BLOCKS
+
+
+class Engine:
+    """Prefills one prompt at a time, in order of arrival."""
+
+    def __init__(self, model):
+        self.prefilling, self.streaming = set(), set()
+        self._token_seconds = model.prefill_token_seconds
+        self._cache = PrefixCache(model.cache_blocks)
+        self._free_at = self._queries = self._hits = 0
+
+    def prefill(self, answer):
+        """Returns the seconds until it is done."""
+        if not self._token_seconds or answer.transfer.do_remote_prefill:
+            return 0
+        answer.cached_tokens = self._cache.admit(bytes(answer.prompt))
+        self._queries += answer.prompt_tokens
+        self._hits += answer.cached_tokens
+        tokens = OVERHEAD_TOKENS + answer.prompt_tokens - answer.cached_tokens
+        now = time.monotonic()
+        self._free_at = max(self._free_at, now) + tokens * self._token_seconds
+        return self._free_at - now
+
+    def metrics(self):
+        labels = f'engine="0",model_name="{MODEL}"'
+        capacity = f'block_size="{BLOCK_TOKENS}",engine="0",num_gpu_blocks="{self._cache.blocks}"'
+        waiting = max(0, len(self.prefilling) - 1)
+        running = len(self.streaming) + len(self.prefilling) - waiting
+        samples = [
+            ("num_requests_running", "gauge", labels, running),
+            ("num_requests_waiting", "gauge", labels, waiting),
+            ("prefix_cache_queries_total", "counter", labels, self._queries),
+            ("prefix_cache_hits_total", "counter", labels, self._hits),
+            ("cache_config_info", "gauge", capacity, 1),
+        ]
+        return "".join(
+            f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {value:.1f}\n"
+            for name, kind, labels, value in samples
+        ).encode()
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, engine):
+        self._engine = engine
+        self._parser = httptools.HttpRequestParser(self)
+        self._path, self._body = b"", bytearray()
+
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def connection_lost(self, _):
+        self._engine.prefilling.discard(self)
+        self._engine.streaming.discard(self)
+        self._parser = None
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_url(self, part):
+        self._path += part
+
+    def on_body(self, part):
+        self._body += part
+
+    def on_message_complete(self):
+        path, body = self._path, self._body
+        self._path, self._body = b"", bytearray()
+        if path.endswith(b"/completions"):
+            self._accept(Answer(body))
+        elif path == b"/metrics":
+            self._reply(self._engine.metrics(), b"text/plain; version=0.0.4")
+        elif path in _PAGES:
+            self._reply(msgspec.json.encode(_PAGES[path]))
+        else:
+            self._reply(b'{"detail":"Not Found"}', status=b"404 Not Found")
+
+    def send_token(self):
+        for event in self._answer.next_events():
+            self._transport.writelines((b"%x\r\n" % len(event), event, b"\r\n"))
+        if not self._answer.left:
+            self._transport.write(b"0\r\n\r\n")
+            self._engine.streaming.discard(self)
+
+    def _accept(self, answer):
+        self._answer = answer
+        self._engine.prefilling.add(self)
+        seconds = self._engine.prefill(answer)
+        answer.prompt = None  # it holds on to the whole body
+        if seconds:
+            asyncio.get_running_loop().call_later(seconds, self._begin)
+        else:
+            self._begin()
+
+    def _begin(self):
+        self._engine.prefilling.discard(self)
+        if self._transport.is_closing():
+            return
+        if not self._answer.is_streamed:
+            self._reply(self._answer.whole())
+            return
+        self._transport.write(
+            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
+            b"transfer-encoding: chunked\r\n\r\n"
+        )
+        self._engine.streaming.add(self)
+        self.send_token()
+
+    def _reply(self, body, kind=b"application/json", status=b"200 OK"):
+        head = b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
+        self._transport.writelines((head % (status, kind, len(body)), body))
+
+
+async def serve(model):
+    loop = asyncio.get_running_loop()
+    engines = [Engine(model) for _ in range(model.engines)]
+    servers = [
+        await loop.create_server(functools.partial(Connection, each), "127.0.0.1", 0, backlog=4096)
+        for each in engines
+    ]
+    print(*(server.sockets[0].getsockname()[1] for server in servers), flush=True)
+    while True:
+        await asyncio.sleep(model.token_interval)
+        for connection in [each for engine in engines for each in engine.streaming]:
+            connection.send_token()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(msgspec.json.decode(sys.argv[1], type=Model)))
