@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 
 from tests.bench import load, prompts, streams
 from tests.bench.options import add_number, add_rounds, add_subset
@@ -67,17 +68,18 @@ async def _latency(rig, options):
 async def _tokens(rig, options):
     calls = await load.open_streams(rig.client, options.streams)
     await asyncio.sleep(options.seconds / 4)
-    cpu, tokens = rig.cpu_seconds(), sum(call.tokens for call in calls)
+    start, cpu, tokens = time.monotonic(), rig.cpu_seconds(), sum(call.tokens for call in calls)
     await asyncio.sleep(options.seconds)
+    if silent := await load.silent_among(calls, streams.GRACE_SECONDS):
+        raise BenchError(f"{len(silent)} of {len(calls)} streams have stalled")
     cpu, tokens = rig.cpu_seconds() - cpu, sum(call.tokens for call in calls) - tokens
+    seconds = time.monotonic() - start
     _check(calls)
-    if not tokens:
-        raise BenchError(f"no token came in {options.seconds} s")
     for call in calls:
         call.hang_up()
     return {
         "CPU per streamed token, µs": cpu / tokens * 1e6,
-        "Tokens a second meanwhile": round(tokens / options.seconds),
+        "Tokens a second meanwhile": round(tokens / seconds),
     }
 
 

@@ -50,6 +50,15 @@ async def open_streams(client, count, prompt_size=2 * KIB):
     return await asyncio.gather(*(open_one() for _ in range(count)))
 
 
+async def silent_among(calls, seconds):
+    """Waits for another token on each open stream, and returns those on which none came."""
+    waiting, deadline = {call: call.tokens for call in calls}, time.monotonic() + seconds
+    while waiting and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+        waiting = {c: seen for c, seen in waiting.items() if c.tokens == seen and not c.problem}
+    return set(waiting)
+
+
 def count_failures(problems):
     """Also shows the commonest causes."""
     causes = collections.Counter(filter(None, problems))

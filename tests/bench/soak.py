@@ -4,6 +4,7 @@ import asyncio
 import collections
 import random
 import statistics
+from typing import NamedTuple
 
 from tests.bench import load, prompts
 from tests.bench.options import add_number
@@ -20,42 +21,53 @@ TOLERANCE = 0.05
 SLACK = {"Proxy's memory, MiB": 2, "Sockets and files": 8, "Redis keys": 4, "Redis, MiB": 0.25}
 
 
+class Result(NamedTuple):
+    samples: list[list[float]]
+    requests: int
+    hang_ups: int
+    failed: int
+    has_settled: bool
+
+
 def add_options(parser):
     add_number(parser, "--minutes", 30, "length of the run", float)
     add_number(parser, "--rate", 30, "requests a second", float)
 
 
 async def run(options):
-    seconds, samples = options.minutes * 60, []
-    async with running(OURS, options.flags, prefill_token_seconds=2e-6) as rig:
+    result = await measure(options.flags, options.minutes * 60, options.rate)
+    print_table(["Minute", *SLACK], result.samples)
+    _, *series = zip(*result.samples, strict=True)
+    rows = [[name, *judge(each, SLACK[name])] for name, each in zip(SLACK, series, strict=True)]
+    print_table(["", "Middle third", "Last third", "Verdict"], rows)
+    print(f"{result.requests:,} requests: {result.hang_ups:,} hung up, {result.failed:,} failed.")
+    faults = [f"{name} grows" for name, *_, verdict in rows if verdict != "flat"]
+    if result.failed:
+        faults.append("requests failed")
+    if not result.has_settled:
+        faults.append("load stayed in Redis or on an engine")
+    if faults:
+        raise BenchError("; ".join(faults))
+    print("All is flat, and no load stayed in Redis or on an engine.")
+
+
+async def measure(flags, seconds, rate):
+    count, samples = max(1, round(seconds * rate)), []
+    times = [seconds * (step + 1) / SAMPLES for step in range(SAMPLES)]
+    async with running(OURS, flags, prefill_token_seconds=2e-6) as rig:
         traffic = Traffic(rig.client)
 
         async def sample(index, _):
             redis = rig.redis.client.dbsize(), rig.redis_memory() / MIB
-            minute = options.minutes * (index + 1) / SAMPLES
-            samples.append([minute, rig.memory() / MIB, rig.open_files(), *redis])
+            samples.append([times[index] / 60, rig.memory() / MIB, rig.open_files(), *redis])
             progress(" ".join(map(cell, samples[-1])))
 
-        count = max(1, round(seconds * options.rate))
         await asyncio.gather(
-            load.open_loop((index / options.rate for index in range(count)), traffic.send),
-            load.open_loop([seconds * (step + 1) / SAMPLES for step in range(SAMPLES)], sample),
+            load.open_loop((index / rate for index in range(count)), traffic.send),
+            load.open_loop(times, sample),
         )
-        has_settled = await _settles(rig)
-
-    print_table(["Minute", *SLACK], samples)
-    _, *series = zip(*samples, strict=True)
-    verdicts = {name: judge(each, SLACK[name]) for name, each in zip(SLACK, series, strict=True)}
-    rows = [[name, *verdict] for name, verdict in verdicts.items()]
-    print_table(["", "Middle third", "Last third", "Verdict"], rows)
-    failed = load.count_failures(traffic.problems.elements())
-    print(f"{count:,} requests: {traffic.hang_ups:,} hung up, {failed:,} failed.")
-    faults = [f"{name} grows" for name, (*_, word) in verdicts.items() if word != "flat"]
-    faults += ["requests failed"] * bool(failed)
-    faults += ["load stayed in Redis or on an engine"] * (not has_settled)
-    if faults:
-        raise BenchError("; ".join(faults))
-    print("All is flat, and no load stayed in Redis or on an engine.")
+        failed = load.count_failures(traffic.problems.elements())
+        return Result(samples, count, traffic.hang_ups, failed, await _settles(rig))
 
 
 def judge(values, slack):

@@ -8,6 +8,7 @@ from tests.bench.report import KIB, MIB, in_rounds, print_results
 from tests.bench.rig import OURS, TARGETS, running
 
 TOKENS_WHILE_HELD = 10
+GRACE_SECONDS = 5
 EACH = "Memory per open stream, KiB"
 
 
@@ -35,13 +36,10 @@ async def hold(target, flags, count, seconds, prompt_size=2 * KIB):
         await load.warm_up(rig.client)
         idle = rig.memory()
         calls = await load.open_streams(rig.client, count, prompt_size)
-        before = [call.tokens for call in calls]
         await asyncio.sleep(seconds)
         held = rig.memory()
-        problems = [
-            call.problem or (call.tokens == tokens and "no token while it was held")
-            for call, tokens in zip(calls, before, strict=True)
-        ]
+        silent = await load.silent_among(calls, seconds + GRACE_SECONDS)
+        problems = [call.problem or (call in silent and "it has stalled") for call in calls]
     failed = load.count_failures(problems)
     return {
         "Streams": count,

@@ -1,0 +1,45 @@
+import asyncio
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.bench import placement, soak
+from tests.bench.command import parse
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_every_benchmark_runs(tmp_path, capsys):
+    trace, chart = tmp_path / "trace.jsonl", tmp_path / "chart.svg"
+    rows = [{"timestamp": 3000 * at, "input_length": 900, "hash_ids": [0, at]} for at in range(24)]
+    trace.write_text("\n".join(map(json.dumps, rows)))
+    ours = "--targets pd-proxy --rounds 1"
+    commands = [
+        f"placement {ours} --policy least-load --replicas 1 --trace {trace} --chart {chart}",
+        f"cost {ours} --parts latency tokens requests --sizes 2048 --streams 4 --seconds 0.1",
+        f"streams {ours} --streams 20 --seconds 0.1",
+        f"large {ours} --shapes image --size 100000 --at-once 2",
+        "redis --rounds 1 --backends 4 --sizes 2048 --seconds 0.1 --count 40",
+    ]
+    # Side by side, since most of the time goes to starting processes.
+    placed, cost, streams, large, redis, soaked = await asyncio.gather(
+        *(options.run(options) for options in (parse(each.split()) for each in commands)),
+        soak.measure(flags=[], seconds=0.3, rate=100),
+    )
+
+    for results in (placed, streams, large):
+        assert [figures["Failed"] for figures in results.values()] == [0]
+    # Eight prefillers must each miss the common block once, where one endless cache misses once.
+    assert 0 < placed["pd-proxy least-load", 1][placement.REUSE] < 100
+    assert "pd-proxy least-load" in ElementTree.parse(chart).getroot().itertext()
+    assert cost["pd-proxy",]["Redis CPU per request, 2 KiB, streamed, µs"] > 0
+    assert redis["memory"][-1][0] == 40
+    assert capsys.readouterr().out.count("\n| --- |") == 6
+    assert (len(soaked.samples), soaked.failed, soaked.has_settled) == (soak.SAMPLES, 0, True)
+    assert soaked.hang_ups
+
+
+def test_the_soak_tells_a_leak_from_warming_up():
+    assert soak.judge([50 + step for step in range(30)], slack=2)[-1] == "grows"
+    assert soak.judge([50 + min(step, 9) for step in range(30)], slack=2)[-1] == "flat"
