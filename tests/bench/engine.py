@@ -99,6 +99,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self):
         path, body = self._path, self._body
         self._path, self._body = b"", bytearray()
+        self._closing = b"" if self._parser.should_keep_alive() else b"connection: close\r\n"
         if path.endswith(b"/completions"):
             self._accept(Answer(body))
         elif path == b"/metrics":
@@ -114,6 +115,7 @@ class Connection(asyncio.Protocol):
         if not self._answer.left:
             self._transport.write(b"0\r\n\r\n")
             self._engine.streaming.discard(self)
+            self._finish()
 
     def _accept(self, answer):
         self._answer = answer
@@ -134,14 +136,19 @@ class Connection(asyncio.Protocol):
             return
         self._transport.write(
             b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
-            b"transfer-encoding: chunked\r\n\r\n"
+            b"transfer-encoding: chunked\r\n%b\r\n" % self._closing
         )
         self._engine.streaming.add(self)
         self.send_token()
 
     def _reply(self, body, kind=b"application/json", status=b"200 OK"):
-        head = b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
-        self._transport.writelines((head % (status, kind, len(body)), body))
+        head = b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n%b\r\n"
+        self._transport.writelines((head % (status, kind, len(body), self._closing), body))
+        self._finish()
+
+    def _finish(self):
+        if self._closing:
+            self._transport.close()
 
 
 async def serve(model):
