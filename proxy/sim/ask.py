@@ -27,6 +27,7 @@ class Ask(msgspec.Struct):
     n: int | None = 1
     ignore_eos: bool = False
     stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     echo: bool | None = False
     logprobs: bool | int | None = None

@@ -32,7 +32,7 @@ class Choice:
         self.is_thinking = False
         self.is_calling = False
         self.finish_reason: str | None = None
-        self.stop_reason: str | None = None
+        self.stop_reason: str | int | None = None
         self._ask = ask
         self._delta = Delta(is_first=True, text_offset=0)
         # vLLM's detokenizer takes a prompt that ends inside a character for unfinished output.
@@ -50,6 +50,10 @@ class Choice:
             self._delta.token_texts.append("<eos>")
             self.finish("stop")
             return
+        if id_of(token) in (self._ask.stop_token_ids or ()):
+            self._delta.token_texts.append(token.decode(errors="replace"))
+            self.finish("stop", id_of(token))
+            return
         text = self._decode(token)
         self._delta.token_texts.append(text)
         if self.is_thinking:
@@ -63,7 +67,7 @@ class Choice:
             self._delta.has_content_token = True
             self._say(text)
 
-    def finish(self, finish_reason: str, stop_reason: str | None = None) -> None:
+    def finish(self, finish_reason: str, stop_reason: str | int | None = None) -> None:
         if not self.finish_reason:
             self.finish_reason, self.stop_reason = finish_reason, stop_reason
 

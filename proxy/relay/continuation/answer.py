@@ -16,8 +16,8 @@ from proxy.relay.reply import Reply
 from proxy.relay.request import Request
 from proxy.relay.routes.base import Json
 
-_FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
-_PLANNED = (Fault.EVICTED, Fault.MOVED)
+FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
+PLANNED = (Fault.EVICTED, Fault.MOVED)
 
 
 class ContinuableAnswer(Answer):
@@ -53,7 +53,7 @@ class ContinuableAnswer(Answer):
             super().take_reply(reply._replace(body=body))
         except Failure as failure:
             # Half a tool call comes back as text, so that kind starts again.
-            if failure.fault in _FALSE_FINISHES and not self._options.may_call_tools:
+            if failure.fault in FALSE_FINISHES and not self._options.may_call_tools:
                 self._go_on_as_a_stream(reply)
             raise
 
@@ -88,7 +88,7 @@ class ContinuableAnswer(Answer):
             self._begin_segment()
             return Step.START_AGAIN
         else:
-            may_go_on = self._after_failures or failure.fault in _PLANNED
+            may_go_on = self._after_failures or failure.fault in PLANNED
 
         resumption = await self._methods.resume(ask) if may_go_on else None
         if not resumption:
@@ -135,7 +135,7 @@ class ContinuableAnswer(Answer):
         try:
             self._kind_of(data)
         except Failure as failure:
-            if failure.fault not in _FALSE_FINISHES:
+            if failure.fault not in FALSE_FINISHES:
                 raise
             false_finish = failure
         if not self._has_begun:

@@ -109,7 +109,7 @@ class Methods:
             return ""
         ids, told = transcript.ids, transcript.text
         for extra in range(min(MAX_TOKENS_IN_A_CHARACTER, len(ids))):
-            text = await self._detokenize(ids[: len(ids) - extra], ask)
+            text = await detokenize(self._first, ids[: len(ids) - extra], ask)
             if text is None:
                 self._are_ids_unchecked = not (options.lag or options.may_call_tools)
                 return "" if self._are_ids_unchecked else None
@@ -122,12 +122,6 @@ class Methods:
             return None
         transcript.drop_ids(extra)
         return untold
-
-    async def _detokenize(self, ids: list[int], ask: Ask) -> str | None:
-        model = {name: raw for name, raw in self._first.body.fields.items() if name == "model"}
-        request = Request(DETOKENIZE, b"", self._first.headers, Body(model).changed(tokens=ids))
-        text = (await ask(request) or {}).get("prompt")
-        return text if isinstance(text, str) else None
 
     async def _from_text(self, ask: Ask) -> Resumption | None:
         transcript, options, first = self._transcript, self._options, self._first.body
@@ -183,6 +177,13 @@ class Methods:
             return Resumption(None, seam)
         body = body.changed(without=("echo", "return_prompt_text"), **limits)
         return Resumption(self._first._replace(body=body, prompt_ids=ids), seam)
+
+
+async def detokenize(like: Request, ids: list[int], ask: Ask) -> str | None:
+    model = {name: raw for name, raw in like.body.fields.items() if name == "model"}
+    request = Request(DETOKENIZE, b"", like.headers, Body(model).changed(tokens=ids))
+    text = (await ask(request) or {}).get("prompt")
+    return text if isinstance(text, str) else None
 
 
 def _text_after(told: str, text: str, lag: int) -> str | None:

@@ -1,0 +1,143 @@
+"""Turns a completion's events into events of ids, over as many engines as it takes."""
+
+import msgspec
+
+from proxy.relay import sse
+from proxy.relay.answer import Answer, Ask, Step
+from proxy.relay.body import decode_or
+from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED
+from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER, detokenize
+from proxy.relay.failure import Failure, Fault
+from proxy.relay.reply import Reply
+from proxy.relay.request import Request
+from proxy.relay.routes.base import Json
+from proxy.relay.tokens.holdback import Holdback
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    text: str | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] = []
+
+
+class TokenAnswer(Answer):
+    def __init__(self, request: Request, hidden_ids: list[int], continuation: str) -> None:
+        super().__init__(request)
+        self._first = request
+        self._hidden_ids = hidden_ids
+        self._count: int = request.body.get("n", 1, int)
+        # Several sequences stop separately, and one prompt cannot go on from them all.
+        self._continuation = continuation if self._count == 1 else "never"
+        self._stops: list[str] = request.body.get("stop", [], list[str])
+        self._told: list[int] = []
+        self._finished: set[int] = set()
+        self._begin_attempt()
+
+    def can_move(self) -> bool:
+        can_go_on = self._continuation != "never" and not self._holdback.may_end_inside_character
+        return can_go_on or not self.has_output
+
+    def take_reply(self, reply: Reply) -> None:
+        raise Failure(Fault.REJECTED, 502, "the engine did not stream its answer")
+
+    def take_events(self, events: bytes) -> None:
+        for event in sse.split_events(events):
+            data = sse.data_of(event)
+            if data == b"[DONE]":
+                if not self._complete_if_finished():
+                    raise Failure(Fault.DISCONNECTED, 502, "the engine's stream had no finish")
+                return
+            if data:
+                self._take_chunk(data)
+
+    async def recover(self, failure: Failure, ask: Ask) -> Step:
+        if self._complete_if_finished():  # only the end of the stream was lost
+            return Step.GO_ON
+        if not failure.can_retry:
+            return Step.GIVE_UP
+        if not self._has_progressed:
+            self._begin_attempt()
+            return Step.START_AGAIN
+        is_planned = self._continuation == "planned" and failure.fault in PLANNED
+        if not (is_planned or self._continuation == "always") or not await self._ends_cleanly(ask):
+            return Step.GIVE_UP
+        self._go_on()
+        return Step.GO_ON
+
+    def _begin_attempt(self) -> None:
+        self.has_token = self._has_progressed = False
+        self._holdback = Holdback(self._stops if self._continuation != "never" else [])
+
+    def _take_chunk(self, data: bytes) -> None:
+        route, false_finish = self.request.route, None
+        try:
+            if route.has_sign(data):
+                route.kind_of(data, self.request.body)
+        except Failure as failure:
+            if failure.fault not in FALSE_FINISHES:
+                raise
+            false_finish = failure
+        chunk: _Chunk | None = decode_or(None, data, _Chunk)
+        if chunk is None:
+            raise Failure(Fault.ERROR, 502, "the engine sent a malformed event")
+        for choice in chunk.choices:
+            self._take_choice(choice, None if false_finish else choice.finish_reason)
+        if false_finish:
+            raise false_finish
+
+    def _take_choice(self, choice: _Choice, finish_reason: str | None) -> None:
+        if choice.token_ids is None and (choice.text or (finish_reason and not self.has_token)):
+            message = "the engine gave no token ids; /generate needs one with return_token_ids"
+            raise Failure(Fault.REJECTED, 502, message)
+        self.has_token |= bool(choice.token_ids or finish_reason)
+        ids = self._holdback.add(choice.token_ids or [], choice.text or "")
+        if finish_reason:
+            ids += self._holdback.release()
+            if finish_reason == "stop" and ids and ids[-1] in self._hidden_ids:
+                ids.pop()
+            self._finish(choice.index, ids, finish_reason, choice.stop_reason)
+        elif ids:
+            self._tell(choice.index, ids, {})
+
+    def _finish(self, index: int, ids: list[int], reason: str, stop: int | str | None) -> None:
+        self._finished.add(index)
+        why = {} if stop is None else {"stop_reason": stop}
+        self._tell(index, ids, {"finish_reason": reason, **why})
+
+    def _tell(self, index: int, ids: list[int], ending: Json) -> None:
+        self._has_progressed = True
+        if self._continuation != "never":
+            self._told += ids
+        event = {"token_ids": ids, **ending} | ({"index": index} if self._count > 1 else {})
+        self.unsent += sse.event_of(msgspec.json.encode(event))
+
+    def _complete_if_finished(self) -> bool:
+        if len(self._finished) >= self._count:
+            self.is_complete = self.has_token = True
+            self.unsent += sse.DONE_EVENT
+        return self.is_complete
+
+    async def _ends_cleanly(self, ask: Ask) -> bool:
+        if not self._holdback.may_end_inside_character:
+            return True
+        text = await detokenize(self._first, self._told[-MAX_TOKENS_IN_A_CHARACTER:], ask)
+        return text is not None and not text.endswith("\ufffd")
+
+    def _go_on(self) -> None:
+        body, told = self._first.body, self._told
+        limits: Json = {"max_tokens": body.get("max_tokens", 0, int) - len(told)}
+        if limits["max_tokens"] < 1:
+            self._finish(0, [], "length", None)
+            self._complete_if_finished()
+            return
+        if least := body.get("min_tokens", 0, int):
+            limits["min_tokens"] = max(0, least - len(told))
+        prompt: list[int] = body.get("prompt", [], list[int])
+        self.request = self._first._replace(body=body.changed(prompt=prompt + told, **limits))
+        self._begin_attempt()
