@@ -122,10 +122,11 @@ async def test_each_model_has_its_own_context_and_engines_are_not_asked_every_ti
     fleet.mixed += [await fleet.engine(model=f"m{size}", max_model_len=size) for size in (30, 50)]
     await fleet.up(0, 0)
     for size in (30, 50) * 2:
-        response = await fleet.post("/generate", order(ignore_eos=True) | {"model": f"m{size}"})
+        body = order(ignore_eos=True) | {"model": f"m{size}"}
+        response = await fleet.post("/generate", body, headers={"x-team": "a"})
         assert told(response)[0] == wanted(size - len(PROMPT))
     seen = fleet.mixed[0].seen
-    assert sum(each.path == "/v1/models" and "x-request-id" in each.headers for each in seen) == 1
+    assert sum(each.path == "/v1/models" and "x-team" in each.headers for each in seen) == 1
 
 
 async def test_an_unknown_context_asks_for_a_limit(fleet):
@@ -293,3 +294,27 @@ async def test_a_drain_with_a_timeout_moves_it(fleet):
     await fleet.post("/instances/drain", {"instances": first.address, "timeout": 0.1})
     assert told(await asking)[0] == wanted(300)
     assert [len(each.requests) for each in fleet.mixed] == [1, 1]
+
+
+async def test_a_sleep_aborts_it_if_told_to_and_the_next_one_waits(fleet):
+    await fleet.up(0, 0, mixed=2, max_model_len=2000)
+    running = fleet.later(fleet.post("/generate", order(max_tokens=1900, ignore_eos=True)))
+    await until(lambda: any(each.running for each in fleet.mixed))
+    await fleet.post("/sleep?mode=abort")
+    ids, ending = told(await running)
+    assert (ids, ending) == (wanted(len(ids)), {"finish_reason": "abort"})
+
+    async def is_queued():
+        return (await fleet.get("/healthcheck")).json()["queued"]
+
+    waiting = fleet.later(fleet.post("/generate", order()))
+    await until(is_queued)
+    await fleet.post("/wake_up")
+    assert told(await waiting) == (wanted(least=0), {"finish_reason": "stop"})
+
+
+async def test_a_session_stays_on_its_engine(fleet):
+    await fleet.up(0, 0, mixed=3, flags="--policy round-robin")
+    for _ in range(3):
+        told(await fleet.post("/generate", order(max_tokens=2), headers={"x-session-id": "a"}))
+    assert sorted(len(each.requests) for each in fleet.mixed) == [0, 0, 3]

@@ -40,8 +40,8 @@ async def test_conversations_go_on_through_a_sleep_and_none_moves(cluster, pytes
         return MORE
 
     async def has_waiting_requests():
-        pages = [await cluster.http.get(f"{each.url}/healthcheck") for each in replicas[:1]]
-        return pages[0].json()["queued"] >= concurrency
+        page = await cluster.http.get(f"{replicas[0].url}/healthcheck")
+        return page.json()["queued"] == concurrency
 
     concurrency = count // 4
     async with AsyncRolloutClient([each.url for each in replicas], admin_key="boss") as client:

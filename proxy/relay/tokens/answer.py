@@ -75,10 +75,10 @@ class TokenAnswer(Answer):
         self._holdback = Holdback(self._stops if self._continuation != "never" else [])
 
     def _take_chunk(self, data: bytes) -> None:
-        route, false_finish = self.request.route, None
+        false_finish = None
         try:
-            if route.has_sign(data):
-                route.kind_of(data, self.request.body)
+            if self.request.route.has_sign(data):
+                self._kind_of(data)
         except Failure as failure:
             if failure.fault not in FALSE_FINISHES:
                 raise
