@@ -67,7 +67,7 @@ async def test_a_request_sent_while_paused_completes_after_the_resume(real):
         try:
             await first.admin("POST", "/pause")
             for url in real.urls["prefill"] + real.urls["decode"]:
-                assert (await real.cluster.http.get(f"{url}/is_paused")).json()["is_paused"]
+                assert (await real.cluster.http.get(f"{url}/is_sleeping")).json()["is_sleeping"]
             batch = asyncio.create_task(second.generate_sequences([messages], **ask))
             assert not (await asyncio.wait([batch], timeout=5))[0]
         finally:

@@ -204,9 +204,8 @@ async def test_an_engine_without_ids_is_an_error_and_not_an_empty_answer(fleet):
 
 
 async def test_a_stream_that_vllm_sent(fleet):
-    await engine_that_says(
-        fleet, stream := capture("decode_completions_stream_token_ids")["response"]["body"]
-    )
+    stream = capture("decode_completions_stream_token_ids")["response"]["body"]
+    await engine_that_says(fleet, stream)
     choices = [json.loads(line[6:])["choices"][0] for line in stream.split("\n\n")[:-2]]
     ids = [each for choice in choices for each in choice["token_ids"]]
     assert told(await fleet.post("/generate", order(**LONG))) == (ids, {"finish_reason": "length"})
@@ -289,10 +288,10 @@ async def test_the_continuation_flag_applies(fleet, setting, kind, goes_on):
 
 async def test_a_drain_with_a_timeout_moves_it(fleet):
     await fleet.up(0, 0, mixed=2, token_time=0.01)
-    asking = fleet.later(fleet.post("/generate", order(max_tokens=300, ignore_eos=True)))
+    asking = fleet.later(fleet.post("/generate", order(max_tokens=200, ignore_eos=True)))
     first = await until(lambda: next((each for each in fleet.mixed if each.running), None))
     await fleet.post("/instances/drain", {"instances": first.address, "timeout": 0.1})
-    assert told(await asking)[0] == wanted(300)
+    assert told(await asking)[0] == wanted(200)
     assert [len(each.requests) for each in fleet.mixed] == [1, 1]
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -138,12 +139,8 @@ async def test_a_hook_runs_tools_until_it_has_nothing_to_say(fleet):
     async with AsyncRolloutClient(fleet.replicas[0].url + "/v1") as client:
         rollouts = await client.generate_sequences(conversations(2), on_turn=run_tools, tools=tools)
     for index, rollout in enumerate(rollouts):
-        assert [each["role"] for each in rollout.messages] == [
-            "user",
-            "assistant",
-            "tool",
-            "assistant",
-        ]
+        roles = [each["role"] for each in rollout.messages]
+        assert roles == ["user", "assistant", "tool", "assistant"]
         assert (rollout.messages[2]["content"], rollout.error) == (f"{index}°", None)
         assert rollout.token_ids == rollout.turns[0].token_ids + rollout.turns[1].token_ids
 
@@ -282,6 +279,24 @@ async def test_the_blocking_client_works_inside_an_event_loop_until_it_is_closed
     blocking.close()
     with pytest.raises(RuntimeError, match="closed"):
         blocking.sleep()
+
+
+async def test_ctrl_c_ends_a_blocking_batch_on_the_engines_too(fleet, cluster):
+    await fleet.up(0, 0, mixed=1)
+    script = f"""
+import signal, time
+from proxy.rollout import RolloutClient
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    RolloutClient({fleet.replicas[0].url!r}).generate_sequences({conversations(2)}, ignore_eos=True)
+except KeyboardInterrupt:
+    time.sleep(60)
+"""
+    trainer = cluster.spawn([sys.executable, "-c", script])
+    await until(lambda: fleet.mixed[0].running == 2, 40)
+    trainer.send_signal(signal.SIGINT)
+    await until(lambda: not fleet.mixed[0].running)
+    assert trainer.poll() is None
 
 
 def python(code):

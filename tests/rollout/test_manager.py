@@ -16,6 +16,7 @@ from tests.support.fleet import SimEngine
 from tests.support.local_ray import local_ray
 from tests.support.requests import assert_right, chat
 
+ADMIN = {"authorization": "Bearer sesame"}
 SIM = f"{PD_PROXY} sim --host {{host}} --port {{port}} --prefill-time 0 --token-time 0.005"
 
 
@@ -106,6 +107,8 @@ async def test_whatever_dies_is_restarted_until_the_bound(fleet, manage):
     for restarts, victim in enumerate(("engine", "actor", "core"), 1):
         old = engines[-1]
         processes = group_of(old.pid)
+        if victim == "actor":  # and while the fleet sleeps
+            assert (await fleet.post("/sleep", headers=ADMIN)).is_success
         if victim == "core":
             await fleet.http.post(f"http://{old.address}/sim/faults", json={"kind": "die"})
             await fleet.http.post(f"http://{old.address}/v1/chat/completions", json=chat())
@@ -114,6 +117,7 @@ async def test_whatever_dies_is_restarted_until_the_bound(fleet, manage):
             (process if victim == "engine" else process.parent()).kill()
         engines.append(await restarted(manager, restarts))
         assert list(fleet.redis.load()) == [engines[-1].address]
+        assert (await fleet.post("/wake_up", headers=ADMIN)).is_success
         assert len(processes) > 1 and not any(map(is_running, processes))
         assert_right(await fleet.ask(body := chat()), body)
     assert prepared == [(engine.address, None) for engine in engines]

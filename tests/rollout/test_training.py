@@ -54,9 +54,8 @@ async def test_conversations_go_on_through_a_sleep_and_none_moves(cluster, pytes
         await client.sleep()
         await until(has_waiting_requests, 60)
         for engine in engines:
-            assert (await cluster.http.get(f"http://{engine.address}/is_sleeping")).json()[
-                "is_sleeping"
-            ]
+            page = await cluster.http.get(f"http://{engine.address}/is_sleeping")
+            assert page.json()["is_sleeping"]
         assert any(len(each.turns) < 3 for each in begun), "no conversation spans the sleep"
         await client.wake_up()
         rollouts = await batch
