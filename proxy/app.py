@@ -12,6 +12,8 @@ from starlette.routing import Route
 from proxy.api import errors
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
+from proxy.api.context import ContextLengths
+from proxy.api.generate import TokenInference
 from proxy.api.inference import Inference
 from proxy.api.intake import Intake
 from proxy.api.models import Models
@@ -63,6 +65,7 @@ class Replica:
         intake = Intake(self.watchdog, settings)
         models = Models(scheduler, client, auth, settings.probe_timeout)
         status = Status(scheduler, prober, self.readiness, self._discovery, auth, settings)
+        contexts = ContextLengths(scheduler.view, client, settings.probe_timeout)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
         self.app = Starlette(
@@ -71,6 +74,7 @@ class Replica:
                     Route(each.path, Inference(each, relay, auth, intake), methods=["POST"])
                     for each in ROUTES
                 ),
+                Route("/generate", TokenInference(relay, auth, intake, contexts), methods=["POST"]),
                 Route("/v1/models", models.list_models),
                 Route("/livez", status.livez),
                 Route("/readyz", status.readyz),

@@ -10,6 +10,7 @@ from tests.support.redis_server import RedisServer
 def pytest_addoption(parser):
     parser.addoption("--chaos-seconds", type=float, default=45, help="length of the chaos test")
     parser.addoption("--chaos-seed", type=int, default=1)
+    parser.addoption("--conversations", type=int, default=200, help="in the rollout test")
     for role in ("prefill", "decode", "plain"):
         parser.addoption(f"--real-{role}", metavar="URLS", help="real engines for tests/real")
     for action in ("kill", "restart"):

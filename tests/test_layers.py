@@ -18,5 +18,5 @@ MAY_IMPORT = {
 def test_imports_point_one_way(layer):
     source = "\n".join(path.read_text() for path in (ROOT / "proxy" / layer).glob("*.py"))
     imported = set(re.findall(r"^\s*from proxy\.(\w+)", source, re.MULTILINE))
-    assert imported & {*MAY_IMPORT, "sim", "app"} <= MAY_IMPORT[layer] | {layer}
+    assert imported & {*MAY_IMPORT, "sim", "app", "rollout"} <= MAY_IMPORT[layer] | {layer}
     assert bool(re.search(r"^(from|import) redis", source, re.MULTILINE)) == (layer == "scheduler")

@@ -3,6 +3,7 @@
 from proxy.api.auth import Auth
 from proxy.api.context import ContextLengths
 from proxy.api.inference import Inference
+from proxy.api.intake import Intake
 from proxy.relay.answer import Answer
 from proxy.relay.legs import Relay
 from proxy.relay.request import Request
@@ -12,8 +13,8 @@ from proxy.relay.tokens.order import Order
 
 
 class TokenInference(Inference):
-    def __init__(self, relay: Relay, auth: Auth, contexts: ContextLengths) -> None:
-        super().__init__(Completions("/v1/completions"), relay, auth)
+    def __init__(self, relay: Relay, auth: Auth, intake: Intake, contexts: ContextLengths) -> None:
+        super().__init__(Completions("/v1/completions"), relay, auth, intake)
         self._contexts = contexts
 
     async def _answer_for(self, request: Request) -> Answer:

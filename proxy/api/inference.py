@@ -29,12 +29,12 @@ class Inference:
         headers = dict(scope["headers"])
         given_id = headers.get(b"x-request-id", b"")
         own_id = own_request_id(given_id)
-        trace = Trace(own_id or given_id, self._route.path, bool(own_id), self._is_trusted)
+        trace = Trace(own_id or given_id, scope["path"], bool(own_id), self._is_trusted)
         client, answer = Client(receive, send, scope.get("extensions", {}).get(EXTENSION)), None
         room = Room()
         try:
             request = await self._read(scope, headers, receive, room, trace)
-            answer = answer_for(request, self._relay.settings)
+            answer = await self._answer_for(request)
             await client.while_connected(Exchange(self._relay, answer, client, trace).run())
             trace.finish("degraded" if trace.is_degraded else "ok")
         except ClientGone:
@@ -58,6 +58,9 @@ class Inference:
             body = body.changed(without=("priority",))
             for_engine = [each for each in for_engine if each[0] != b"x-vllm-priority"]
         return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
+
+    async def _answer_for(self, request: Request) -> Answer:
+        return answer_for(request, self._relay.settings)
 
     async def _report(
         self, failure: Failure, answer: Answer | None, client: Client, trace: Trace
