@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import multiprocessing.connection
+import shutil
 import signal
 import socket
 import time
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 from proxy.address import join_host_port
 from proxy.app import Replica
@@ -19,6 +22,7 @@ from proxy.scheduler.preflight import check_redis
 from proxy.server import Server
 from proxy.settings import Settings
 from proxy.telemetry.logs import configure_logging
+from proxy.telemetry.workers import tally_files
 
 logger = logging.getLogger(__name__)
 
@@ -45,28 +49,40 @@ def serve(settings: Settings) -> None:
         if settings.workers == 1:
             run_replica(settings, listener)
         else:
-            _supervise_workers(settings, listener)
+            files = stack.enter_context(tally_files(settings.workers))
+            _supervise_workers(settings, listener, files)
 
 
-def run_replica(settings: Settings, listener: socket.socket) -> None:
+def run_replica(
+    settings: Settings, listener: socket.socket, tally_file: Path | None = None
+) -> None:
     configure_logging(settings.log_level, settings.log_format)
-    Server(Replica(settings)).run([listener])
+    server = Server(Replica(settings, tally_file))
+    # Or each full collection, which a scrape brings on, would walk all modules while streams wait.
+    gc.freeze()
+    try:
+        server.run([listener])
+    finally:
+        parent = multiprocessing.parent_process()
+        if tally_file and parent and not parent.is_alive():  # killed before it could clean up
+            shutil.rmtree(tally_file.parent, ignore_errors=True)
 
 
-def _supervise_workers(settings: Settings, listener: socket.socket) -> None:
-    workers: list[BaseProcess] = []
+def _supervise_workers(settings: Settings, listener: socket.socket, files: list[Path]) -> None:
+    workers: dict[Path, BaseProcess] = {}  # by the file that has its tally
     try:
         while True:
-            while len(workers) < settings.workers:
-                workers.append(start_child(run_replica, settings, listener))
-            multiprocessing.connection.wait([worker.sentinel for worker in workers])
+            for file in files:
+                if file not in workers:
+                    workers[file] = start_child(run_replica, settings, listener, file)
+            multiprocessing.connection.wait([worker.sentinel for worker in workers.values()])
             time.sleep(RESTART_SECONDS)
-            for dead in [worker for worker in workers if not worker.is_alive()]:
+            for file in [file for file, worker in workers.items() if not worker.is_alive()]:
+                dead = workers.pop(file)
                 logger.error("worker %s ended with %s; starting another", dead.pid, dead.exitcode)
-                workers.remove(dead)
     finally:
         # The workers get a second Ctrl-C by themselves, and Redis has to outlast them.
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop_signal, signal.SIG_IGN)
         listener.close()
-        stop_children(workers)
+        stop_children(workers.values())

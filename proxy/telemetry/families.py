@@ -1,0 +1,90 @@
+"""A replica's own metrics, as prometheus_client's families. docs/monitoring.md lists them."""
+
+import asyncio
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from proxy.telemetry.tally import BOUNDS, Histogram, Tally
+
+BACKEND_LABELS = ("pod", "group_id", "role")
+SAMPLES_PER_TURN = 100  # of the event loop, which streams share
+
+# Address -> the values of BACKEND_LABELS.
+Labels = Mapping[str, tuple[str, ...]]
+
+_EDGES = (*map(str, BOUNDS), "+Inf")
+_HISTOGRAMS = {
+    "queue": "Time to get backends, Redis's round trip included.",
+    "prefill": "Time that an answered request spent at prefillers.",
+    "decode": "Time that an answered request spent at decoders and mixed backends.",
+    "between_tokens": "Each answered stream's mean time between tokens.",
+}
+_COUNTERS = {
+    "retries": ("retries", "Attempts that started a request again."),
+    "continuations": ("continuations", "Attempts that went on from an answer's tokens so far."),
+    "predicted_tokens": ("predicted_prompt_tokens", "Prompt tokens placed by a cache prediction."),
+    "predicted_hits": ("predicted_cached_tokens", "Those of them expected to be in the cache."),
+    "reclaimed": ("reclaimed_replicas", "Dead replicas whose load this one returned."),
+}
+
+
+def replica_families(tally: Tally, labels: Labels) -> Iterator[Metric]:
+    requests = CounterMetricFamily("pd_proxy_requests", "Ended requests.", labels=["outcome"])
+    for outcome, count in tally.outcomes.items():
+        requests.add_metric([outcome], count)
+    yield requests
+    for field, (name, text) in _COUNTERS.items():
+        yield CounterMetricFamily(f"pd_proxy_{name}", text, getattr(tally, field))
+    for field, text in _HISTOGRAMS.items():
+        histogram = getattr(tally, field)
+        name = f"pd_proxy_{field}_seconds"
+        yield HistogramMetricFamily(name, text, _buckets(histogram), histogram.total)
+    text = "1 while this replica, or one of its workers, balances without Redis."
+    yield GaugeMetricFamily("pd_proxy_degraded", text, min(1, tally.without_redis))
+
+    errors = CounterMetricFamily(
+        "pd_proxy_backend_errors", "Attempts that failed at a backend.", labels=BACKEND_LABELS
+    )
+    for address, values in labels.items():
+        errors.add_metric(values, tally.of(address).errors)
+    yield errors
+    for address, values in labels.items():
+        first_token = HistogramMetricFamily(
+            "pd_proxy_first_token_seconds",
+            "Time from a stream's arrival to its first token, under each of its backends.",
+            labels=BACKEND_LABELS,
+        )
+        histogram = tally.of(address).first_token
+        first_token.add_metric(values, _buckets(histogram), histogram.total)
+        yield first_token
+
+
+async def expose(families: Iterable[Metric]) -> list[bytes]:
+    """Prints a little at a time. Neighbours of one name are parts of one family."""
+    parts, described = [], None
+    for family in families:
+        for start in range(0, len(family.samples), SAMPLES_PER_TURN):
+            part = copy.copy(family)
+            part.samples = family.samples[start : start + SAMPLES_PER_TURN]
+            text = generate_latest(_Only(part))
+            parts.append(text.split(b"\n", 2)[2] if family.name == described else text)
+            described = family.name
+            await asyncio.sleep(0)
+    return parts
+
+
+class _Only(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> Iterable[Metric]:
+        return [self._family]
+
+
+def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
+    return list(zip(_EDGES, itertools.accumulate(histogram.counts), strict=True))

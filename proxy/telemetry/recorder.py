@@ -1,0 +1,83 @@
+"""Counts each request as it ends, and keeps the notable ones. It runs once a request, so it
+only adds to numbers in memory."""
+
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from proxy.settings import Settings
+from proxy.telemetry.tally import Histogram, Tally
+from proxy.telemetry.trace import FAILURES, Trace
+
+# Between two reports. In a storm of failures, the newest are as good as any.
+MAX_UNREPORTED = 100
+
+
+class Pulse(msgspec.Struct):
+    """The traffic since the last report, for the status page's charts."""
+
+    requests: int = 0
+    failures: int = 0
+    first_token: Histogram = msgspec.field(default_factory=Histogram)
+
+
+class Recorder:
+    def __init__(self, settings: Settings, tally: Tally) -> None:
+        self.tally = tally
+        self.pulse = Pulse()
+        self.notable: deque[dict[str, Any]] = deque(maxlen=MAX_UNREPORTED)
+        self._slow_first_token = settings.slow_first_token
+        self._slow_token = settings.slow_token
+
+    def record(self, trace: Trace, status: int) -> None:
+        tally, outcome = self.tally, trace.outcome
+        tally.outcomes[outcome] += 1
+        self.pulse.requests += 1
+        if trace.attempts:
+            self._count_times(trace)
+        if trace.cached_share is not None:
+            tally.predicted_tokens += trace.prompt_tokens
+            tally.predicted_hits += trace.prompt_tokens * trace.cached_share
+        for address in trace.erred:
+            tally.of(address).errors += 1
+
+        is_failed, is_retried = outcome in FAILURES, trace.retries or trace.continuations
+        is_slow = trace.total > self._slow_first_token and self._is_slow(trace)
+        if is_failed or is_retried or is_slow:
+            tally.retries += trace.retries
+            tally.continuations += trace.continuations
+            self.pulse.failures += is_failed
+            reasons = {"slow": is_slow, "retried": is_retried, "failed": is_failed}
+            why = [reason for reason, applies in reasons.items() if applies]
+            self.notable.append({"time": round(time.time(), 3), "why": why} | trace.fields(status))
+
+    def _count_times(self, trace: Trace) -> None:
+        tally, seconds = self.tally, trace.seconds
+        tally.queue.observe(seconds["queue"])
+        if trace.first_token:
+            waited, attempt = trace.first_token
+            self.pulse.first_token.observe(waited)
+            for address in (attempt.prefill, attempt.decode):
+                if address:
+                    tally.of(address).first_token.observe(waited)
+        if trace.outcome in ("ok", "degraded"):
+            if seconds["prefill"]:
+                tally.prefill.observe(seconds["prefill"])
+            tally.decode.observe(seconds["decoder_wait"] + trace.streaming)
+            if trace.first_token and trace.output_tokens > 1:
+                tally.between_tokens.observe((trace.total - waited) / (trace.output_tokens - 1))
+
+    def _is_slow(self, trace: Trace) -> bool:
+        """A long answer is not a slow one, so each of its tokens earns it more time."""
+        if not trace.attempts:
+            return False  # it is the client that took long, to send its body
+        allowed = self._slow_first_token
+        if trace.first_token:
+            waited = trace.first_token[0]
+            if waited > allowed or not trace.output_tokens:
+                return waited > allowed
+        elif trace.seconds["queue"] + trace.seconds["prefill"] > allowed:
+            return True
+        return trace.total > allowed + trace.output_tokens * self._slow_token

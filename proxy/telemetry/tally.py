@@ -1,0 +1,74 @@
+"""What a replica has counted, as plain numbers.
+
+prometheus_client's own metrics take a lock and a label lookup for each observation, and share
+them between processes only through global state. So it is used for the exposition alone.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection
+from typing import get_args
+
+import msgspec
+
+from proxy.telemetry.trace import Outcome
+
+# Upper bounds in seconds. One set serves every histogram, from a token to a long answer.
+BOUNDS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0, 600.0),
+)
+
+
+class Histogram(msgspec.Struct):
+    # Not cumulative. The last is for what exceeds every bound.
+    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    total: float = 0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+
+    def add(self, other: "Histogram") -> None:
+        self.counts = [ours + its for ours, its in zip(self.counts, other.counts, strict=True)]
+        self.total += other.total
+
+
+class BackendTally(msgspec.Struct):
+    first_token: Histogram = msgspec.field(default_factory=Histogram)
+    errors: int = 0
+
+
+class Tally(msgspec.Struct):
+    outcomes: dict[str, int] = msgspec.field(
+        default_factory=lambda: dict.fromkeys(get_args(Outcome), 0)
+    )
+    backends: dict[str, BackendTally] = {}
+    queue: Histogram = msgspec.field(default_factory=Histogram)
+    prefill: Histogram = msgspec.field(default_factory=Histogram)
+    decode: Histogram = msgspec.field(default_factory=Histogram)
+    between_tokens: Histogram = msgspec.field(default_factory=Histogram)
+    retries: int = 0
+    continuations: int = 0
+    predicted_tokens: int = 0
+    predicted_hits: float = 0
+    reclaimed: int = 0
+    without_redis: int = 0  # the processes that are, at present
+
+    def of(self, address: str) -> BackendTally:
+        return self.backends.get(address) or self.backends.setdefault(address, BackendTally())
+
+    def keep_only(self, addresses: Collection[str]) -> None:
+        self.backends = {name: each for name, each in self.backends.items() if name in addresses}
+
+    def add(self, other: "Tally") -> None:
+        for outcome, count in other.outcomes.items():
+            self.outcomes[outcome] += count
+        for address, backend in other.backends.items():
+            self.of(address).first_token.add(backend.first_token)
+            self.of(address).errors += backend.errors
+        for name in self.__struct_fields__:
+            ours = getattr(self, name)
+            if isinstance(ours, Histogram):
+                ours.add(getattr(other, name))
+            elif not isinstance(ours, dict):
+                setattr(self, name, ours + getattr(other, name))
