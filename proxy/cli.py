@@ -6,13 +6,14 @@ import sys
 from proxy.errors import CommandError, UsageError
 
 OTHER_COMMANDS = """other commands, each with its own --help:
-  status   show backends, load and replicas
-  add      add backends to a running fleet
-  remove   remove backends, once their requests end
-  drain    send backends nothing new, for maintenance
-  undrain  end that
-  demo     run simulated engines, Redis and two replicas, with light traffic
-  sim      run one simulated engine
+  status    show backends, load and replicas
+  requests  show recent slow, retried and failed requests
+  add       add backends to a running fleet
+  remove    remove backends, once their requests end
+  drain     send backends nothing new, for maintenance
+  undrain   end that
+  demo      run simulated engines, Redis and two replicas, with light traffic
+  sim       run one simulated engine
 """
 
 
@@ -38,7 +39,7 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.settings import read_settings
 
         serve(read_settings(arguments, os.environ, OTHER_COMMANDS))
-    elif command in ("status", "add", "remove", "drain", "undrain"):
+    elif command in ("status", "requests", "add", "remove", "drain", "undrain"):
         from proxy import control
 
         control.main(command, arguments, os.environ)

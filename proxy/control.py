@@ -1,4 +1,4 @@
-"""`pd-proxy status`, `add`, `remove`, `drain` and `undrain`: clients of a replica's routes."""
+"""`pd-proxy status`, `requests`, `add`, `remove`, `drain` and `undrain`: a replica's clients."""
 
 import argparse
 import dataclasses
@@ -7,14 +7,16 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 
 from proxy.address import Address, parse_address, split_list
 from proxy.backend import ROLES
 from proxy.errors import CommandError, UsageError
-from proxy.flags import Parser, flag, read_flags, seconds, secret_key
+from proxy.flags import Parser, flag, read_flags, seconds, secret_key, whole_number
 from proxy.telemetry.table import Json, progress_of, render
+from proxy.telemetry.timeline import render_list, render_story
 
 REQUEST_SECONDS = 30
 WATCH_SECONDS = 1
@@ -23,6 +25,7 @@ WAIT_SECONDS = 0.25
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _DESCRIPTIONS = {
     "status": "Shows the fleet's backends, their load, and the replicas.",
+    "requests": "Shows recent slow, retried and failed requests, and where their time went.",
     "add": "Adds backends. Each gets requests once it answers a probe.",
     "remove": "Removes backends. Each gets nothing new, and leaves when its last request ends.",
     "drain": "Sends backends nothing new until they are undrained. They stay registered.",
@@ -66,6 +69,8 @@ def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
     api = Api(read_flags(Target, given, environ), environ.get("PD_PROXY_PORT") or "8000")
     if command == "status":
         _show_status(api, given.watch, given.json)
+    elif command == "requests":
+        _show_requests(api, given)
     else:
         _change(api, command, given)
 
@@ -76,6 +81,14 @@ def _parser(command: str) -> Parser:
     if command == "status":
         parser.add_argument("--watch", action="store_true", help="show it again every second")
         parser.add_argument("--json", action="store_true", help="print the reply of /status")
+        return parser
+    if command == "requests":
+        parser.add_argument("id", nargs="?", metavar="ID", help="an X-Request-Id, or its start")
+        parser.add_argument("--slow", action="store_true", help="only the slow ones")
+        parser.add_argument(
+            "--limit", type=whole_number(1), default=50, help="how many at most (default: 50)"
+        )
+        parser.add_argument("--json", action="store_true", help="print them as JSON")
         return parser
     if command == "add":
         parser.add_argument("type", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
@@ -106,6 +119,24 @@ def _show_status(api: Api, watch: bool, as_json: bool) -> None:
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
+
+
+def _show_requests(api: Api, given: argparse.Namespace) -> None:
+    query = urlencode({"slow": given.slow, "id": given.id or ""}, errors="surrogateescape")
+    found = api.call("GET", f"/requests?{query}")["requests"]
+    shown = found[: given.limit]
+    kinds = "slow" if given.slow else "slow, retried or failed"
+    if given.id and not found:
+        raise CommandError(f"no recent {kinds} request has that id; the replicas' logs have all")
+    if given.json:
+        print(json.dumps({"requests": shown}, indent=2))
+        return
+    if given.id:
+        print("\n\n\n".join(map(render_story, reversed(shown))))
+    else:
+        print(render_list(shown) if shown else f"no recent {kinds} requests")
+    if len(shown) < len(found):
+        print(f"the newest {len(shown)} of {len(found)}; see --limit")
 
 
 def _change(api: Api, command: str, given: argparse.Namespace) -> None:
