@@ -48,6 +48,8 @@ services:
       PD_PROXY_REDIS_URL: ${PD_PROXY_REDIS_URL:-redis://redis:6379}
       PD_PROXY_PREFILL: ${PD_PROXY_PREFILL-prefill-1:8100,prefill-2:8100}
       PD_PROXY_DECODE: ${PD_PROXY_DECODE-decode-1:8100,decode-2:8100}
+      # `true` shows /ui to whoever reaches nginx. With PD_PROXY_ADMIN_KEY, the page asks for that.
+      PD_PROXY_STATUS_OPEN: ${PD_PROXY_STATUS_OPEN:-false}
     extra_hosts:
       - host.docker.internal:host-gateway
     depends_on:

@@ -39,7 +39,7 @@ Ask either replica, {first} or {second}:
   curl -N {first}/v1/chat/completions \\
     -d '{{"model": "sim", "messages": [{{"role": "user", "content": "Hi"}}], "stream": true}}'
 
-Watch the load that they share:
+Watch the load that they share, at {first}/ui in a browser or with:
   {command} status --watch --url {second}
   {redis_cli} ZRANGE pd:load:decode 0 -1 WITHSCORES
 

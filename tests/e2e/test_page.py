@@ -1,0 +1,165 @@
+"""/ui in headless Chromium."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.basics import ROOT, free_port, program
+from tests.support.browser import chromium
+from tests.support.requests import chat, traffic
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+expect.set_options(timeout=20000)
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+async def page(browser):
+    """Fails on an exception in the script, or on anything that the page's policy blocks."""
+    page, problems = await browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda said: "Failed to load" in said.text or problems.append(said.text))
+    yield page
+    await page.close()
+    assert problems == []
+
+
+def documented_step(folder):
+    """What the manual's command for Compose adds to a replica's environment."""
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    name, value = re.search(r"^(\w+)=(\w+) docker compose up", manual, re.MULTILINE).groups()
+    shutil.copy(ROOT / "docker-compose.yml", folder)
+    command = [program("docker-compose"), "config", "--format", "json"]
+    usual, opened = (
+        json.loads(subprocess.check_output(command, cwd=folder, env=os.environ | given))
+        for given in ({}, {name: value})
+    )
+    usual, opened = (each["services"]["proxy"]["environment"] for each in (usual, opened))
+    return dict(opened.items() - usual.items())
+
+
+def tile(page, title):
+    return page.locator("#tiles .card", has_text=title).locator("b")
+
+
+async def test_a_drain_shows_as_it_happens(fleet, page):
+    await fleet.up(2, 2, replicas=2)
+    sent = []
+    page.on("request", sent.append)
+    await page.goto(fleet.replicas[0].url + "/ui")
+    await expect(page.locator(".backend .pill")).to_have_text(["serving"] * 4)
+    await expect(page.locator("#replicas td:first-child")).to_have_text(
+        sorted(each.scheduler.replica for each in fleet.replicas)
+    )
+
+    stream, busy = await fleet.hold(at=1)
+    row = page.locator(".backend", has_text=busy)
+    await expect(row.locator(".number")).to_have_text([f"{fleet.redis.load()[busy]:.0f}", "1 req"])
+    await fleet.post("/instances/drain", {"instances": busy, "reason": "new driver"}, at=1)
+    await expect(row.locator(".pill")).to_have_text("draining")
+    await expect(row).to_contain_text("new driver · waiting for 1 in flight")
+    await expect(tile(page, "Backends serving")).to_have_text("3")
+    stream.cancel()
+    await expect(row.locator(".pill")).to_have_text("drained")
+    await expect(row).to_contain_text("the engine confirms")
+    await expect(page.locator("#events tr").nth(1)).to_contain_text(f"drained{busy}")
+
+    asked = {(each.method, each.url.removeprefix(fleet.replicas[0].url)) for each in sent}
+    assert asked == {("GET", "/ui"), ("GET", "/status"), ("GET", "/activity")}
+
+
+async def test_it_draws_another_replicas_traffic_and_shows_names_as_text(fleet, page):
+    await fleet.up(1, 1, replicas=2, model=MARKUP)
+    decoder = fleet.decoders[0]
+    await fleet.post(
+        "/instances/add", {"type": "decode", "instances": decoder.url, "group": MARKUP}
+    )
+    decoder.fail("status", status=503)
+    await fleet.ask(chat(model=MARKUP), at=1, headers={"x-request-id": MARKUP})
+    await page.goto(fleet.replicas[0].url + "/ui")
+    async with traffic([fleet.replicas[1].url], clients=2, model=MARKUP):
+        await expect(tile(page, "Requests per second")).to_have_text(re.compile(r"^[1-9]"))
+        await expect(tile(page, "Median first token")).to_have_text(re.compile(r"\d m?s"))
+    for line in ("#rate path.first", "#first-token path.first", "#first-token path.second"):
+        await expect(page.locator(line)).to_have_attribute("d", re.compile(r"^M[\d. hLM]+$"))
+    await expect(page.locator("#requests tr").nth(1)).to_contain_text(f"{MARKUP}retried")
+    await expect(page.locator("#backends")).to_contain_text(f"group {MARKUP} · model {MARKUP}")
+    await expect(page.locator("img, #backends b, #requests b")).to_have_count(0)
+
+
+async def test_behind_nginx_it_takes_the_admin_key_or_the_documented_step(fleet, cluster, page):
+    await fleet.up(1, 1, replicas=0)
+    flags = ["--redis-url", fleet.redis.url, "--mixed", fleet.decoders[0].url]
+    locked, opened = await asyncio.gather(
+        cluster.replica(*flags, env={"PD_PROXY_ADMIN_KEY": "root"}),
+        cluster.replica(*flags, env=documented_step(cluster.folder)),
+    )
+    cluster.dns.hosts.remove(opened.host)
+    await page.goto((await cluster.nginx()).url + "/ui")
+    for key, is_right in (("wrong é", False), ("root", True)):
+        await page.get_by_label("Admin key").fill(key)
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_text("That key was refused")).to_be_visible(visible=not is_right)
+        await expect(page.locator("main")).to_be_visible(visible=is_right)
+    await page.reload()
+    await expect(page.locator("#events")).to_contain_text("add")
+
+    locked.kill_group()
+    await expect(page.locator("#verdict")).to_have_text("not connected")
+    await expect(page.locator("main")).to_have_class("stale")
+    await page.evaluate("sessionStorage.clear()")
+    cluster.dns.hosts[:] = [opened.host]
+    await expect(page.locator("#verdict")).to_have_text("ok")
+
+
+async def test_a_caller_who_is_refused_is_told_the_settings(fleet, page):
+    await fleet.up(0, 0)
+    await page.set_extra_http_headers({"x-forwarded-for": "127.0.0.1"})
+    await page.goto(fleet.replicas[0].url + "/ui")
+    await expect(page.locator("#notices")).to_contain_text("PD_PROXY_STATUS_OPEN=true")
+    await expect(page.locator("main")).to_be_hidden()
+
+
+async def test_it_shows_a_sleep_with_its_queue_and_the_loss_of_redis(fleet, page):
+    await fleet.up(1, 1)
+    await page.goto(fleet.replicas[0].url + "/ui")
+    await expect(page).to_have_title("ok · pd-proxy")
+    await fleet.post("/sleep")
+    fleet.later(fleet.ask(chat()))
+    await expect(page.locator(".backend .pill, #verdict")).to_have_text(["asleep"] * 3)
+    await expect(tile(page, "Queue")).to_have_text("1")
+    await fleet.post("/wake_up")
+    fleet.redis.kill()
+    await expect(page.locator("#notices")).to_contain_text("Redis is unavailable")
+    await expect(page.locator("#rate")).to_have_text("Not available")
+    await expect(page.locator(".backend")).to_have_count(2)
+
+
+async def test_a_hundred_backends_fit_any_width_in_light_and_dark(fleet, page):
+    await fleet.up(1, 1, flags="--waiting-retry-interval 60")
+    absent = [f"127.0.0.1:{free_port()}" for _ in range(98)]
+    await fleet.post("/instances/add", {"type": "decode", "instances": absent})
+    await page.goto(fleet.replicas[0].url + "/ui")
+    await expect(page.locator(".backend")).to_have_count(100)
+    for width in (1400, 390):
+        await page.set_viewport_size({"width": width, "height": 900})
+        assert await page.evaluate("document.documentElement.scrollWidth") == width
+    for scheme in ("light", "dark"):
+        await page.emulate_media(color_scheme=scheme)
+        style = await page.evaluate("({...getComputedStyle(document.body)})")
+        ink, paper = (int(re.search(r"\d+", style[n])[0]) for n in ("color", "backgroundColor"))
+        assert (paper - ink if scheme == "light" else ink - paper) > 150
+    await page.get_by_label("Filter the backends").fill("SERVING")
+    await expect(page.locator(".backend")).to_have_count(2)
