@@ -1,0 +1,65 @@
+# The jobs are those of prometheus.yml. Set the thresholds to what your clients expect.
+groups:
+  - name: pd-proxy
+    rules:
+      - alert: PdProxyUnreachable
+        expr: up{job="pd-fleet"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers through the balancer.
+
+      - alert: PdProxyCannotServe
+        expr: >-
+          up{job="pd-fleet"} == 1
+          unless on (job) pd_fleet_backend_state{role!="prefill", state="serving"} == 1
+          unless on (job) pd_fleet_asleep == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No decoder or mixed backend is serving. See `pd-proxy status`.
+
+      - alert: PdProxyRequestsFail
+        expr: >-
+          sum(rate(pd_proxy_requests_total{outcome=~"failed|broken"}[5m]))
+          / sum(rate(pd_proxy_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail. See `pd-proxy requests`."
+
+      - alert: PdProxySlowFirstToken
+        expr: >-
+          histogram_quantile(0.95,
+          sum by (le) (rate(pd_proxy_first_token_seconds_bucket{role!="prefill"}[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One stream in 20 waits over {{ $value | humanizeDuration }}. See `pd-proxy requests --slow`.
+
+      - alert: PdProxyBackendDown
+        expr: pd_fleet_backend_state{state="down"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} backend {{ $labels.pod }} fails its probes.
+
+      - alert: PdProxyWithoutPrefiller
+        expr: pd_fleet_without_prefiller == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: No prefiller is serving.
+
+      - alert: PdProxyWithoutRedis
+        expr: pd_proxy_degraded == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.instance }} cannot use Redis, and balances by its own load.
+
+      - alert: PdProxyReplicaDied
+        expr: sum(increase(pd_proxy_reclaimed_replicas_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A replica crashed or froze, and the others returned its load.
