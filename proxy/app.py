@@ -3,20 +3,25 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import httpx
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.routing import Route
 
 from proxy.api import errors
+from proxy.api.activity import Activity
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.context import ContextLengths
 from proxy.api.generate import TokenInference
-from proxy.api.inference import Inference
+from proxy.api.inference import Express, Inference
 from proxy.api.intake import Intake
+from proxy.api.metrics import Metrics
 from proxy.api.models import Models
+from proxy.api.page import Page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
 from proxy.fleet.health import HealthMonitor
@@ -29,9 +34,13 @@ from proxy.relay.engines import Engines
 from proxy.relay.legs import Relay
 from proxy.relay.routes import ROUTES
 from proxy.relay.watchdog import Watchdog
+from proxy.reporter import Reporter
+from proxy.scheduler.journal import Journal
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.tasks import Tasks
+from proxy.telemetry.recorder import Recorder
+from proxy.telemetry.workers import Workers
 from proxy.upstream.transport import Transport
 
 # Early requests wait this long for the first probes, rather than find a fleet with no health.
@@ -39,7 +48,7 @@ FIRST_PROBES_SECONDS = 1
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tally_file: Path | None = None) -> None:
         self.settings = settings
         self.scheduler = scheduler = Scheduler(settings)
         self.readiness = Readiness()
@@ -63,18 +72,22 @@ class Replica:
         relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
 
         intake = Intake(self.watchdog, settings)
+        self._workers = workers = Workers(tally_file)
+        recorder, journal = Recorder(settings, workers.own), Journal(scheduler.link)
+        self._reporter = Reporter(recorder, scheduler, journal)
+        self._metrics = Metrics(scheduler, workers, client, settings)
+        activity = Activity(journal, auth)
+
         models = Models(scheduler, client, auth, settings.probe_timeout)
         status = Status(scheduler, prober, self.readiness, self._discovery, auth, settings)
         contexts = ContextLengths(scheduler.view, client, settings.probe_timeout)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
+        inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
+        inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
         self.app = Starlette(
             routes=[
-                *(
-                    Route(each.path, Inference(each, relay, auth, intake), methods=["POST"])
-                    for each in ROUTES
-                ),
-                Route("/generate", TokenInference(relay, auth, intake, contexts), methods=["POST"]),
+                *(Route(path, each, methods=["POST"]) for path, each in inference.items()),
                 Route("/v1/models", models.list_models),
                 Route("/livez", status.livez),
                 Route("/readyz", status.readyz),
@@ -82,6 +95,10 @@ class Replica:
                 Route("/health", status.health),
                 Route("/listEndPoints", status.list_endpoints),
                 Route("/status", status.status),
+                Route("/metrics", self._metrics.metrics),
+                Route("/requests", activity.requests),
+                Route("/activity", activity.activity),
+                Route("/ui", Page().page),
                 Route("/instances/add", admin.add, methods=["POST"]),
                 Route("/instances/remove", admin.remove, methods=["POST"]),
                 Route("/instances/drain", admin.drain, methods=["POST"]),
@@ -93,6 +110,7 @@ class Replica:
                 Route("/resume", sleep.wake, methods=["POST"]),
                 Route("/is_sleeping", sleep.is_sleeping),
             ],
+            middleware=[Middleware(Express, inference)],
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,
@@ -107,8 +125,11 @@ class Replica:
             tasks.start(self.watchdog.run())
             tasks.start(self._monitor.run())
             tasks.start(self._discovery.run())
+            tasks.start(self._reporter.run())
+            tasks.start(self._workers.keep_saving())
             await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
-            yield
+            async with self._metrics.tasks:
+                yield
 
     async def _become_ready(self) -> None:
         await self._monitor.probe_now(each.address for each in self.settings.declared_backends())

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import logging
 import multiprocessing.connection
 import shutil
@@ -19,7 +18,7 @@ from proxy.listener import listen
 from proxy.processes import interrupt_on_sigterm, start_child, stop_children
 from proxy.scheduler.embedded import embedded_redis
 from proxy.scheduler.preflight import check_redis
-from proxy.server import Server
+from proxy.server import Server, tune_process
 from proxy.settings import Settings
 from proxy.telemetry.logs import configure_logging
 from proxy.telemetry.workers import tally_files
@@ -58,8 +57,7 @@ def run_replica(
 ) -> None:
     configure_logging(settings.log_level, settings.log_format)
     server = Server(Replica(settings, tally_file))
-    # Or each full collection, which a scrape brings on, would walk all modules while streams wait.
-    gc.freeze()
+    tune_process()
     try:
         server.run([listener])
     finally:

@@ -88,6 +88,9 @@ class Settings:
         one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
     )
     log_format: str = flag("text", "text or json", one_of("text", "json"))
+    slow_first_token: float = flag(5, "seconds to a first token that count as slow", seconds())
+    slow_token: float = flag(0.2, "seconds more that each token of the answer may take", seconds(0))
+    metrics_timeout: float = flag(2, "seconds for an engine to give its metrics", seconds())
 
     prefill: tuple[Address, ...] = flag((), "prefill engines: host:port or URLs", parse_address)
     decode: tuple[Address, ...] = flag((), "decode engines", parse_address)
@@ -184,7 +187,7 @@ class Settings:
     )
     untrusted_clients: bool = flag(False, "ignore priorities and pins, and name no backend")
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
-    status_open: bool = flag(False, "let any caller read /status")
+    status_open: bool = flag(False, "let any caller read /status, /requests and /ui")
 
     @property
     def discovers_pods(self) -> bool:

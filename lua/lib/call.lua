@@ -27,7 +27,11 @@ local function set_of(list)
   return set
 end
 
+-- Tells the replicas, and keeps the last 200 for people.
 -- pcall, because an ACL that forbids the channel must not stop a change halfway.
 local function publish(event)
   redis.pcall('PUBLISH', key('events'), cjson.encode(event))
+  event.time = tonumber(redis.call('TIME')[1])
+  redis.call('LPUSH', key('recent', 'events'), cjson.encode(event))
+  redis.call('LTRIM', key('recent', 'events'), 0, 199)
 end

@@ -10,11 +10,14 @@ from proxy.relay.request import Request
 from proxy.relay.routes.completions import Completions
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.tokens.order import Order
+from proxy.telemetry.recorder import Recorder
 
 
 class TokenInference(Inference):
-    def __init__(self, relay: Relay, auth: Auth, intake: Intake, contexts: ContextLengths) -> None:
-        super().__init__(Completions("/v1/completions"), relay, auth, intake)
+    def __init__(
+        self, relay: Relay, auth: Auth, intake: Intake, recorder: Recorder, contexts: ContextLengths
+    ) -> None:
+        super().__init__(Completions("/v1/completions"), relay, auth, intake, recorder)
         self._contexts = contexts
 
     async def _answer_for(self, request: Request) -> Answer:

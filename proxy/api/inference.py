@@ -1,6 +1,8 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
-from starlette.types import Receive, Scope, Send
+from collections.abc import Awaitable, Mapping
+
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
@@ -14,15 +16,19 @@ from proxy.relay.reply import JSON_TYPE
 from proxy.relay.request import Request
 from proxy.relay.routes.base import Route
 from proxy.shortcut import EXTENSION
+from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
 
 
 class Inference:
-    def __init__(self, route: Route, relay: Relay, auth: Auth, intake: Intake) -> None:
+    def __init__(
+        self, route: Route, relay: Relay, auth: Auth, intake: Intake, recorder: Recorder
+    ) -> None:
         self._route = route
         self._relay = relay
         self._auth = auth
         self._intake = intake
+        self._recorder = recorder
         self._is_trusted = not relay.settings.untrusted_clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,6 +38,7 @@ class Inference:
         trace = Trace(own_id or given_id, scope["path"], bool(own_id), self._is_trusted)
         client, answer = Client(receive, send, scope.get("extensions", {}).get(EXTENSION)), None
         room = Room()
+        trace.traceparent = headers.get(b"traceparent", b"")
         try:
             request = await self._read(scope, headers, receive, room, trace)
             answer = await self._answer_for(request)
@@ -43,7 +50,9 @@ class Inference:
             await self._report(failure, answer, client, trace)
         finally:
             self._intake.resize(room, 0)
+            trace.end(answer.count_tokens() if answer else 0, bool(answer and answer.whole))
             trace.log(client.status)
+            self._recorder.record(trace, client.status)
 
     async def _read(
         self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, room: Room, trace: Trace
@@ -71,3 +80,15 @@ class Inference:
         else:
             trace.finish("rejected" if failure.fault is Fault.REJECTED else "failed", failure.cause)
             await client.reply(self._route.error_reply(failure), trace.headers())
+
+
+class Express:
+    """Takes inference requests past the router, which would add a twentieth to their cost."""
+
+    def __init__(self, app: ASGIApp, endpoints: Mapping[str, Inference]) -> None:
+        self._app = app
+        self._endpoints = endpoints
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        endpoint = scope.get("method") == "POST" and self._endpoints.get(scope["path"])
+        return (endpoint or self._app)(scope, receive, send)

@@ -58,7 +58,7 @@ class Status:
             "queued": fleet.queued,
             "replicas": len(fleet.replicas),
         }
-        return JSONResponse(_verdict(fleet) | counts | totals)
+        return JSONResponse(verdict(fleet) | counts | totals)
 
     async def health(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
@@ -84,7 +84,7 @@ class Status:
     async def list_endpoints(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
         nodes = {f"{role}_nodes": list(map(_node, members(fleet, role))) for role in ROLES}
-        return JSONResponse(_verdict(fleet) | nodes)
+        return JSONResponse(verdict(fleet) | nodes)
 
     async def status(self, request: Request) -> Response:
         self._auth.check_status(request)
@@ -99,7 +99,7 @@ class Status:
             "backends": await describe(fleet.backends, self._prober),
             "replicas": [replica._asdict() for replica in fleet.replicas],
         }
-        return JSONResponse(_verdict(fleet) | details)
+        return JSONResponse(verdict(fleet) | details)
 
 
 def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
@@ -143,7 +143,7 @@ async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str,
     return list(await asyncio.gather(*map(describe_one, entries)))
 
 
-def _verdict(fleet: Snapshot) -> dict[str, Any]:
+def verdict(fleet: Snapshot) -> dict[str, Any]:
     serving = _serving_roles(fleet)
     missing = {
         "no-redis": not fleet.is_shared,

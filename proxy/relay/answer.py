@@ -1,6 +1,7 @@
 """What the client is told, over all attempts. This kind passes an engine's answer on as it is."""
 
 import enum
+import re
 from collections.abc import Awaitable, Callable
 
 from proxy.relay import sse
@@ -11,6 +12,8 @@ from proxy.relay.routes.base import Json, Kind
 
 # Makes a side request through the whole relay, and gives its answer if it has one.
 Ask = Callable[[Request], Awaitable[Json | None]]
+
+_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 
 
 class Step(enum.Enum):
@@ -31,6 +34,7 @@ class Answer:
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
         self._preamble = bytearray()
+        self._last_usage = b""
 
     @property
     def has_output(self) -> bool:
@@ -39,6 +43,13 @@ class Answer:
     def can_move(self) -> bool:
         """Whether the client would lose nothing if this attempt were ended now."""
         return not self.has_output
+
+    def count_tokens(self) -> int:
+        """Of the output, once it has ended; 0 if the engine did not say."""
+        data = self.whole.body if self.whole else self._last_usage
+        usage = data.rfind(b'"usage"')
+        found = usage >= 0 and _OUTPUT_TOKENS.search(data, usage, usage + 500)
+        return int(found[1]) if found else 0
 
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         self.cached_tokens = self.request.route.cached_tokens(usage)
@@ -57,6 +68,8 @@ class Answer:
         for event in sse.split_events(events):
             data = sse.data_of(event)
             kind = self._kind_of(data) if data else Kind.PREAMBLE
+            if b'"usage"' in data:
+                self._last_usage = data
             corrected = self._corrected(data)
             self._preamble += event if corrected is data else sse.with_data(event, corrected)
             self.has_token |= kind is not Kind.PREAMBLE

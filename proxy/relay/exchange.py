@@ -90,7 +90,11 @@ class Exchange:
             trace.cached_share = (placer.prefiller or placer.decoder).cached
 
     async def _recover(self, failure: Failure) -> bool:
-        self._trace.attempts[-1].cause = failure.cause
+        attempt = self._trace.attempts[-1]
+        attempt.cause = failure.cause
+        backend = attempt.prefill if failure.is_prefillers else attempt.decode
+        if backend and failure.can_retry and failure.fault not in (Fault.MOVED, Fault.PARKED):
+            self._trace.erred.append(backend)
         self._trace.enter(None)
         self._placer.blame(failure)
         if not self._legs.has_fresh_prefill:
@@ -106,6 +110,9 @@ class Exchange:
             if self._fruitless_attempts == self._settings.max_retries:
                 return False
             await asyncio.sleep(self._retry_delay())
+        if failure.fault is not Fault.PARKED:
+            self._trace.retries += step is Step.START_AGAIN
+            self._trace.continuations += step is Step.GO_ON
         return True
 
     def _is_poison(self) -> bool:

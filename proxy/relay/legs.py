@@ -179,7 +179,7 @@ class Legs:
         self._handoff, self._is_decode_sent = None, True
 
     def _got_first_token(self) -> None:
-        self._trace.enter(None)
+        self._trace.got_first_token()
         self._placer.got_first_token()
 
 

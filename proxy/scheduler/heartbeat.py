@@ -32,6 +32,7 @@ class Heartbeat:
         self.has_tried = asyncio.Event()
         self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
         self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
+        self.reclaimed = 0  # dead replicas whose load this one has returned
         self._link = link
         self._ledger = ledger
         self._view = view
@@ -104,6 +105,7 @@ class Heartbeat:
             self._news.set()  # a sleep waits until every replica has said that it knows
         if self._ledger.waiters:
             self._grants.set()
+        self.reclaimed += len(reclaimed)
         for replica in reclaimed:
             logger.warning("replica %s fell silent; its load is returned", replica)
         if not leases_match:

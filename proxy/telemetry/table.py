@@ -31,7 +31,7 @@ def render(status: Json) -> str:
     backend_rows = [
         (
             *(each[column] for column in ("role", "address", "state", "inflight", "load")),
-            _bar(each["load"], peaks[each["role"]]),
+            bar(each["load"], peaks[each["role"]]),
             _engine(each["engine"]),
             "; ".join(filter(None, (*_labels(each), each["reason"], _note(each)))),
         )
@@ -50,11 +50,11 @@ def render(status: Json) -> str:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
     lines += [
         "",
-        *_table(
+        *table(
             ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", ""), backend_rows
         ),
     ]
-    lines += ["", *_table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
+    lines += ["", *table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
     return "\n".join(lines)
 
 
@@ -88,12 +88,12 @@ def _note(backend: Json) -> str:
     return ""
 
 
-def _bar(load: int, peak: int) -> str:
+def bar(load: int, peak: int) -> str:
     filled = max(1, round(BAR_WIDTH * load / peak)) if load > 0 else 0
     return "#" * filled + "." * (BAR_WIDTH - filled)
 
 
-def _table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+def table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
     widths = [
         max(len(_printable(cell)) for cell in column) for column in zip(titles, *rows, strict=True)
     ]

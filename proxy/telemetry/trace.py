@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections import deque
-from typing import Literal
+from typing import Any, Literal
 
 logger = logging.getLogger("proxy.request")
 
@@ -13,6 +13,7 @@ MAX_LOGGED_ATTEMPTS = 32
 
 Phase = Literal["queue", "prefill", "decoder_wait"]
 Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnected"]
+FAILURES = ("failed", "broken")
 
 
 @dataclasses.dataclass
@@ -35,11 +36,16 @@ class Trace:
         self.cached_share: float | None = None  # as the scheduler predicted it
         self._untagged_id = request_id if is_id_ours else None
         self._names_backends = names_backends
-        self._outcome: Outcome = "failed"
+        self.traceparent = b""
+        self.erred: list[str] = []  # a backend for each attempt that failed at one
+        self.retries = self.continuations = self.output_tokens = 0
+        self.first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
+        self.streaming = self.total = self._in_no_phase = 0.0
+        self.outcome: Outcome = "failed"
         self._cause: str | None = None
         self._started = self._phase_started = time.perf_counter()
         self._phase: Phase | None = None
-        self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
+        self.seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
 
     def tag(self, tags: bytes) -> None:
         if self._untagged_id:
@@ -49,17 +55,33 @@ class Trace:
         """Ends the current phase. A phase's time adds up over the attempts."""
         now = time.perf_counter()
         if self._phase:
-            self._seconds[self._phase] += now - self._phase_started
+            self.seconds[self._phase] += now - self._phase_started
         self._phase, self._phase_started = phase, now
 
+    def got_first_token(self) -> None:
+        self.enter(None)
+        if not self.first_token:
+            waited = self._phase_started - self._started
+            self.first_token = (waited, self.attempts[-1])
+            self._in_no_phase = waited - sum(self.seconds.values())
+
     def finish(self, outcome: Outcome, cause: str | None = None) -> None:
-        self._outcome, self._cause = outcome, cause
+        self.outcome, self._cause = outcome, cause
         if self.attempts and not self.attempts[-1].cause:
             self.attempts[-1].cause = outcome
 
+    def end(self, output_tokens: int, is_whole: bool) -> None:
+        """Stops the clock. The tokens are 0 if they are not known."""
+        self.enter(None)
+        self.output_tokens, self.total = output_tokens, self._phase_started - self._started
+        if is_whole:
+            self.first_token = None  # the client saw none, even if an engine streamed to us
+        elif self.first_token:
+            self.streaming = self.total - self._in_no_phase - sum(self.seconds.values())
+
     def headers(self) -> list[tuple[bytes, bytes]]:
         self.enter(None)
-        timings = (f"{phase};dur={spent * 1000:.1f}" for phase, spent in self._seconds.items())
+        timings = (f"{phase};dur={spent * 1000:.1f}" for phase, spent in self.seconds.items())
         headers = [
             (b"x-request-id", self.request_id),
             (b"server-timing", ", ".join(timings).encode()),
@@ -74,19 +96,25 @@ class Trace:
         return headers
 
     def log(self, status: int) -> None:
-        level = logging.WARNING if self._outcome in ("failed", "broken") else logging.INFO
-        if not logger.isEnabledFor(level):
-            return
-        self.enter(None)
-        seconds = [*self._seconds.items(), ("total", time.perf_counter() - self._started)]
-        fields = {
-            "id": self.request_id[:MAX_LOGGED_CHARACTERS].decode(errors="replace"),
+        level = logging.WARNING if self.outcome in FAILURES else logging.INFO
+        if logger.isEnabledFor(level):
+            logger.log(level, "request", extra={"fields": self.fields(status)})
+
+    def fields(self, status: int) -> dict[str, Any]:
+        seconds = [*self.seconds.items(), ("streaming", self.streaming), ("total", self.total)]
+        return {
+            "id": _cut(self.request_id),
+            **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
             "path": self.path,
             "model": self.model and self.model[:MAX_LOGGED_CHARACTERS],
-            "outcome": self._outcome,
+            "outcome": self.outcome,
             **({"cause": self._cause} if self._cause else {}),
             "status": status or None,
+            "tokens": self.output_tokens or None,
             **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},
             "attempts": list(self.attempts),
         }
-        logger.log(level, "request", extra={"fields": fields})
+
+
+def _cut(header: bytes) -> str:
+    return header[:MAX_LOGGED_CHARACTERS].decode(errors="replace")

@@ -4,10 +4,13 @@ import contextlib
 import shutil
 
 import msgspec
+from playwright.async_api import expect
 
 from proxy.fleet.kubernetes import api as api_module
 from tests.support.basics import until
+from tests.support.browser import chromium
 from tests.support.kubernetes import Wire, write_kubeconfig
+from tests.support.metrics import scrape
 from tests.support.requests import assert_right, chat
 
 
@@ -58,6 +61,23 @@ async def test_selected_pods_serve_as_soon_as_the_replica_is_ready(fleet, pods):
     assert (await fleet.get("/health")).status_code == 200
     assert await answered_by(fleet) in (decoder.address, mixed.address)
     assert not other.seen
+
+
+async def test_the_metrics_and_the_page_name_pods(fleet, pods):
+    labels = {"openfuyao.com/pdGroupID": "g1"}
+    await pods.run("d-0", "decode", await fleet.engine(), labels=labels)
+    replica = await discover(fleet, pods.kubeconfig, "--discovery-interval 0.2")
+    metrics = await scrape(fleet.http, replica.url)
+    for name in ("vllm:num_requests_running", "pd_fleet_backend_load"):
+        assert metrics.by("pod", name, group_id="g1", role="decode") == {"d-0": 0}
+
+    await pods.set_ready("d-0", False)
+    async with chromium() as browser:
+        page = await browser.new_page()
+        await page.goto(replica.url + "/ui")
+        await expect(page.locator(".backend", has_text="d-0")).to_contain_text("Ready=False")
+        await pods.allow("list")
+        await expect(page.locator("#notices")).to_contain_text("permission to watch", timeout=20000)
 
 
 async def test_the_flags_name_the_namespace_labels_container_and_port(fleet, pods, monkeypatch):

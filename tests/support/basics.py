@@ -13,7 +13,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 # Below the range that the kernel hands out, so a port stays free while its server restarts.
-_ports = itertools.cycle(range(12000 + os.getpid() % 16 * 1000, 30000))
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_ports = itertools.cycle(range(12000 + (os.getppid() + 4 * _worker) % 16 * 1000, 30000))
 
 
 def free_port():

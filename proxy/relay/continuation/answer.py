@@ -37,6 +37,9 @@ class ContinuableAnswer(Answer):
     def can_move(self) -> bool:
         return not self.has_output or self._methods.are_sure_to_work()
 
+    def count_tokens(self) -> int:
+        return self._transcript.count_ids() or super().count_tokens()
+
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         if not self._seam:
             super().check_prefill(answer, usage)

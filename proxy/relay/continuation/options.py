@@ -8,6 +8,8 @@ from proxy.relay.routes.base import Json
 from proxy.relay.routes.completions import Completions
 
 DEFAULT_COMPLETION_TOKENS = 16
+# An unstreamed answer this short is made again as soon as it is continued, so it needs no ids.
+MAX_RESTARTED_TOKENS = 16
 
 _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"} | {
     f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")
@@ -17,6 +19,8 @@ _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "eb
 def can_continue(request: Request) -> bool:
     """A grammar would start again in the middle of the answer, and choices stop separately."""
     body = request.body
+    if not body.is_set("stream") and 0 < (_limit_in(body) or 0) <= MAX_RESTARTED_TOKENS:
+        return False
     response_format: Json = body.get("response_format", {}, Json)
     return (
         isinstance(request.route, Completions)
@@ -25,6 +29,15 @@ def can_continue(request: Request) -> bool:
         and response_format.get("type", "text") == "text"
         and body.get("tool_choice", None, Any) in (None, "none", "auto")
     )
+
+
+def _limit_in(body: Body) -> int | None:
+    is_chat = "messages" in body.fields
+    for name in ("max_completion_tokens", "max_tokens") if is_chat else ("max_tokens",):
+        limit: int | None = body.get(name, None, int)
+        if limit is not None:
+            return limit
+    return None if is_chat else DEFAULT_COMPLETION_TOKENS
 
 
 class Options:
@@ -38,11 +51,7 @@ class Options:
 
     @property
     def limit(self) -> int | None:
-        for name in ("max_completion_tokens", "max_tokens") if self.is_chat else ("max_tokens",):
-            limit: int | None = self._body.get(name, None, int)
-            if limit is not None:
-                return limit
-        return None if self.is_chat else DEFAULT_COMPLETION_TOKENS
+        return _limit_in(self._body)
 
     @property
     def min_tokens(self) -> int:

@@ -59,6 +59,9 @@ class Transcript:
         offsets = logprobs.get("text_offset")
         return int(offsets[-1] + len(logprobs["tokens"][-1])) if offsets else 0
 
+    def count_ids(self) -> int:
+        return self._ids.count(b",")
+
     def scan(self, events: bytes) -> bool:
         """Records events without parsing them, if all of them are plain."""
         tokens = self._plain.findall(events)
