@@ -5,7 +5,9 @@
 --include fence
 --include admit
 
-admit({})
+if is_unsettled then
+  admit()
+end
 local granted = redis.call('HGETALL', key('granted', replica))
 redis.call('DEL', key('granted', replica))
 return granted

@@ -70,4 +70,5 @@ end
 drop_waiters(replica)
 replace_leases(replica, leases, {})
 request_review()
+unsettle()
 return view_since(0)

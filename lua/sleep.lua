@@ -2,15 +2,17 @@
 -- when every replica has seen the gate closed and, in the mode `wait`, no request is left.
 -- From then on every backend counts as asleep, whatever its engine makes of the command.
 --
--- Input:  mode          'wait', 'abort' or 'keep'
+-- Input:  token         of the caller's turn; see take_turn.lua
+--         mode          'wait', 'abort' or 'keep'
 --         is_first      whether this call begins the command
 --         clears_cache  whether the engines will drop their prefix caches
--- Result: the gate's state; 'awake' means that a wake-up has overtaken the command
+-- Result: 'waiting', 'asleep', or 'overtaken' by another command
 --include fence
 --include backend
 --include gate
 
-local mode, is_first, clears_cache = input.mode, input.is_first, input.clears_cache
+local token, mode = input.token, input.mode
+local is_first, clears_cache = input.is_first, input.clears_cache
 
 local function is_quiet(backends)
   for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
@@ -18,7 +20,7 @@ local function is_quiet(backends)
       return false
     end
   end
-  for _, backend in ipairs(gate_mode == 'wait' and backends or {}) do
+  for _, backend in ipairs(gate == 'falling_asleep' and mode == 'wait' and backends or {}) do
     if backend.inflight ~= '0' then
       return false
     end
@@ -26,14 +28,18 @@ local function is_quiet(backends)
   return not is_recovering()
 end
 
-if is_first and gate ~= 'asleep' then
-  set_gate('falling_asleep', mode, replica)
+if redis.call('GET', key('sleeper')) ~= token then
+  return 'overtaken'
+elseif is_first then
+  set_gate(gate == 'asleep' and gate or 'falling_asleep', mode)
 end
 local backends = all_backends()
-if gate == 'falling_asleep' and is_quiet(backends) then
-  set_gate('asleep', gate_mode, '')
+if not is_quiet(backends) then
+  return 'waiting'
+elseif gate ~= 'asleep' then
+  set_gate('asleep', mode)
 end
-for _, backend in ipairs(gate == 'asleep' and backends or {}) do
+for _, backend in ipairs(backends) do
   if backend.health ~= 'unknown' and backend.state ~= 'removed' then
     backend.asleep, backend.stamp = '1', tostring(next_version())
     if clears_cache then
@@ -42,4 +48,4 @@ for _, backend in ipairs(gate == 'asleep' and backends or {}) do
     save_backend(backend)
   end
 end
-return gate or 'awake'
+return 'asleep'

@@ -1,6 +1,7 @@
 -- Records that backends are awake, and may open the gate. Those that are not stay out of service.
 --
 -- Input:  addresses, opens
+--         is_probe  if so, it counts only while the gate is open, as a sleep may have begun since
 -- Result: nil
 --include fence
 --include admit
@@ -8,6 +9,9 @@
 
 local addresses, opens = input.addresses, input.opens
 
+if input.is_probe and gate ~= 'awake' then
+  return nil
+end
 for _, address in ipairs(addresses) do
   local backend = read_backend(address)
   if backend and backend.asleep == '1' then
@@ -16,6 +20,6 @@ for _, address in ipairs(addresses) do
   end
 end
 if opens then
-  set_gate('awake', 'wait', '')
+  set_gate('awake', 'wait')
   admit()
 end

@@ -166,6 +166,7 @@ class Settings:
     stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
     sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
+    body_timeout: float = flag(30, "seconds that an upload may stall", seconds())
     body_memory: int = flag(512 * 1024**2, "bytes for all open bodies of over 1 MiB", size)
 
     probe_interval: float = flag(2, "seconds between probes of a healthy backend", seconds())

@@ -16,11 +16,21 @@ EXTENSION = "pd_proxy.shortcut"
 
 
 class Shortcut:
-    __slots__ = ("_cycle", "on_disconnect")
+    __slots__ = ("_cycle", "_on_disconnect")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self.on_disconnect: Callable[[], None] | None = None
+        self._on_disconnect: Callable[[], None] | None = None
         self._cycle = cycle
+
+    def call_on_disconnect(self, callback: Callable[[], None] | None) -> None:
+        self._on_disconnect = callback
+        if callback:
+            self._cycle.flow.resume_reading()  # a long body has paused it
+
+    def disconnect(self) -> None:
+        self._cycle.disconnected = True
+        if self._on_disconnect:
+            self._on_disconnect()
 
     @property
     def is_disconnected(self) -> bool:
@@ -64,5 +74,4 @@ class ShortcutProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         for shortcut in self._shortcuts:
-            if shortcut.on_disconnect:
-                shortcut.on_disconnect()
+            shortcut.disconnect()

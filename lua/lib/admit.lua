@@ -2,73 +2,119 @@
 --include grant
 --include waiter
 
--- Per script, so that Redis is never held up. Collecting them admits the next.
-local MAX_STEPS = 200
+-- Grants and moves in one script, so that Redis is never held up. `collect` goes on from there.
+local steps_left = 200
+
+local GATE, ANY = 'the gate', 'any backend'
 
 local function lane_of(demand)
   return table.concat({
     demand.plan, demand.alone and 'alone' or '',
     demand.pinned.prefill or '', demand.pinned.decode or '',
     demand.wanted.prefill or '', demand.wanted.decode or '',
-    table.concat(demand.avoided, ','), table.concat(demand.excluded, ','), demand.model or '',
+    table.concat(demand.avoided, ','), table.concat(demand.failed, ','),
+    table.concat(demand.excluded, ','), demand.model or '',
   }, '|')
 end
 
--- The one backend without whose release the offer cannot be taken, or ''.
-local function awaited_by(offer)
-  local answering = offer and offer.answering
-  return answering and answering.score >= FULL and answering.only or ''
+-- What has to change before a demand can be granted: a backend, a pool, or the fleet. Also says
+-- whether all others that await the same are sure to be stuck too.
+local function awaited_by(demand, offer)
+  local is_plain = not (next(demand.pinned) or demand.avoided[1])
+  if not is_let_in(demand) or (offer and is_free(offer)) then
+    return GATE, true
+  elseif not offer then
+    return 'a backend for ' .. demand.plan .. ' ' .. (demand.model or ''), is_plain
+  elseif offer.is_one_of_many then
+    return ANY, false
+  end
+  local full = offer.answering.score >= FULL and offer.answering or offer.prefilling
+  return full.only or full.pools[1], full.only or (is_plain and not next(demand.wanted))
 end
 
-local function head_of(lane)
-  local head = redis.call('ZRANGE', key('lane', lane), '0', '0', 'WITHSCORES')
-  return head[1] and { ticket = head[1], priority = tonumber(head[2]) }
+local function awaited_of(freed)
+  local awaited = { ANY }
+  for address in pairs(freed) do
+    local backend = standing_of(address)
+    local roles = backend.role == 'mixed' and { 'mixed', 'decode', 'prefill' } or { backend.role }
+    awaited[#awaited + 1] = address
+    for _, role in ipairs(roles) do
+      local like = { role = role, state = backend.state, models = backend.models, group = backend.group }
+      for _, pool in ipairs(every_pool_of(like)) do
+        awaited[#awaited + 1] = pool
+      end
+    end
+  end
+  return awaited
+end
+
+local function has_room(freed)
+  for address in pairs(freed) do
+    if score_of(standing_of(address), 0) < FULL then
+      return true
+    end
+  end
+end
+
+local function head_at(awaited, rank)
+  local head = redis.call('ZRANGE', key('awaiting', awaited), whole(rank), whole(rank), 'WITHSCORES')
+  return head[1] and { ticket = head[1], priority = tonumber(head[2]), rank = rank }
 end
 
 local function first_of(heads)
   local first, best
-  for lane, head in pairs(heads) do
+  for awaited, head in pairs(heads) do
     if not best or head.priority < best.priority
       or (head.priority == best.priority and head.ticket < best.ticket) then
-      first, best = lane, head
+      first, best = awaited, head
     end
   end
-  return first
+  return first, best
 end
 
--- `freed`, if given, has the addresses of the only backends that may have gained room.
+-- `freed`, if given, has the addresses of the only backends that have gained room.
 local function admit(freed)
+  if is_unsettled then
+    freed, is_unsettled = nil, false
+    redis.call('HDEL', key('meta'), 'unsettled')
+  end
   if not has_queue() then
     return
   end
   local heads, told = {}, {}
-  for lane, awaited in pairs(read_hash(key('lanes'))) do
-    if not freed or awaited == '' or freed[awaited] then
-      heads[lane] = head_of(lane)
-    end
+  for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', key('awaited'))) do
+    heads[awaited] = head_at(awaited, 0)
   end
-  for _ = 1, MAX_STEPS do
-    local lane = first_of(heads)
-    if not lane then
+  while next(heads) and (not freed or has_room(freed)) do
+    if steps_left == 0 then
+      unsettle()
+      told[replica] = true
       break
     end
-    local waiter = read_waiter(string.match(heads[lane].ticket, '%d+ (%S+) (%d+)'))
+    local awaited, head = first_of(heads)
+    local waiter = read_waiter(string.match(head.ticket, '%d+ (%S+) (%d+)'))
     local demand = read_demand(cjson.decode(waiter.demand))
     local offer = offer_for(demand)
+    local now_awaited, are_all_stuck = awaited_by(demand, offer)
     if offer and can_take(offer) then
       dequeue(waiter)
       redis.call('HSET', key('granted', waiter.owner), waiter.id,
         grant(waiter.owner, waiter.id, demand, offer))
-      told[waiter.owner] = told[waiter.owner] or redis.pcall('PUBLISH', key('grants', waiter.owner), '')
-      heads[lane] = head_of(lane)
-    elseif lane_of(demand) ~= lane then -- its session has been bound meanwhile
+      told[waiter.owner], steps_left = true, steps_left - 1
+    elseif lane_of(demand) ~= waiter.lane then -- its session has been bound meanwhile
       leave_lane(waiter)
-      enter_lane(waiter, lane_of(demand), awaited_by(offer))
-      heads[lane] = head_of(lane)
+      enter_lane(waiter, lane_of(demand), now_awaited)
+      steps_left = steps_left - 1
+    elseif now_awaited ~= awaited then
+      list_lane(waiter.lane, now_awaited)
+      steps_left = steps_left - 1
     else
-      redis.call('HSET', key('lanes'), lane, awaited_by(offer))
-      heads[lane] = nil
+      head.rank = not are_all_stuck and head.rank + 1
     end
+    heads[awaited] = head.rank and head_at(awaited, head.rank) or nil
   end
   write_commits()
+  for owner in pairs(told) do
+    redis.pcall('PUBLISH', key('grants', owner), '')
+  end
 end

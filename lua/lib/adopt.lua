@@ -10,6 +10,7 @@ local function adopt_rules(given, is_starting)
   redis.call('HSET', key('meta'), 'rules', given, 'rules_by', replica)
   if given ~= stored_rules then
     local backends = all_backends()
+    unsettle()
     for _, backend in ipairs(backends) do
       leave_pools(backend)
     end

@@ -110,6 +110,7 @@ local function save_backend(backend, event)
   if backend.state ~= 'removed' then
     redis.call('ZADD', key('load', backend.role), load, address)
     score_in_pools(backend, load)
+    unsettle()
   end
 
   local news = { backend = address, role = backend.role, state = backend.state, version = version }

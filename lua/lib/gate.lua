@@ -1,19 +1,18 @@
 -- The sleep gate. While it is not `awake`, new requests wait in the queue.
+-- One command at a time works it: the one whose token is in `pd:sleeper`, a key with a TTL.
 --include clock
 --include rules
 
-local function set_gate(state, mode, owner, stamp)
+local function set_gate(state, mode, stamp)
   gate, gate_mode = state, mode
   local version = next_version()
-  redis.call('HSET', key('meta'),
-    'gate', state, 'gate_mode', mode, 'gate_owner', owner, 'gate_stamp', stamp or version)
+  redis.call('HSET', key('meta'), 'gate', state, 'gate_mode', mode, 'gate_stamp', stamp or version)
   publish({ event = 'gate', state = state, version = version })
 end
 
--- Nobody else would finish a sleep whose replica is gone, and no engine has heard of it yet.
+-- Nobody would finish a sleep whose command has ended, and no engine has heard of it yet.
 local function reopen_orphaned_gate()
-  local owner = gate == 'falling_asleep' and redis.call('HGET', key('meta'), 'gate_owner')
-  if owner and redis.call('SISMEMBER', key('replicas'), owner) == 0 then
-    set_gate('awake', 'wait', '')
+  if gate == 'falling_asleep' and redis.call('EXISTS', key('sleeper')) == 0 then
+    set_gate('awake', 'wait')
   end
 end

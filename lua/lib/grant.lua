@@ -5,7 +5,8 @@
 
 local function read_demand(demand)
   demand.pinned, demand.avoided = demand.pinned or {}, demand.avoided or {}
-  demand.excluded = demand.excluded or {}
+  demand.excluded, demand.failed = demand.excluded or {}, demand.failed or {}
+  demand.heaviest = demand.heaviest or {}
   recall(demand)
   return demand
 end
@@ -26,12 +27,12 @@ local function can_take(offer)
   return is_free(offer) and not (is_capped and is_uncertain)
 end
 
-local function charge_from(field, demand, load, prefill_load)
+local function charge_from(field, leg, demand, load, prefill_load)
   local holder, strain = field.only, 0
   if not holder then
     holder, strain = best_holder(field, demand.hits, demand)
   end
-  local backend = standing_of(holder or least_loaded(field, demand.heaviest))
+  local backend = standing_of(holder or least_loaded(field, demand.heaviest[leg]))
   local charge = {
     backend = backend.address, url = backend.url, role = backend.role,
     incarnation = backend.incarnation, load = load + prefill_load,
@@ -47,10 +48,10 @@ end
 -- Returns the lease as JSON.
 local function grant(owner, id, demand, offer)
   demand.hits = demand.hits or look_up(demand)
-  local lease = { decode = charge_from(offer.answering, demand, demand.decode_load, demand.prefill_load) }
+  local lease = { decode = charge_from(offer.answering, 'decode', demand, demand.decode_load, demand.prefill_load) }
   if offer.prefilling and lease.decode.role == 'decode' then
     lease.decode.load = demand.decode_load
-    lease.prefill = charge_from(offer.prefilling, demand, 0, demand.prefill_load)
+    lease.prefill = charge_from(offer.prefilling, 'prefill', demand, 0, demand.prefill_load)
   end
   local granted = cjson.encode(lease)
   redis.call('HSET', key('leases', owner), id, granted)

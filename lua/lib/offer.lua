@@ -7,7 +7,7 @@
 local function field_for(demand, leg, pools, shunned)
   local pinned = demand.pinned[leg]
   local only = pinned or demand.wanted[leg]
-  local is_shunned = only and set_of(pinned and demand.excluded or demand.avoided)[only]
+  local is_shunned = only and set_of(pinned and demand.excluded or demand.failed)[only]
   local score = only and not is_shunned and score_in(pools, only)
   if score then
     return { pools = pools, only = only, score = score }
@@ -68,9 +68,12 @@ local function paired_offer(demand, shunned, offer)
   demand.hits = demand.hits or look_up(demand)
   local narrowed = in_group_of(offer.answering.only or offer.prefilling.only)
     or not offer.prefilling.only and if_free(in_group_of(best_holder(offer.prefilling, demand.hits, demand)))
-    or not offer.answering.only and if_free(in_group_of(least_loaded(offer.answering, demand.heaviest)))
+    or not offer.answering.only and if_free(in_group_of(least_loaded(offer.answering, demand.heaviest.decode)))
   for _, address in ipairs(narrowed and {} or redis.call('ZRANGE', offer.answering.pools[1], 0, -1)) do
     narrowed = narrowed or if_free(in_group_of(address))
+  end
+  if not narrowed and full then
+    full.is_one_of_many = true
   end
   return narrowed or full
 end
@@ -83,7 +86,7 @@ local function best_offer(demand)
   end
   for _, shunned in ipairs({ demand.avoided, demand.excluded }) do
     local offer = split_offer(demand, nil, shunned)
-    if offer and offer.prefilling and rules.pair_by_group then
+    if offer and offer.prefilling and rules.pair_by_group and is_free(offer) then
       offer = paired_offer(demand, shunned, offer)
     end
     if offer or demand.pinned.prefill then

@@ -25,7 +25,7 @@ local function restore(view)
   local forgotten_at = meta('forgotten_at')
   redis.call('HSET', key('meta'), 'version', math.max(meta('version'), view.version))
   if view.gate.stamp > meta('gate_stamp') then
-    set_gate(view.gate.state, view.gate.mode, view.gate.owner, view.gate.stamp)
+    set_gate(view.gate.state, view.gate.mode, view.gate.stamp)
   end
 
   for address, remembered in pairs(view.records) do

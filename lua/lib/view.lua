@@ -11,6 +11,6 @@ local function view_since(version)
     records[i] = redis.call('HGETALL', key('backend', address))
   end
   local replicas = redis.call('SMEMBERS', key('replicas'))
-  local gate_fields = redis.call('HMGET', key('meta'), 'gate', 'gate_mode', 'gate_owner', 'gate_stamp')
+  local gate_fields = redis.call('HMGET', key('meta'), 'gate', 'gate_mode', 'gate_stamp')
   return { meta('version'), meta('forgotten_at'), complete and 1 or 0, records, replicas, gate_fields }
 end

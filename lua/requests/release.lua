@@ -3,7 +3,7 @@
 --
 -- Input:  id
 --         will_return  whether the request is about to ask again, and so go before the queue;
---                      if it does not, the next release or heartbeat gives its slot away
+--                      if it does not, the next request or heartbeat gives its slot away
 -- Result: nil
 --include admit
 
@@ -14,7 +14,9 @@ local function release(call)
   if stored then
     redis.call('HDEL', key('leases', replica), id)
     local freed = commit(tally({}, cjson.decode(stored), -1))
-    if not will_return then
+    if will_return then
+      unsettle()
+    else
       admit(freed)
     end
   elseif waiter then

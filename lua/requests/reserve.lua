@@ -22,7 +22,7 @@ local function reserve(call)
   local has_room = offer and can_take(offer)
   -- A finished prefill cannot wait, as its prefiller holds the KV for only a short time.
   local is_urgent = demand.plan == 'decode'
-  if has_room and (is_urgent or not has_queue()) then
+  if has_room and (is_urgent or not (is_unsettled and has_queue())) then
     return grant(replica, id, demand, offer)
   elseif is_urgent or (is_let_in(demand) and not offer) then
     return nil
@@ -37,10 +37,10 @@ local function reserve(call)
     demand = cjson.encode(demand),
   }
   redis.call('ZADD', key('queue'), waiter.priority, waiter.ticket)
-  enter_lane(waiter, lane_of(demand), awaited_by(offer))
+  enter_lane(waiter, lane_of(demand), has_room and ANY or (awaited_by(demand, offer)))
 
-  if has_room then
-    admit({})
+  if has_room then -- which others may have a better claim to
+    admit()
     if redis.call('HDEL', key('granted', replica), id) == 1 then
       return redis.call('HGET', key('leases', replica), id)
     end

@@ -2,15 +2,17 @@
 
 import asyncio
 
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from proxy.relay.body import Body
 from proxy.relay.client import LARGE_BODY_BYTES, read_body
-from proxy.relay.watchdog import Watchdog
+from proxy.relay.failure import Fault
+from proxy.relay.watchdog import NO_LIMIT, Watchdog
 from proxy.settings import Settings
 
 # Between two passes over a large body, so that other requests' events get through.
 PAUSE_SECONDS = 0.002
+MIN_BYTES_A_SECOND = 10_000  # or a stalled upload would keep its memory from others
 
 
 class Room:
@@ -26,21 +28,30 @@ class Intake:
     def __init__(self, watchdog: Watchdog, settings: Settings) -> None:
         self._watchdog = watchdog
         self._limit = settings.max_body_size
-        self._timeout = settings.prefill_timeout
+        self._timeout = settings.body_timeout
         self._free = max(settings.body_memory, settings.max_body_size)
         self._has_freed = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
 
     async def read(self, receive: Receive, declared_length: bytes, room: Room) -> Body:
         async def make_room(size: int) -> None:
+            watch.seconds_left = NO_LIMIT
             with self._watchdog.watch_queue("memory for a large body"):
                 while self._free < size:
                     self._has_freed.clear()
                     await self._has_freed.wait()
             self.resize(room, size)
+            watch.seconds_left = self._timeout
 
-        with self._watchdog.watch("", self._timeout, "the body"):
-            data = await read_body(receive, declared_length, self._limit, make_room)
+        async def receive_in_time() -> Message:
+            message = await receive()
+            earned = len(message.get("body", b"")) / MIN_BYTES_A_SECOND
+            watch.seconds_left = min(self._timeout, watch.seconds_left + earned)
+            return message
+
+        with self._watchdog.watch("", self._timeout, "the body") as watch:
+            watch.expiry = (Fault.REJECTED, 408)
+            data = await read_body(receive_in_time, declared_length, self._limit, make_room)
         if len(data) <= LARGE_BODY_BYTES:
             return Body.parse(data)
         self.resize(room, len(data))

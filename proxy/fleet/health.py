@@ -41,6 +41,7 @@ class HealthMonitor:
         self._view = scheduler.view
         self._suspicions = scheduler.suspicions
         self._membership = scheduler.membership
+        self._ledger = scheduler.ledger
         self._prober = prober
         self._settings = settings
         self._histories: dict[str, History] = {}
@@ -114,8 +115,15 @@ class HealthMonitor:
                 await self._membership.report_health(address, verdict.problem, verdict.models)
             if self._is_ours(backend) and self._view.is_live and not history.reader:
                 history.reader = self._tasks.start(self._read(backend, history, verdict))
+            if backend.asleep and not verdict.problem and self._view.gate.state == "awake":
+                await self._look_if_awake(backend)
         finally:
             history.probe, history.last_probed = None, time.monotonic()
+
+    async def _look_if_awake(self, backend: Backend) -> None:
+        """It missed the fleet's wake-up, but may have restarted since."""
+        if await self._prober.is_sleeping(backend) is False:
+            self._membership.report_awake(backend.address)
 
     async def _read(self, backend: Backend, history: History, verdict: Verdict) -> None:
         try:
@@ -141,4 +149,6 @@ class HealthMonitor:
         history.failures = history.wedges = 0
         suspicions.unreachable.discard(address)
         if address not in suspicions.to_probe:  # or a request failed while the probe ran
+            if address in suspicions.avoided:
+                self._ledger.forgive(address)
             suspicions.clear(address)

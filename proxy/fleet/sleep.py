@@ -1,6 +1,9 @@
 """Puts the whole fleet to sleep, and wakes it. Every step can be repeated, from any replica."""
 
 import asyncio
+import contextlib
+import itertools
+import logging
 from typing import NamedTuple
 
 import httpx
@@ -8,12 +11,11 @@ import httpx
 from proxy.backend import Backend
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.probe import Prober
-from proxy.scheduler.membership import Refused
 from proxy.scheduler.scheduler import Scheduler
 from proxy.scheduler.view import SleepMode
 from proxy.settings import Settings
 
-POLL_SECONDS = 0.05
+logger = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -27,9 +29,11 @@ class Sleeper:
     ) -> None:
         self._view = scheduler.view
         self._membership = scheduler.membership
+        self._gatekeeper = scheduler.gatekeeper
         self._prober = prober
         self._client = client
         self._timeout = settings.sleep_timeout
+        self._probe_timeout = settings.probe_timeout
 
     async def is_sleeping(self) -> bool:
         await self._membership.refresh()
@@ -38,32 +42,44 @@ class Sleeper:
         )
 
     async def sleep(self, path: str, query: bytes, mode: SleepMode, clears_cache: bool) -> Outcome:
-        state = await self._membership.sleep(mode, clears_cache, is_first=True)
-        while state == "falling_asleep":
-            await asyncio.sleep(POLL_SECONDS)
-            state = await self._membership.sleep(mode, clears_cache, is_first=False)
-        if state == "awake":
-            raise Refused("the fleet was woken before it fell asleep")
-        engines = self._view.engines()
-        failed = await broadcast(self._client, engines, path, query, self._timeout)
+        async with self._gatekeeper.turn(is_urgent=mode != "wait") as token:
+            # Such an engine could not be woken either.
+            if unable := await self._without_the_routes():
+                return Outcome(unable, False)
+            await self._gatekeeper.close(token, mode, clears_cache)
+            engines = self._view.engines()
+            failed = await broadcast(self._client, engines, path, query, self._timeout)
         # A replica that is cut off from Redis may still be sending them requests.
         counts = await asyncio.gather(*map(self._prober.count_requests, engines))
         return Outcome(failed, all(count == 0 for count in counts))
 
     async def wake(self, path: str, query: bytes) -> Outcome:
-        await self._membership.refresh()
-        engines = self._view.engines()
-        failed = await broadcast(self._client, engines, path, query, self._timeout)
-        told = [each for each in engines if each.url not in failed]
-        answers = await asyncio.gather(*map(self._prober.is_sleeping, told))
-        awake: list[Backend] = []
-        for engine, is_sleeping in zip(told, answers, strict=True):
-            if is_sleeping is None:
-                failed.append(engine.url)
-            elif not is_sleeping:
-                awake.append(engine)
-        # A staged wake-up holds the fleet back. An engine that has failed holds back only itself.
-        can_answer = not failed or any(engine.role != "prefill" for engine in awake)
-        opens = can_answer and not any(answers)
-        await self._membership.wake({engine.address for engine in awake}, opens)
+        async with self._gatekeeper.turn(is_urgent=True):
+            engines = self._view.engines()
+            failed = set(await broadcast(self._client, engines, path, query, self._timeout))
+            answers = await asyncio.gather(*map(self._prober.is_sleeping, engines))
+            said = list(zip(engines, answers, strict=True))
+            failed |= {engine.url for engine, is_sleeping in said if is_sleeping is None}
+            awake = [engine for engine, is_sleeping in said if is_sleeping is False]
+            # A staged wake-up holds the fleet back. An engine that fails holds back only itself.
+            is_staged = any(
+                is_sleeping and engine.url not in failed for engine, is_sleeping in said
+            )
+            can_answer = not failed or any(engine.role != "prefill" for engine in awake)
+            opens = can_answer and not is_staged
+            await self._gatekeeper.wake({engine.address for engine in awake}, opens)
         return Outcome(sorted(failed), opens)
+
+    async def _without_the_routes(self) -> list[str]:
+        async def lacks_them(engine: Backend) -> bool:
+            with contextlib.suppress(TimeoutError, httpx.HTTPError):
+                async with asyncio.timeout(self._probe_timeout):
+                    return (await self._client.get(f"{engine.url}/is_sleeping")).is_client_error
+            return False
+
+        engines = self._view.engines()
+        lacking = await asyncio.gather(*map(lacks_them, engines))
+        unable = sorted(each.url for each in itertools.compress(engines, lacking))
+        if unable:
+            logger.warning("%s cannot sleep; start vLLM with VLLM_SERVER_DEV_MODE=1", unable[0])
+        return unable

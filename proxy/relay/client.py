@@ -63,7 +63,7 @@ class Client:
 
             shortcut, listener = self.shortcut, None
             if shortcut and not shortcut.is_disconnected:
-                shortcut.on_disconnect = leave
+                shortcut.call_on_disconnect(leave)
             else:
                 listener = asyncio.create_task(self._call_on_disconnect(leave))
             try:
@@ -72,7 +72,7 @@ class Client:
                 if listener:
                     listener.cancel()
                 elif shortcut:
-                    shortcut.on_disconnect = None
+                    shortcut.call_on_disconnect(None)
 
     async def reply(self, reply: Reply, extra: Headers) -> None:
         if not self.status:

@@ -118,6 +118,7 @@ class Placer:
     def _demand(self, plan: Plan, prefill_load: int, given_up: set[str]) -> Demand:
         suspicions, hints = self._scheduler.suspicions, self._hints
         excluded = given_up | suspicions.unreachable
+        failed = excluded | self._blame.failed | (suspicions.stalled & suspicions.avoided)
         return Demand(
             plan=plan,
             model=self.model,
@@ -125,9 +126,10 @@ class Placer:
             prefill_load=prefill_load,
             decode_load=self.cost.decode,
             excluded=self._serving(excluded),
-            avoided=self._serving(excluded | self._blame.failed | suspicions.avoided),
+            failed=self._serving(failed),
+            avoided=self._serving(failed | suspicions.avoided),
             alone=self._allow_alone,
-            heaviest=self._view.heaviest,
+            heaviest=self._view.heaviest(self.model),
             is_resumed=self._blame.was_admitted,
             pinned=hints.pinned,
             wanted=hints.wanted,
@@ -151,6 +153,8 @@ class Placer:
     def _serving(self, addresses: set[str]) -> list[str]:
         """The others are in no pool, and would only make every reservation longer."""
         backends = self._view.backends
+        if not addresses:
+            return []
         return sorted(
             each for each in addresses if each in backends and backends[each].state == "serving"
         )

@@ -31,6 +31,7 @@ class Watch(Interruption):
         self.renewal = 0.0
         self.can_move: Callable[[], bool] | None = None
         self.is_in_queue = False
+        self.expiry = (Fault.STALLED, 504)
         self._trusted_above = NO_LIMIT
         self._watches = watches
 
@@ -70,7 +71,7 @@ class Watchdog:
 
     def watch_queue(self, awaited: str = "a free backend") -> Watch:
         watch = self.watch("", self._queue_timeout, awaited)
-        watch.is_in_queue = True
+        watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 
     def cut_off(self) -> None:
@@ -79,20 +80,22 @@ class Watchdog:
 
     async def run(self) -> None:
         async for elapsed in ticks(SWEEP_SECONDS):
-            sleep = self._view.gate.state
-            for watch in self._watches:
-                if sleep == "awake" or (sleep == "falling_asleep" and not watch.is_in_queue):
-                    watch.seconds_left -= elapsed
-                if failure := self._check(watch):
-                    watch.trip(failure)
+            self._sweep(elapsed)
+
+    def _sweep(self, elapsed: float) -> None:
+        sleep = self._view.gate.state
+        for watch in self._watches:
+            if sleep == "awake" or (sleep == "falling_asleep" and not watch.is_in_queue):
+                watch.seconds_left -= elapsed
+            if failure := self._check(watch):
+                watch.trip(failure)
 
     def _check(self, watch: Watch) -> Failure | None:
         if self._is_cutting_off:
             return Failure(Fault.SHUTDOWN, 503, "the proxy is shutting down")
         if watch.seconds_left < -SWEEP_SECONDS:  # the first sweep takes too much off
             if not watch.renewal:
-                fault, status = (Fault.NO_ROOM, 503) if watch.is_in_queue else (Fault.STALLED, 504)
-                return Failure(fault, status, f"timed out waiting for {watch.awaited}")
+                return Failure(*watch.expiry, f"timed out waiting for {watch.awaited}")
             watch.seconds_left = watch.renewal
             self._suspicions.test(watch.backend)
         if watch.backend in self._suspicions.unreachable and not watch.has_fresh_tokens:

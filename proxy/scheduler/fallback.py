@@ -105,7 +105,7 @@ def _field(
 ) -> list[Backend]:
     pinned = demand.pinned.get(leg)
     only = pinned or demand.wanted.get(leg)
-    is_shunned = only in (demand.excluded if pinned else demand.avoided)
+    is_shunned = only in (demand.excluded if pinned else demand.failed)
     found = [each for each in pool if each.address == only and not is_shunned]
     return found if found or pinned else [each for each in pool if each.address not in shunned]
 

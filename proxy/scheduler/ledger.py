@@ -70,7 +70,7 @@ class Ledger:
                         await waiting
                         if lease_id in self.held:
                             break
-                        # Redis has gone or come back. The old id is void there.
+                        # The demand has changed, or Redis has gone or come back: the id is void.
                         self.pending.discard(lease_id)
                         lease_id = str(next(self._ids))
                         waiting = await self._ask(lease_id, demand, is_accepted=True)
@@ -106,9 +106,17 @@ class Ledger:
             self.pending.discard(lease_id)
             self._link.tell(Release(lease_id, will_return))
         self.waiters.wake(lease_id)
-        for charge in charges.values() if charges else ():
-            self.fallback.count(charge, -1)
-        self.admit_local()
+        if charges:
+            for charge in charges.values():
+                self.fallback.count(charge, -1)
+            self.admit_local()
+
+    def forgive(self, address: str) -> None:
+        """Has the waiters that shun a backend ask again, now that it has passed a probe."""
+        for lease_id, demand in self.waiters.avoiding(address).items():
+            for shunned in (demand.avoided, demand.failed, demand.excluded):
+                shunned[:] = [each for each in shunned if each != address]
+            self.release(lease_id)
 
     def admit_local(self) -> None:
         self.waiters.admit_local(self._place_locally)
@@ -134,7 +142,7 @@ class Ledger:
             self._hold(lease_id, _decode_charges(result))
         elif result and result[0] == "queued":
             demand.arrived = result[1]
-            return None if lease_id in self.held else self.waiters.add(lease_id)
+            return None if lease_id in self.held else self.waiters.add(lease_id, demand)
         self.pending.discard(lease_id)
         if result == ["full"]:
             raise QueueFull

@@ -13,7 +13,7 @@ from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
-from proxy.scheduler.view import Record, Sleep, SleepMode, View, backend_of, record_of
+from proxy.scheduler.view import Record, Sleep, View, backend_of, record_of
 
 
 class Refused(Exception):
@@ -100,15 +100,8 @@ class Membership:
     def forget_caches(self, names: set[str]) -> None:
         self._link.send("forget", addresses=names)
 
-    async def sleep(self, mode: SleepMode, clears_cache: bool, is_first: bool) -> Sleep:
-        state: Sleep = await self._link.call(
-            "sleep", mode=mode, clears_cache=clears_cache, is_first=is_first
-        )
-        await self._heartbeat.beat()
-        return state
-
-    async def wake(self, names: set[str], opens: bool) -> None:
-        await self._change("wake", addresses=names, opens=opens)
+    def report_awake(self, address: str) -> None:
+        self._link.send("wake", addresses=[address], is_probe=True)
 
     async def refresh(self) -> None:
         """Brings the view up to date, if Redis is there."""

@@ -55,10 +55,11 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     model: str | None = None
     group: str | None = None  # of the prefiller, for the plan "decode"
     excluded: list[str] = []  # must not be chosen
-    avoided: list[str] = []  # those, and what to choose only when no other is left
+    failed: list[str] = []  # those, and what is reason enough for a session to move
+    avoided: list[str] = []  # all those, and what to choose only when no other is left
     pinned: dict[Leg, str] = {}  # these or none
     wanted: dict[Leg, str] = {}  # these, while they serve
-    heaviest: float | None = None  # weight in the fleet, if the weights differ
+    heaviest: dict[Leg, float] = {}  # weight among the candidates, where their weights differ
 
     session: str | None = None  # a hash, as are the next two
     follows: str | None = None  # the request id of the reply before, if its client chose it

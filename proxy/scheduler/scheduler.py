@@ -3,6 +3,7 @@ import secrets
 from collections.abc import AsyncIterator
 
 from proxy.scheduler.endpoint import Endpoint
+from proxy.scheduler.gatekeeper import Gatekeeper
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
@@ -28,6 +29,7 @@ class Scheduler:
         self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.pods = Pods(self.link, self.heartbeat, self.view)
+        self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
         self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
 
     @contextlib.asynccontextmanager

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import msgspec
 import xxhash
 
-from proxy.backend import Backend, Role
+from proxy.backend import ROLES, Backend, Role
+from proxy.scheduler.placement import Leg
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,6 @@ SleepMode = Literal["wait", "abort", "keep"]  # what becomes of the running requ
 class Gate(msgspec.Struct, frozen=True):
     state: Sleep = "awake"
     mode: SleepMode = "wait"
-    owner: str = ""  # the replica that is putting the fleet to sleep
     stamp: int = 0
 
     @property
@@ -66,7 +66,7 @@ class View:
         self.has_unlike_engines = False
         self.has_several_models = False  # adapters aside
         self.has_unlisted_models = False
-        self.heaviest: float | None = None  # weight, if they differ
+        self._heaviest: dict[str | None, dict[Leg, float]] = {}
         self.tags: dict[str, bytes] = {}
         self.tagged: dict[bytes, str] = {}
         self.overdue: frozenset[str] = frozenset()
@@ -85,6 +85,16 @@ class View:
             if is_eligible and (model is None or model in backend.models):
                 yield backend
 
+    def heaviest(self, model: str | None) -> dict[Leg, float]:
+        """For the legs whose backends differ in weight."""
+        if model not in self._heaviest:
+            weights: dict[Leg, set[float]] = {"prefill": set(), "decode": set()}
+            for role in ROLES:
+                leg: Leg = "prefill" if role == "prefill" else "decode"
+                weights[leg] |= {backend.weight for backend in self.serving(role, model)}
+            self._heaviest[model] = {leg: max(its) for leg, its in weights.items() if len(its) > 1}
+        return self._heaviest[model]
+
     def engines(self) -> list[Backend]:
         """Those that a command concerns. One that has never been up has served nothing of ours."""
         return [each for each in self.backends.values() if each.health != "unknown"]
@@ -96,7 +106,7 @@ class View:
         self.replicas = sorted(replicas)
         if gate[0] and gate[0] != self.gate.state:
             logger.info("the fleet is %s", gate[0].replace("_", " "))
-        self.memory.gate = Gate(gate[0], gate[1], gate[2], int(gate[3])) if gate[0] else Gate()
+        self.memory.gate = Gate(gate[0], gate[1], int(gate[2])) if gate[0] else Gate()
         if not is_complete and not flat_records:
             return
         records = {record["address"]: record for record in map(record_of, flat_records)}
@@ -134,8 +144,7 @@ class View:
         self.has_unlisted_models = any(
             each.health != "unknown" and not each.models for each in self.backends.values()
         )
-        weights = {each.weight for each in self.backends.values()}
-        self.heaviest = max(weights) if len(weights) > 1 else None
+        self._heaviest.clear()
         self.tags = {address: tag_of(each) for address, each in self.backends.items()}
         self.tagged = {tag: address for address, tag in self.tags.items()}
         self.overdue = frozenset(

@@ -20,6 +20,7 @@ class Waiters:
 
     def __init__(self) -> None:
         self._futures: dict[str, asyncio.Future[None]] = {}
+        self._demands: dict[str, Demand] = {}
         self._local: list[_Local] = []
 
     def __len__(self) -> int:
@@ -28,20 +29,27 @@ class Waiters:
     def __contains__(self, lease_id: str) -> bool:
         return lease_id in self._futures
 
-    def add(self, lease_id: str) -> asyncio.Future[None]:
+    def avoiding(self, address: str) -> dict[str, Demand]:
+        return {id: demand for id, demand in self._demands.items() if address in demand.avoided}
+
+    def add(self, lease_id: str, demand: Demand) -> asyncio.Future[None]:
+        self._demands[lease_id] = demand
         future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
         return future
 
     def add_local(self, lease_id: str, demand: Demand) -> asyncio.Future[None]:
+        if len(self._local) > 2 * len(self):
+            self._forget_the_woken()
         order = (not demand.is_resumed, demand.priority, demand.arrived or "later", int(lease_id))
         ties = (*demand.pinned.items(), *demand.wanted.items(), *demand.avoided)
         bisect.insort(
             self._local, _Local(order, (demand.plan, demand.model, ties), lease_id, demand)
         )
-        return self.add(lease_id)
+        return self.add(lease_id, demand)
 
     def wake(self, lease_id: str) -> None:
         future = self._futures.pop(lease_id, None)
+        self._demands.pop(lease_id, None)
         if future and not future.done():
             future.set_result(None)
 
@@ -60,4 +68,7 @@ class Waiters:
                     self.wake(waiter.id)
                 else:
                     blocked.add(waiter.lane)
+        self._forget_the_woken()
+
+    def _forget_the_woken(self) -> None:
         self._local = [waiter for waiter in self._local if waiter.id in self]

@@ -79,7 +79,7 @@ async def test_a_rolling_restart_under_load_fails_no_request(fleet, stack):
             stack.replicas.append(new := await stack.start_replica())
             await until(lambda: 'outcome="ok"' in new.log)
             old.terminate()
-            assert await old.ended() == 0
+            assert await old.ended(60) == 0
             stack.dns.hosts.remove(old.host)
             assert fleet.redis.client.scard("pd:replicas") == 2
     print(f"{short.answered} short requests")

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from starlette.responses import Response
 
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, events_of, expected, text_of
@@ -98,21 +99,70 @@ async def test_a_staged_wake_up_opens_the_gate_with_its_last_stage(fleet):
     assert_right(await waiting, body)
 
 
-async def test_an_engine_that_fails_is_named_and_stays_out_until_it_is_woken(fleet):
-    await fleet.up(1, 2, flags="--sleep-timeout 0.5")
+async def test_an_engine_that_fails_is_named_and_the_command_can_be_repeated(fleet):
+    await fleet.up(1, 2, flags="--sleep-timeout 0.3 --probe-timeout 0.3")
     stuck = fleet.decoders[0]
-    for path in ("/sleep", "/wake_up"):
-        stuck.fail("freeze")
-        reply = await fleet.post(path)
-        assert (reply.status_code, reply.json()) == (500, {"failed": [stuck.url]})
-        stuck.heal()
-        if path == "/sleep":
-            assert (await fleet.post(path)).is_success
-    for _ in range(2):
-        assert (await fleet.ask(chat())).headers["x-decode-backend"] != stuck.address
+    stuck.fail("freeze")
+    reply = await fleet.post("/sleep")
+    assert (reply.status_code, reply.json()) == (500, {"failed": [stuck.url]})
+    stuck.heal()
+    assert (await fleet.post("/sleep")).is_success
+
+
+async def test_an_engine_that_misses_the_wake_up_stays_out_until_it_is_awake(fleet):
+    await fleet.up(1, 2, flags="--probe-interval 0.1")
+    lost = fleet.decoders[0]
+    await fleet.post("/sleep")
+    await lost.kill()
+    reply = await fleet.post("/wake_up")
+    assert (reply.status_code, reply.json()) == (500, {"failed": [lost.url]})
+    assert (await fleet.ask(chat())).is_success
     assert await is_sleeping(fleet)
+    await lost.start()
+    await until(lambda: fleet.redis.state(lost.address) == "serving")
+
+
+async def test_an_engine_without_the_routes_keeps_the_gate_open(fleet):
+    async def plain(scope, receive, send):
+        await Response(status_code=200 if scope["path"] == "/health" else 404)(scope, receive, send)
+
+    fleet.prefillers.append(await fleet.serve(plain))
+    await fleet.up(0, 1)
+    reply = await fleet.post("/sleep")
+    assert (reply.status_code, reply.json()) == (500, {"failed": [fleet.prefillers[0].url]})
+    assert not fleet.redis.client.hget("pd:meta", "gate")
+    assert not fleet.decoders[0].engine.sleep.is_paused
+
+
+async def test_a_wake_up_waits_for_engines_that_are_falling_asleep(fleet):
+    await fleet.up(0, 0, mixed=1, token_time=0.01)
+    [slow] = fleet.mixed
+    body = chat(max_tokens=50, ignore_eos=True)
+    fleet.later(fleet.http.post(f"{slow.url}/v1/chat/completions", json=body))
+    await until(lambda: slow.running)
+    sleeping = fleet.later(fleet.post("/sleep"))
+    await until(lambda: any(each.path == "/sleep" for each in slow.seen))
     assert (await fleet.post("/wake_up")).is_success
-    assert fleet.redis.state(stuck.address) == "serving"
+    assert (await sleeping).is_success
+    assert not slow.engine.sleep.is_paused
+
+
+async def test_an_abort_ends_what_a_pause_has_kept(fleet):
+    await fleet.up()
+    await fleet.post("/pause?mode=keep")
+    await fleet.post("/sleep?mode=abort")
+    assert fleet.replicas[0].scheduler.view.gate.is_aborting
+
+
+async def test_the_gate_reopens_when_a_waiting_sleep_loses_redis(fleet):
+    await fleet.up(flags="--replica-ttl 1")
+    await fleet.hold()
+    sleeping = fleet.later(fleet.post("/sleep"))
+    await until(lambda: fleet.replicas[0].scheduler.view.gate.state == "falling_asleep")
+    fleet.redis.kill()
+    assert (await sleeping).status_code == 503
+    fleet.redis.start()
+    assert (await fleet.ask(chat())).is_success
 
 
 async def test_the_gate_reopens_when_the_replica_that_closed_it_is_gone(fleet):

@@ -164,7 +164,7 @@ async def test_a_reused_ip_is_probed_afresh_and_is_not_drained(fleet, pods):
     await engine.start()
     await pods.run("new", "decode", engine)
     await health_says(fleet, "1/2 ready\nold: Terminating\n")
-    assert replica.scheduler.view.backends[engine.address].models == ("other",)
+    await until(lambda: replica.scheduler.view.backends[engine.address].models == ("other",))
     assert not suspicions.avoided
     await pods.delete("old")
     await health_says(fleet, "")

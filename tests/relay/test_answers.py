@@ -202,13 +202,13 @@ async def test_a_request_is_freed_without_the_cycle_collector(fleet, monkeypatch
     """A body may be 64 MiB, and the collector goes by the number of objects, not their size."""
     alive, made, init = weakref.WeakSet(), [], Body.__init__
 
-    def tracking(body, fields):
-        init(body, fields)
+    def tracking(body, *arguments):
+        init(body, *arguments)
         alive.add(body)
         made.append(id(body))
 
     monkeypatch.setattr(Body, "__init__", tracking)
-    await fleet.up()
+    await fleet.up(token_time=0.02)  # long enough for the watchdog to look at it
     gc.disable()
     try:
         await fleet.ask(make(stream=stream))

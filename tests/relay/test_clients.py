@@ -178,3 +178,14 @@ async def test_a_slow_client_slows_its_engine_and_is_not_taken_for_a_stall(fleet
         await until(has_stopped_for_longer_than_a_stall)
         assert produced[0] < count / 4  # what the kernel's buffers hold
         assert await response.aread() == event * count + b"data: [DONE]\n\n"
+
+
+async def test_an_unstreamed_request_with_a_long_body_ends_with_its_client(fleet):
+    await fleet.up(0, 0, mixed=1, token_time=0.01)
+    data = json.dumps(chat(max_tokens=50_000, ignore_eos=True, user="x" * 100_000)).encode()
+    _, writer = await asyncio.open_connection("127.0.0.1", fleet.replicas[0].port)
+    writer.write(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(data))
+    writer.write(data)
+    await until(lambda: fleet.mixed[0].running)
+    writer.close()
+    await until(lambda: not fleet.mixed[0].running)

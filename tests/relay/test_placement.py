@@ -158,10 +158,11 @@ async def test_the_queue_refuses_times_out_and_lets_a_client_leave(fleet):
     assert len(fleet.prefillers[0].requests) == 1
 
 
-async def test_a_waiter_that_disconnects_leaves_the_queue(fleet):
+@pytest.mark.parametrize("size", [10, 100_000, 2_000_000])
+async def test_a_waiter_that_disconnects_leaves_the_queue(fleet, size):
     await fleet.up(flags="--max-inflight 1")
     await fleet.hold()
-    waiting = fleet.later(fleet.ask(chat()))
+    waiting = fleet.later(fleet.ask(chat(user="x" * size)))
     await until(lambda: fleet.redis.client.zcard("pd:queue"))
     waiting.cancel()
     await until(lambda: not fleet.redis.client.zcard("pd:queue"))

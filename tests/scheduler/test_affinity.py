@@ -101,10 +101,8 @@ async def go_down(replica):
 
 async def sleep(replica):
     await replica.sweep()
-    state = await replica.membership.sleep("wait", True, is_first=True)
-    while state != "asleep":
-        state = await replica.membership.sleep("wait", True, is_first=False)
-    await replica.membership.wake({"p1:1", "d1:1"}, opens=True)
+    await replica.fall_asleep()
+    await replica.gatekeeper.wake({"p1:1", "d1:1"}, opens=True)
 
 
 async def reset(replica):
@@ -202,11 +200,11 @@ async def test_the_policies_count_load_requests_or_turns(any_redis):
     assert await chosen("round-robin") == 3
 
 
-async def test_an_idle_canary_gets_its_share(any_redis):
-    replica = await Stepped(any_redis, "a", "--decode d1:1 d2:1 d3:1 --weight d3:1=0.1").start()
-    counts = Counter()
+async def test_an_idle_canary_gets_its_share_whatever_another_role_weighs(any_redis):
+    flags = "--prefill p1:1 p2:1 --decode d1:1 d2:1 d3:1 --weight d3:1=0.1 p1:1=100 p2:1=100"
+    replica, counts = await Stepped(any_redis, "a", flags).start(), Counter()
     for _ in range(210):
-        lease = await replica.reserve("whole", heaviest=replica.view.heaviest)
-        counts[lease.decode.backend] += 1
+        lease = await replica.reserve(heaviest=replica.view.heaviest(None))
+        counts.update((lease.prefill.backend, lease.decode.backend))
         lease.release()
-    assert counts == {"d1:1": 100, "d2:1": 100, "d3:1": 10}
+    assert counts == {"p1:1": 105, "p2:1": 105, "d1:1": 100, "d2:1": 100, "d3:1": 10}

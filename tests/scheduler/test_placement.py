@@ -29,9 +29,10 @@ def start(request, any_redis):
 
 async def chosen(replica, times=12, **demand):
     """How often each backend is chosen while all are idle."""
-    for shunned in ("avoided", "excluded"):
+    for shunned in ("avoided", "failed", "excluded"):
         demand[shunned] = [f"{host}:1" for host in demand.get(shunned, "").split()]
-    demand["avoided"] += demand["excluded"]
+    demand["failed"] += demand["excluded"]
+    demand["avoided"] += demand["failed"]
     counts = Counter()
     for _ in range(times):
         if lease := await replica.reserve(**demand):
@@ -62,7 +63,8 @@ RULES = {
     "a pinned prefiller rules out mixed": (BOTH, {"pinned": {"prefill": "p1:1"}}, "p1 d1"),
     "a pinned mixed backend": (BOTH, {"pinned": {"decode": "m1:1"}}, "m1"),
     "wanted backends are kept": (PD, {"wanted": {"prefill": "p1:1", "decode": "d2:1"}}, "p1 d2"),
-    "unless avoided": (PD, {"wanted": {"decode": "d2:1"}, "avoided": "d2"}, "p1 p2 d1"),
+    "even under a passing doubt": (PD, {"wanted": {"decode": "d2:1"}, "avoided": "d2"}, "p1 p2 d2"),
+    "unless they failed": (PD, {"wanted": {"decode": "d2:1"}, "failed": "d2"}, "p1 p2 d1"),
     "or gone": (PD, {"wanted": {"decode": "d9:1"}}, ALL_PD),
     "every group is used": (PAIRED, {}, ALL_PD),
     "a group needs a prefiller": (PAIRED, {"excluded": "p1"}, "p2 d2"),

@@ -1,6 +1,9 @@
 """Caps and the queue: in the scripts and, where they apply, without Redis."""
 
 import asyncio
+import itertools
+import json
+import random
 
 import pytest
 
@@ -182,9 +185,9 @@ async def test_without_redis_each_replica_keeps_to_its_share(start):
 
 async def test_more_waiters_than_one_script_admits_are_all_served(start):
     replica = await start("--decode d1:1")
-    await replica.membership.sleep("wait", True, is_first=True)
+    await replica.fall_asleep()
     waiting = [await start.wait(replica) for _ in range(700)]
-    await replica.membership.wake({"d1:1"}, opens=True)
+    await replica.gatekeeper.wake({"d1:1"}, opens=True)
     await start.settle()
     assert all(task.done() for task in waiting)
 
@@ -216,3 +219,103 @@ async def test_the_fleet_follows_the_rules_of_the_replica_that_started_last(star
     await old.sweep()
     waiting.result().release()
     assert not (await start.wait(old)).done()
+
+
+async def test_a_newcomer_does_not_take_a_slot_that_a_failed_request_left(start):
+    replica = await start(ONE_SLOT)
+    failed = await replica.reserve("whole")
+    session = await start.wait(replica, wanted={"decode": "d1:1"})
+    failed.release(will_return=True)
+    newcomer = await start.wait(replica)
+    await start.settle()
+    assert (session.done(), newcomer.done()) == (True, False)
+
+
+@pytest.mark.parametrize("has_redis", [True, False])
+async def test_a_waiter_uses_a_backend_that_was_cleared_meanwhile(start, has_redis):
+    replica = await start("--decode d1:1 d2:1 --max-inflight 1")
+    if not has_redis:
+        replica.link.close()
+    await replica.reserve("whole", avoided=["d2:1"])
+    waiting = await start.wait(replica, avoided=["d2:1"])
+    replica.ledger.forgive("d2:1")
+    await start.settle()
+    assert waiting.result().decode.backend == "d2:1"
+
+
+def fleet_of(size):
+    prefillers, decoders = ([f"{role}{number}:1" for number in range(size)] for role in "pd")
+    return prefillers, decoders, f"--prefill {','.join(prefillers)} --decode {','.join(decoders)}"
+
+
+def count_commands(server):
+    return sum(each["calls"] for each in server.client.info("commandstats").values())
+
+
+@pytest.mark.parametrize("cap", ["--max-inflight", "--max-prefill-inflight"])
+async def test_a_release_looks_only_at_those_who_await_it(start, any_redis, cap):
+    prefillers, decoders, flags = fleet_of(16)
+    replica = await start(f"{flags} --mixed m:1 {cap} 1")
+    await replica.membership.report_health("m:1", None, ("other",))
+    pairs = zip(prefillers, decoders, strict=True)
+    held = [await replica.reserve(model="m", pinned={"prefill": p, "decode": d}) for p, d in pairs]
+    sessions = [
+        await start.wait(replica, "split", model="m", wanted={"prefill": p, "decode": d})
+        for p, d in itertools.product(prefillers, decoders)
+    ]
+    assert (await start.wait(replica, model="other")).done()
+    before = count_commands(any_redis)
+    held[3].release()
+    assert count_commands(any_redis) - before < 100
+    await start.settle()
+    assert sum(task.done() for task in sessions) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_no_release_leaves_a_waiter_that_could_be_served(start, any_redis, seed):
+    """Many steps to a script, as the real link sends them."""
+    rng, ids, live = random.Random(seed), itertools.count(1), []
+    prefillers, decoders, flags = fleet_of(3)
+    flags += " --max-inflight 2 --max-prefill-inflight 1"
+    paired = " --pair-by-group --group p0:1=a d0:1=a d1:1=a"
+    replica = await start(flags + ["", paired, " --mixed m:1", ""][seed])
+
+    def run(script, given):
+        return replica.link.run((script, replica.link.generation, json.dumps(given)))
+
+    def demand():
+        options = {
+            "session": str(rng.randrange(6)),
+            "avoided": [rng.choice(decoders)],
+            "pinned": {"prefill": rng.choice(prefillers)},
+            "model": "m",
+        }
+        plain = {
+            "plan": rng.choice(["split", "split", "whole"]),
+            "prefill_load": 9,
+            "decode_load": 9,
+        }
+        return plain | {name: value for name, value in options.items() if rng.random() < 0.3}
+
+    def step():
+        if len(live) < rng.randrange(1, 25):
+            live.append(str(next(ids)))
+            return {"step": "reserve", "id": live[-1], "demand": demand()}
+        if rng.random() < 0.5:
+            return {"step": "reduce", "id": rng.choice(live), "leg": "prefill", "load": 3}
+        return {"step": "release", "id": live.pop(rng.randrange(len(live)))}
+
+    longest = 0
+    for _ in range(200):
+        run("requests", [step() for _ in range(rng.randint(1, 8))])
+        run("collect", {})
+        queued = any_redis.client.zcard("pd:queue")
+        longest = max(longest, queued)
+        run("wake", {"addresses": [], "opens": True})  # which looks at every lane
+        assert any_redis.client.zcard("pd:queue") == queued
+        charges = [each for lease in replica.stored_leases().values() for each in lease.values()]
+        for address, load in any_redis.load().items():
+            own = [each for each in charges if each["backend"] == address]
+            assert sum(each["load"] for each in own) == load
+            assert sum("is_holding" not in each for each in own) <= (1 if address[0] == "p" else 2)
+    assert longest > 3

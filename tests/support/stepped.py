@@ -9,6 +9,7 @@ import msgspec
 import redis
 
 from proxy.scheduler.endpoint import RedisUnavailable
+from proxy.scheduler.gatekeeper import Gatekeeper
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.membership import Membership
@@ -99,6 +100,7 @@ class Stepped:
         self.view = View(settings.declared_backends())
         self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
+        self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
         self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
 
     async def join(self):
@@ -121,6 +123,10 @@ class Stepped:
     async def reserve(self, plan="split", **fields):
         loads = {"prefill_load": 10, "decode_load": 100, "alone": True}
         return await self.ledger.reserve(Demand(plan=plan, **(loads | fields)))
+
+    async def fall_asleep(self):
+        async with self.gatekeeper.turn(is_urgent=False) as token:
+            await self.gatekeeper.close(token, "wait", clears_cache=True)
 
     def expire(self):
         self.server.client.delete(f"pd:replica:{self.name}")
