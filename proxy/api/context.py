@@ -4,24 +4,18 @@ import asyncio
 import time
 
 import httpx
-import msgspec
 
+from proxy.api.models import reply_of
 from proxy.backend import Backend
+from proxy.fleet.cards import Card, read_cards
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import JSON_TYPE, Headers, Reply
+from proxy.relay.reply import Headers
 from proxy.scheduler.view import View
 
 # An engine can come back with another length at the same address.
 FRESH_SECONDS = 30
-
-
-class _Card(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None  # an adapter has none
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Card]
+# After an engine's silence. The requests that queued up meanwhile do not each wait for it again.
+RETRY_SECONDS = 1
 
 
 class ContextLengths:
@@ -31,19 +25,27 @@ class ContextLengths:
         self._timeout = timeout
         self._asking = asyncio.Lock()
         self._asked: list[Backend] = []
-        self._listings: list[list[_Card]] = []
+        self._cards: dict[str, list[Card]] = {}  # by address
         self._expires = 0.0
 
     async def of(self, model: str | None, headers: Headers) -> int:
         """The shortest among its engines, since any of them may get the request."""
         async with self._asking:
             await self._refresh(headers)
-        its_own = [cards for cards in self._listings if any(card.id == model for card in cards)]
-        lengths = [card.max_model_len for cards in its_own or self._listings for card in cards]
-        if not any(lengths):
+        its_own = [each for each in self._asked if self._serves(each, model)] or self._asked
+        listings = [self._cards[each.address] for each in its_own if each.address in self._cards]
+        if not listings:
+            raise Failure(Fault.NO_BACKEND, 503, "no decode backend is available")
+        lengths = [card.max_model_len for cards in listings for card in cards if card.max_model_len]
+        if not lengths:
             message = "set stop_conditions.max_tokens: the engines do not list a max_model_len"
             raise Failure(Fault.REJECTED, 400, message)
-        return min(filter(None, lengths))
+        return min(lengths)
+
+    def _serves(self, engine: Backend, model: str | None) -> bool:
+        """Probes know no models of an engine that wants the client's key."""
+        cards = self._cards.get(engine.address, ())
+        return model in engine.models or any(card.id == model for card in cards)
 
     async def _refresh(self, headers: Headers) -> None:
         # Sleeping engines list their models too, and the request is to wait for them.
@@ -52,24 +54,18 @@ class ContextLengths:
             for each in self._view.backends.values()
             if each.role != "prefill" and each.health == "up"
         ]
-        if engines == self._asked and time.monotonic() < self._expires:
+        if not engines or (engines == self._asked and time.monotonic() < self._expires):
             return
-        answers = await asyncio.gather(*(self._ask(engine, headers) for engine in engines))
-        listings = [answer for answer in answers if isinstance(answer, list)]
-        if listings:
-            self._asked, self._listings = engines, listings
-            self._expires = time.monotonic() + FRESH_SECONDS
-        elif refusal := next((each for each in answers if isinstance(each, Reply)), None):
-            raise Failure.of_engine(refusal)
-        elif not self._listings:
-            raise Failure(Fault.NO_BACKEND, 503, "no decode backend is available")
-
-    async def _ask(self, engine: Backend, headers: Headers) -> list[_Card] | Reply | None:
-        try:
-            async with asyncio.timeout(self._timeout):
-                answer = await self._client.get(f"{engine.url}/v1/models", headers=headers)
-            if answer.is_client_error:
-                return Reply(answer.status_code, [JSON_TYPE], answer.content)
-            return msgspec.json.decode(answer.content, type=_Listing).data
-        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
-            return None
+        answers = await asyncio.gather(
+            *(read_cards(self._client, each, self._timeout, headers) for each in engines)
+        )
+        refusals = [answer.refusal for answer in answers if answer.refusal]
+        if refusals and not any(answer.cards for answer in answers):
+            raise Failure.of_engine(reply_of(refusals[0]))  # of this client, so it is not kept
+        before, self._asked, self._cards = self._cards, engines, {}
+        for engine, (cards, _) in zip(engines, answers, strict=True):
+            if (latest := before.get(engine.address) if cards is None else cards) is not None:
+                self._cards[engine.address] = latest
+        known = {card.id for cards in self._cards.values() for card in cards}
+        is_whole = known and all(known.issuperset(each.models) for each in engines)
+        self._expires = time.monotonic() + (FRESH_SECONDS if is_whole else RETRY_SECONDS)

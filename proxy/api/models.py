@@ -2,27 +2,20 @@
 
 import asyncio
 import itertools
-from typing import Any
 
 import httpx
-import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
 from proxy.backend import Backend
+from proxy.fleet.cards import Card, read_cards
 from proxy.relay.failure import Failure
 from proxy.relay.reply import JSON_TYPE, Headers, Reply, error_reply
 from proxy.scheduler.scheduler import Scheduler
 
 MAX_ENGINES_TRIED = 3
-
-Card = dict[str, Any]
-
-
-class _Listing(msgspec.Struct):
-    data: list[Card]
 
 
 class Models:
@@ -47,7 +40,7 @@ class Models:
         if refusals and len(refusals) == len(answers):
             return response_of(refusals[0])
         listings = (answer for answer in answers if isinstance(answer, list))
-        cards = {str(card.get("id")): card for card in itertools.chain(*listings)}
+        cards = {card.id: card.fields for card in itertools.chain(*listings)}
         return JSONResponse({"object": "list", "data": list(cards.values())})
 
     def _alike(self) -> list[list[Backend]]:
@@ -64,12 +57,13 @@ class Models:
 
     async def _ask(self, backends: list[Backend], headers: Headers) -> list[Card] | Reply:
         for backend in backends[:MAX_ENGINES_TRIED]:
-            try:
-                async with asyncio.timeout(self._timeout):
-                    answer = await self._client.get(f"{backend.url}/v1/models", headers=headers)
-                if answer.is_client_error:
-                    return Reply(answer.status_code, [JSON_TYPE], answer.content)
-                return msgspec.json.decode(answer.content, type=_Listing).data
-            except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
-                continue
+            cards, refusal = await read_cards(self._client, backend, self._timeout, headers)
+            if refusal:
+                return reply_of(refusal)
+            if cards is not None:
+                return cards
         return error_reply(503, "no engine listed its models")
+
+
+def reply_of(refusal: httpx.Response) -> Reply:
+    return Reply(refusal.status_code, [JSON_TYPE], refusal.content)

@@ -7,24 +7,20 @@ import httpx
 import msgspec
 
 from proxy.backend import Backend, Reading
+from proxy.fleet.cards import read_cards
 from proxy.fleet.reading import read_page
 from proxy.settings import Settings
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
 
+# A new connection each time, because an old one can outlive the engine's port.
+_CLOSE = ((b"connection", b"close"),)
+
 
 class Verdict(NamedTuple):
     problem: str | None  # one of a few fixed texts, since it is shared through Redis
     models: tuple[str, ...] | None = None  # None if the engine would not say
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 class _Sleep(msgspec.Struct):
@@ -72,17 +68,13 @@ class Prober:
 
     async def _get(self, backend: Backend, path: str) -> httpx.Response:
         async with asyncio.timeout(self._timeout):
-            # A new connection each time, because an old one can outlive the engine's port.
-            return await self._client.get(backend.url + path, headers={"connection": "close"})
+            return await self._client.get(backend.url + path, headers=_CLOSE)
 
     async def _models(self, backend: Backend) -> tuple[str, ...] | None:
-        try:
-            listed = msgspec.json.decode(
-                (await self._get(backend, "/v1/models")).content, type=_Models
-            )
-        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
+        cards, _ = await read_cards(self._client, backend, self._timeout, _CLOSE)
+        if cards is None:
             return None
-        return tuple(dict.fromkeys(model.id for model in listed.data[:MAX_MODELS]))
+        return tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
 
     async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
         body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})

@@ -1,5 +1,6 @@
 """POST /generate must give the ids that one engine gives, each of them once."""
 
+import asyncio
 import itertools
 import json
 
@@ -79,6 +80,18 @@ async def test_a_mixed_engine_does_both_and_may_merge_tokens(fleet, caplog):
     await until(lambda: any("/generate" in str(getattr(r, "fields", "")) for r in caplog.records))
 
 
+@pytest.mark.parametrize("continuation", ["always", "never"])
+async def test_its_tokens_count_for_the_time_between_them(fleet, continuation):
+    await fleet.up(0, 0, mixed=1, flags=f"--continuation {continuation} --slow-first-token 1ms")
+    told(await fleet.post("/generate", order(**LONG)))
+
+    async def listed():
+        return (await fleet.get("/requests")).json()["requests"]
+
+    assert [each["tokens"] for each in await until(listed)] == [40]
+    assert "pd_proxy_between_tokens_seconds_count 1.0" in (await fleet.get("/metrics")).text
+
+
 async def test_every_option_reaches_the_engine_and_zero_is_a_value(fleet):
     await fleet.up()
     zeros = ["temperature", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"]
@@ -127,6 +140,37 @@ async def test_each_model_has_its_own_context_and_engines_are_not_asked_every_ti
         assert told(response)[0] == wanted(size - len(PROMPT))
     seen = fleet.mixed[0].seen
     assert sum(each.path == "/v1/models" and "x-team" in each.headers for each in seen) == 1
+
+
+async def engine_that_lists_only_to_probes(fleet):
+    """Returns the list of the other calls for its models, which it leaves unanswered."""
+    ignored = []
+
+    async def engine(scope, receive, send):
+        if b"x-team" not in dict(scope["headers"]):
+            await JSONResponse({"data": [{"id": "quiet"}]})(scope, receive, send)
+            return
+        ignored.append(scope["path"])
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    fleet.mixed.append(await fleet.serve(engine))
+    return ignored
+
+
+async def test_requests_do_not_wait_in_turn_for_a_silent_engines_context(fleet):
+    ignored = await engine_that_lists_only_to_probes(fleet)
+    await fleet.up(0, 0, flags="--probe-timeout 1")
+    asking = (fleet.post("/generate", order(), headers={"x-team": "a"}) for _ in range(5))
+    assert [each.status_code for each in await asyncio.gather(*asking)] == [503] * 5
+    assert ignored == ["/v1/models"]
+
+
+async def test_a_model_never_gets_another_models_context(fleet):
+    ignored = await engine_that_lists_only_to_probes(fleet)
+    await fleet.up(0, 0, mixed=1, max_model_len=20, flags="--probe-timeout 1 --prefill-timeout 1")
+    response = await fleet.post("/generate", order() | {"model": "quiet"}, headers={"x-team": "a"})
+    assert (response.status_code, ignored) == (503, ["/v1/models"])
 
 
 async def test_an_unknown_context_asks_for_a_limit(fleet):

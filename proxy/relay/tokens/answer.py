@@ -36,12 +36,16 @@ class TokenAnswer(Answer):
         self._continuation = continuation if self._count == 1 else "never"
         self._stops: list[str] = request.body.get("stop", [], list[str])
         self._told: list[int] = []
+        self._told_count = 0
         self._finished: set[int] = set()
         self._begin_attempt()
 
     def can_move(self) -> bool:
         can_go_on = self._continuation != "never" and not self._holdback.may_end_inside_character
         return can_go_on or not self.has_output
+
+    def count_tokens(self) -> int:
+        return self._told_count
 
     def take_reply(self, reply: Reply) -> None:
         raise Failure(Fault.REJECTED, 502, "the engine did not stream its answer")
@@ -112,6 +116,7 @@ class TokenAnswer(Answer):
 
     def _tell(self, index: int, ids: list[int], ending: Json) -> None:
         self._has_progressed = True
+        self._told_count += len(ids)
         if self._continuation != "never":
             self._told += ids
         event = {"token_ids": ids, **ending} | ({"index": index} if self._count > 1 else {})
