@@ -1,8 +1,7 @@
 """What all replicas have seen lately: GET /requests, and GET /activity for the status page."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -12,7 +11,7 @@ from proxy.api.errors import AdminError
 from proxy.api.query import is_on
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.journal import STEP_SECONDS, Journal
-from proxy.telemetry.tally import BOUNDS
+from proxy.telemetry.tally import quantile
 from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 
 ROWS_ON_THE_PAGE = 30
@@ -52,19 +51,6 @@ class Activity:
             for step in traffic
         ]
         return JSONResponse({"traffic": points, "events": events, "requests": requests})
-
-
-def quantile(share: float, counts: Sequence[int]) -> float | None:
-    """In seconds, taking a bucket's members to be evenly spread, as Prometheus does."""
-    rank = share * sum(counts)
-    if not rank:
-        return None
-    edges = itertools.pairwise((0, *BOUNDS))
-    for count, (low, high) in zip(counts, edges, strict=False):
-        if rank <= count:
-            return round(low + (high - low) * rank / count, 4)
-        rank -= count
-    return BOUNDS[-1]
 
 
 @contextlib.contextmanager

@@ -1,40 +1,19 @@
 """Shares the pods that this replica has found. lua/lib/reports.lua weighs the reports."""
 
 import asyncio
-import enum
 from collections.abc import Iterable
 
 import msgspec
 
-from proxy.backend import Backend, Role, State
+from proxy.pod import Pod
 from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.link import Link
+from proxy.scheduler.pod_fallback import assume_pods
 from proxy.scheduler.view import View
 
 # A burst of pod events is answered by one report, not by one each.
 MIN_REPORT_SECONDS = 0.05
-
-
-class Standing(enum.IntEnum):
-    """Of two pods that show one address, the higher has it; and of equals, the younger."""
-
-    ENDED = 0
-    TERMINATING = 1
-    UNREADY = 2
-    READY = 3
-
-
-class Pod(msgspec.Struct, frozen=True):
-    name: str
-    uid: str
-    version: str
-    created: str
-    role: Role
-    group: str
-    address: str  # empty while it has no IP
-    standing: Standing
-    problem: str  # why it may not serve; empty if it may
 
 
 class Report(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -88,7 +67,7 @@ class Pods:
             self._delivered.update(reports)
         except RedisUnavailable:
             for name, report in reports.items():
-                self._assume(name, _decode_pods(report.pods or "[]"))
+                assume_pods(self._view, name, _decode_pods(report.pods or "[]"))
 
     def unprobed(self) -> list[str]:
         backends = self._view.backends.values()
@@ -122,52 +101,3 @@ class Pods:
                 report = msgspec.structs.replace(report, pods=msgspec.json.encode(pods).decode())
             reports.append(report)
         return reports
-
-    def _assume(self, selection: str, pods: list[Pod]) -> None:
-        """Without Redis, this replica follows its own watch, and keeps the commands it knows."""
-        pods.sort(key=lambda pod: (pod.standing, pod.created))
-        holders = {pod.address: pod for pod in pods if pod.address}
-        backends = {
-            address: backend
-            for address, backend in self._view.backends.items()
-            if backend.pod_selection != selection or address in holders or _is_by_hand(backend)
-        }
-        for address, pod in holders.items():
-            backend = backends.get(address)
-            if backend and backend.pod_uid != pod.uid and not _is_by_hand(backend):
-                if pod.problem and backend.pod_selection != selection:
-                    continue
-                backend = None
-            backends[address] = _with_pod(backend or self._new_backend(pod), pod, selection)
-        self._view.assume(backends)
-
-    def _new_backend(self, pod: Pod) -> Backend:
-        intents = {
-            record["intent"]
-            for record in self._view.memory.records.values()
-            if (record.get("pod_uid"), record["role"]) == (pod.uid, pod.role)
-        }
-        state: State = (
-            "removed" if "remove" in intents else "drained" if "drain" in intents else "waiting"
-        )
-        return Backend(pod.address, f"http://{pod.address}", pod.role, state, group=pod.group)
-
-
-def _is_by_hand(backend: Backend) -> bool:
-    return backend.by_flags or backend.by_api
-
-
-def _with_pod(backend: Backend, pod: Pod, selection: str) -> Backend:
-    by_health: dict[str, State] = {"unknown": "waiting", "up": "serving", "down": "down"}
-    state = backend.state
-    if state in ("unready", *by_health.values()):
-        state = "unready" if pod.problem else by_health[backend.health]
-    return msgspec.structs.replace(
-        backend,
-        state=state,
-        by_kubernetes=True,
-        pod=pod.name,
-        pod_uid=pod.uid,
-        pod_problem=pod.problem,
-        pod_selection=selection,
-    )

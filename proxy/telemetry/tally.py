@@ -4,8 +4,9 @@ prometheus_client's own metrics take a lock and a label lookup for each observat
 them between processes only through global state. So it is used for the exposition alone.
 """
 
+import itertools
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import get_args
 
 import msgspec
@@ -33,6 +34,19 @@ class Histogram(msgspec.Struct):
         self.total += other.total
 
 
+def quantile(share: float, counts: Sequence[int]) -> float | None:
+    """In seconds, taking a bucket's members to be evenly spread, as Prometheus does."""
+    rank = share * sum(counts)
+    if not rank:
+        return None
+    edges = itertools.pairwise((0, *BOUNDS))
+    for count, (low, high) in zip(counts, edges, strict=False):
+        if rank <= count:
+            return round(low + (high - low) * rank / count, 4)
+        rank -= count
+    return BOUNDS[-1]
+
+
 class BackendTally(msgspec.Struct):
     first_token: Histogram = msgspec.field(default_factory=Histogram)
     errors: int = 0
@@ -52,7 +66,9 @@ class Tally(msgspec.Struct):
     predicted_tokens: int = 0
     predicted_hits: float = 0
     reclaimed: int = 0
-    without_redis: int = 0  # the processes that are, at present
+    # The processes that are, at present.
+    without_redis: int = 0
+    without_discovery: int = 0
 
     def of(self, address: str) -> BackendTally:
         return self.backends.get(address) or self.backends.setdefault(address, BackendTally())

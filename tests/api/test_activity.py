@@ -5,9 +5,8 @@ import logging
 
 import pytest
 
-from proxy.api.activity import quantile
 from proxy.telemetry.recorder import MAX_UNREPORTED
-from proxy.telemetry.tally import BOUNDS, Histogram
+from proxy.telemetry.tally import BOUNDS, Histogram, quantile
 from tests.support.basics import until
 from tests.support.cluster import run
 from tests.support.requests import assert_right, chat

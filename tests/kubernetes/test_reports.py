@@ -5,7 +5,8 @@ import random
 import pytest
 
 from proxy.address import parse_address
-from proxy.scheduler.pods import Pod, Pods, Standing
+from proxy.pod import Pod, Standing
+from proxy.scheduler.pods import Pods
 from tests.support.stepped import Stepped, dump, losing_writes
 
 X, Y, Z = "10.0.0.1:1", "10.0.0.2:1", "10.0.0.3:1"

@@ -10,7 +10,8 @@ import logging
 from proxy.fleet.kubernetes.api import Api, ApiProblem
 from proxy.fleet.kubernetes.objects import PodObject
 from proxy.fleet.kubernetes.selection import Selection
-from proxy.scheduler.pods import Pod, Pods
+from proxy.pod import Pod
+from proxy.scheduler.pods import Pods
 from proxy.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from proxy.address import join_host_port
 from proxy.backend import Role
 from proxy.fleet.kubernetes.objects import PodObject
-from proxy.scheduler.pods import Pod, Standing
+from proxy.pod import Pod, Standing
 from proxy.settings import Settings
 
 GROUP_LABEL = "openfuyao.com/pdGroupID"

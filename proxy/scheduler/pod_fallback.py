@@ -1,0 +1,57 @@
+"""Without Redis, a replica follows its own watch on the pods, and keeps the commands it knows."""
+
+import msgspec
+
+from proxy.backend import Backend, State
+from proxy.pod import Pod
+from proxy.scheduler.view import View
+
+
+def assume_pods(view: View, selection: str, pods: list[Pod]) -> None:
+    pods.sort(key=lambda pod: (pod.standing, pod.created))
+    holders = {pod.address: pod for pod in pods if pod.address}
+    backends = {
+        address: backend
+        for address, backend in view.backends.items()
+        if backend.pod_selection != selection or address in holders or _is_by_hand(backend)
+    }
+    for address, pod in holders.items():
+        backend = backends.get(address)
+        if backend and backend.pod_uid != pod.uid and not _is_by_hand(backend):
+            if pod.problem and backend.pod_selection != selection:
+                continue
+            backend = None
+        backends[address] = _with_pod(backend or _new_backend(view, pod), pod, selection)
+    view.assume(backends)
+
+
+def _new_backend(view: View, pod: Pod) -> Backend:
+    intents = {
+        record["intent"]
+        for record in view.memory.records.values()
+        if (record.get("pod_uid"), record["role"]) == (pod.uid, pod.role)
+    }
+    state: State = (
+        "removed" if "remove" in intents else "drained" if "drain" in intents else "waiting"
+    )
+    return Backend(pod.address, f"http://{pod.address}", pod.role, state, group=pod.group)
+
+
+def _is_by_hand(backend: Backend) -> bool:
+    return backend.by_flags or backend.by_api
+
+
+def _with_pod(backend: Backend, pod: Pod, selection: str) -> Backend:
+    by_health: dict[str, State] = {"unknown": "waiting", "up": "serving", "down": "down"}
+    state = backend.state
+    if state in ("unready", *by_health.values()):
+        state = "unready" if pod.problem else by_health[backend.health]
+    return msgspec.structs.replace(
+        backend,
+        state=state,
+        by_kubernetes=True,
+        pod=pod.name,
+        pod_uid=pod.uid,
+        pod_problem=pod.problem,
+        pod_selection=selection,
+    )
