@@ -27,11 +27,13 @@ class Batch:
     ) -> None:
         if request.body.get("n") not in (None, 1):
             raise ValueError("n must be 1; for several samples, repeat the conversation")
+        if "messages" in request.body:
+            raise ValueError("the messages are those of the conversations; leave out messages")
         if max_turns is not None and max_turns < 1:
             raise ValueError("max_turns must be at least 1")
         self._send = send
         self._body = {"logprobs": True, "return_token_ids": True} | request.body
-        self._headers = request.headers
+        self._request = request
         self._on_turn = on_turn
         self._max_turns = max_turns
 
@@ -58,10 +60,10 @@ class Batch:
         return rollouts
 
     async def _converse(self, rollout: Rollout) -> None:
-        headers = {"x-session-id": uuid.uuid4().hex} | self._headers
+        headers = {"x-session-id": uuid.uuid4().hex} | self._request.headers
         while True:
             body = self._body | {"messages": rollout.messages}
-            reply = await self._send(ChatRequest(body, headers))
+            reply = await self._send(self._request._replace(body=body, headers=headers))
             rollout.turns.append(reply.turn(body))
             rollout.messages.append(reply.message())
             if rollout.turns[-1].finish_reason == "abort":

@@ -16,6 +16,7 @@ from proxy.rollout.results import Message, Turn
 class ChatRequest(NamedTuple):
     body: Json
     headers: dict[str, str]
+    timeout: float | None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "ChatRequest":
@@ -26,10 +27,13 @@ class ChatRequest(NamedTuple):
             if not isinstance(value, openai.NotGiven | openai.Omit)
         }
         headers = {name.lower(): v for name, v in (body.pop("extra_headers", None) or {}).items()}
+        timeout = body.pop("timeout", None)
+        if not isinstance(timeout, int | float | None):
+            raise TypeError("timeout is a number of seconds")
         body |= body.pop("extra_body", None) or {}
         if body.get("stream"):
             raise ValueError("rollouts are not streamed; leave out stream")
-        return cls(plain(body), headers)
+        return cls(plain(body), headers, timeout)
 
 
 class ChatReply(NamedTuple):

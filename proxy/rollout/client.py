@@ -113,12 +113,14 @@ class AsyncRolloutClient:
         affinity = self._affinity.get({"x-session-id": uuid.uuid4().hex})
         completion = error = None
         try:
-            body, headers = ChatRequest.of(arguments)
+            request = ChatRequest.of(arguments)
+            headers = request.headers
             if "x-session-id" in headers:
                 affinity = {"x-session-id": headers["x-session-id"]}
             elif headers.get("x-request-id", "").startswith("chatcmpl-"):  # as verl chains turns
                 affinity = self._affinity.get({"x-request-id": headers["x-request-id"]})
-            completion = (await self._send(ChatRequest(body, affinity | headers))).completion()
+            reply = await self._send(request._replace(headers=affinity | headers))
+            completion = reply.completion()
             if "x-request-id" in affinity:
                 affinity = {"x-request-id": completion.id}
         except Exception as problem:
@@ -131,9 +133,10 @@ class AsyncRolloutClient:
         headers = self._api_headers | request.headers
         async with self._slots:
             body = msgspec.json.encode(self._defaults | request.body)
-            return ChatReply.of(
-                await self._replicas.call("POST", "/v1/chat/completions", headers, body)
+            response = await self._replicas.call(
+                "POST", "/v1/chat/completions", headers, body, timeout=request.timeout
             )
+        return ChatReply.of(response)
 
 
 def _bearing(key: str | None) -> dict[str, str]:

@@ -34,7 +34,7 @@ class Replicas:
         # httpx's own pool slows down with every open connection.
         self._http = httpx.AsyncClient(
             transport=Transport(),
-            timeout=httpx.Timeout(timeout, connect=CONNECT_SECONDS),
+            timeout=_limits(timeout),
             headers={"content-type": "application/json", "accept-encoding": "identity"},
             trust_env=False,
         )
@@ -46,7 +46,10 @@ class Replicas:
         headers: Mapping[str, str],
         body: bytes = b"",
         query: Json | None = None,
+        timeout: float | None = None,
     ) -> httpx.Response:
+        path = "/" + path.removeprefix("/")
+        limits = self._http.timeout if timeout is None else _limits(timeout)
         first, count = next(self._calls), len(self._urls)
         for attempt in range(count * (1 + max(0, self._retries))):
             rounds, offset = divmod(attempt, count)
@@ -55,7 +58,7 @@ class Replicas:
             url = self._urls[(first + offset) % count] + path
             try:
                 response = await self._http.request(
-                    method, url, headers=headers, content=body, params=query
+                    method, url, headers=headers, content=body, params=query, timeout=limits
                 )
             except (httpx.ReadTimeout, httpx.LocalProtocolError) as problem:
                 raise RolloutError(f"{url}: {problem}") from problem
@@ -79,6 +82,10 @@ def json_of(response: httpx.Response) -> Json:
     except msgspec.DecodeError:
         quoted = response.text[:MAX_QUOTED_CHARACTERS]
         raise RolloutError(f"{response.url} did not answer as pd-proxy: {quoted}") from None
+
+
+def _limits(timeout: float | None) -> httpx.Timeout:
+    return httpx.Timeout(timeout, connect=CONNECT_SECONDS)
 
 
 def _refusal(path: str, response: httpx.Response) -> RolloutError:

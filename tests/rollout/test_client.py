@@ -217,11 +217,31 @@ async def test_the_callers_arguments_are_left_alone(client, fleet):
 
 
 async def test_a_batch_that_cannot_work_is_refused_at_once(client):
-    for named, options in [("n must", {"n": 2}), ("concurrency", {"concurrency": 0})]:
+    for named, options in [
+        ("n must", {"n": 2}),
+        ("concurrency", {"concurrency": 0}),
+        ("leave out messages", {"messages": [MORE]}),
+    ]:
         with pytest.raises(ValueError, match=named):
             await client.generate_sequences(conversations(1), **options)
     with pytest.raises(TypeError, match="list of messages"):
         await client.generate_sequences(chat()["messages"])
+
+
+async def test_a_requests_timeout_is_the_clients_and_not_a_field_for_the_engine(client, fleet):
+    (quick,) = await client.generate_sequences(conversations(1), max_tokens=2, timeout=60)
+    sent = [seen.body for engine in fleet.mixed for seen in engine.requests]
+    assert (quick.error, ["timeout" in body for body in sent]) == (None, [False])
+
+    fleet.share_faults(fleet.mixed).fail("stall", times=None)
+    (stalled,) = await client.generate_sequences(conversations(1), timeout=0.1)
+    await client.submit_chat_completions((calls := Calls()).record, None, **chat(), timeout=0.1)
+    assert [type(stalled.error), type(calls[0][2])] == [RolloutError] * 2
+    await fleet.idle()
+
+
+async def test_an_admin_path_needs_no_slash(client):
+    assert await client.admin("GET", "is_sleeping") == {"is_sleeping": False}
 
 
 async def test_a_lost_replica_costs_no_conversation(client, fleet):
