@@ -14,6 +14,8 @@ OTHER_COMMANDS = """other commands, each with its own --help:
   undrain   end that
   demo      run simulated engines, Redis and two replicas, with light traffic
   sim       run one simulated engine
+
+--version prints the version.
 """
 
 
@@ -34,7 +36,13 @@ def main() -> None:
 
 
 def _run(command: str, arguments: list[str]) -> None:
-    if command == "serve":
+    if command == "version" or (command == "serve" and arguments == ["--version"]):
+        from importlib.metadata import version
+
+        print("pd-proxy", version("pd-proxy"))
+    elif command == "help":
+        _run(next((each for each in arguments if each[:1] != "-"), "serve"), ["--help"])
+    elif command == "serve":
         from proxy.serve import serve
         from proxy.settings import read_settings
 

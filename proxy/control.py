@@ -23,6 +23,12 @@ WATCH_SECONDS = 1
 WAIT_SECONDS = 0.25
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+# The states from which a backend reaches each goal by itself.
+_ON_THE_WAY = {
+    "removed": ("tainted",),
+    "drained": ("draining",),
+    "serving": ("waiting", "down", "unready"),
+}
 _DESCRIPTIONS = {
     "status": "Shows the fleet's backends, their load, and the replicas.",
     "requests": "Shows recent slow, retried and failed requests, and where their time went.",
@@ -44,22 +50,23 @@ class Api:
         self._url = target.url.url if target.url else f"http://127.0.0.1:{usual_port}"
         self._headers = {"authorization": f"Bearer {target.admin_key}"} if target.admin_key else {}
 
-    def call(self, method: str, path: str, body: Json | None = None) -> Json:
+    def call(self, method: str, path: str, holding: str, body: Json | None = None) -> Json:
+        """`holding` is a field of the reply, which tells a replica from some other server."""
         try:
             # A transport of its own makes httpx ignore HTTP_PROXY.
             with httpx.Client(
                 headers=self._headers, timeout=REQUEST_SECONDS, transport=httpx.HTTPTransport()
             ) as http:
                 answer = http.request(method, self._url + path, json=body)
-            reply: Json = answer.json()
+            reply = answer.json()
         except (httpx.HTTPError, httpx.InvalidURL) as problem:
             raise CommandError(f"cannot reach {self._url}: {problem}; see --url") from None
         except ValueError:
-            raise CommandError(
-                f"{self._url} answered {answer.status_code}, not as pd-proxy"
-            ) from None
+            reply = None
+        if not isinstance(reply, dict) or (holding if answer.is_success else "error") not in reply:
+            raise CommandError(f"{self._url} answered {answer.status_code}, not as pd-proxy")
         if not answer.is_success:
-            raise CommandError(f"{reply.get('error', reply)} ({answer.status_code})")
+            raise CommandError(f"{reply['error']} ({answer.status_code})")
         return reply
 
 
@@ -92,7 +99,7 @@ def _parser(command: str) -> Parser:
         return parser
     if command == "add":
         parser.add_argument("type", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
-        parser.add_argument("--group", help="a label, shown in the status")
+        parser.add_argument("--group", help="its group, for --pair-by-group and the status")
         parser.add_argument("--weight", help="its share of load against others' 1")
     if command == "drain":
         parser.add_argument("--reason", help="a note, shown in the status")
@@ -108,7 +115,7 @@ def _parser(command: str) -> Parser:
 def _show_status(api: Api, watch: bool, as_json: bool) -> None:
     while True:
         try:
-            status = api.call("GET", "/status")
+            status = api.call("GET", "/status", "backends")
             text = json.dumps(status, indent=None if watch else 2) if as_json else render(status)
         except CommandError as problem:
             if not watch:
@@ -123,7 +130,7 @@ def _show_status(api: Api, watch: bool, as_json: bool) -> None:
 
 def _show_requests(api: Api, given: argparse.Namespace) -> None:
     query = urlencode({"slow": given.slow, "id": given.id or ""}, errors="surrogateescape")
-    found = api.call("GET", f"/requests?{query}")["requests"]
+    found = api.call("GET", f"/requests?{query}", "requests")["requests"]
     shown = found[: given.limit]
     kinds = "slow" if given.slow else "slow, retried or failed"
     if given.id and not found:
@@ -148,12 +155,12 @@ def _change(api: Api, command: str, given: argparse.Namespace) -> None:
         raise UsageError(str(problem)) from None
     fields = ("type", "instances", "group", "weight", "reason", "force", "timeout")
     body: dict[str, Any] = {name: getattr(given, name, None) for name in fields}
-    reply = api.call("POST", f"/instances/{command}", body)
+    reply = api.call("POST", f"/instances/{command}", "instances", body)
     print(reply["message"], flush=True)
     shown = {each["address"]: progress_of(each) for each in reply["instances"]}
     pending = set(shown)
     while given.wait and pending:
-        status = api.call("GET", "/status")
+        status = api.call("GET", "/status", "backends")
         backends = {each["address"]: each for each in status["backends"]}
         # Without Redis, a replica knows only of its own requests.
         for name in sorted(pending) if "no-redis" not in status["degraded"] else ():
@@ -174,7 +181,6 @@ def _is_done(command: str, name: str, backend: Json | None) -> bool:
             raise CommandError(f"{name} has no leases, but its engine does not confirm the drain")
         return bool(backend["confirmed"])
     goal = {"remove": "removed", "drain": "drained"}.get(command, "serving")
-    on_the_way = {"remove": ("tainted",), "drain": ("draining",)}.get(command, ("waiting", "down"))
-    if state != goal and state not in on_the_way:
+    if state != goal and state not in _ON_THE_WAY[goal]:
         raise CommandError(f"{name} is {state}, and will not be {goal} without another command")
     return bool(state == goal)

@@ -8,8 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.basics import ROOT, free_port, until
 from tests.support.cluster import PD_PROXY, is_running, run
@@ -47,10 +49,13 @@ async def test_the_fleet_is_changed_and_watched_from_the_command_line(fleet, clu
 
 async def test_a_command_that_fails_says_why_in_one_line(fleet):
     await fleet.up(flags="--admin-key root")
+    stranger = await fleet.serve(JSONResponse({"status": "ok"}))
     for arguments, cause in {
         f"status --url 127.0.0.1:{free_port()}": "cannot reach",
         f"status --url {fleet.replicas[0].url}": "--admin-key",
         f"status --url {fleet.decoders[0].url}": "not as pd-proxy",
+        f"status --url {stranger.url}": "not as pd-proxy",
+        f"drain a:1 --url {stranger.url}": "not as pd-proxy",
         "add gpu a:1": "invalid choice",
         "remove nowhere": "is not an address",
         "stats": "unknown command",
@@ -58,6 +63,13 @@ async def test_a_command_that_fails_says_why_in_one_line(fleet):
         result = await run(*arguments.split())
         assert (result.returncode > 0, result.stderr.count("\n")) == (True, 1), result.stderr
         assert cause in result.stderr
+
+
+async def test_it_tells_its_version_and_helps():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (await run("--version")).stdout == f"pd-proxy {version}\n"
+    assert "other commands" in (await run("help")).stdout
+    assert (await run("help", "drain")).stdout.startswith("usage: pd-proxy drain")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from proxy.fleet.kubernetes import api as api_module
 from tests.support.basics import until
 from tests.support.browser import chromium
+from tests.support.cluster import PD_PROXY
 from tests.support.kubernetes import Wire, write_kubeconfig
 from tests.support.metrics import scrape
 from tests.support.requests import assert_right, chat
@@ -133,6 +134,21 @@ async def test_health_names_each_pod_that_may_not_serve(fleet, pods, caplog):
         f"pod d has no container decode-engine and no port decode-port; using port {engine.port}"
     )
     assert [line for line in caplog.messages if "pod" in line] == [warning]
+
+
+async def test_an_undrain_waits_for_its_pod_to_be_ready(fleet, cluster, pods):
+    await pods.run("d", "decode", engine := await fleet.engine())
+    replica = await discover(fleet, pods.kubeconfig)
+    await fleet.post("/instances/drain", {"instances": engine.address, "force": True})
+    await pods.set_ready("d", False)
+    await until(lambda: replica.scheduler.view.backends[engine.address].pod_problem)
+    undraining = cluster.spawn([PD_PROXY, "undrain", engine.url, "--wait", "--url", replica.url])
+    await until(lambda: "is unready" in undraining.log)
+    with contextlib.suppress(AssertionError):  # it must sit out a few rounds of asking
+        await undraining.ended(1)
+    await pods.set_ready("d", True)
+    assert await undraining.ended() == 0
+    assert undraining.log.endswith(f"{engine.address} is serving\n")
 
 
 async def test_a_stream_outlasts_its_pods_readiness_and_its_label(fleet, pods):
