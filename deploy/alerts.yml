@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: Replica {{ $labels.instance }} cannot use Redis, and balances by its own load.
 
+      - alert: PdProxyDiscoveryFails
+        expr: pd_proxy_discovery_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.instance }} cannot list or watch the pods. Its log says why.
+
       - alert: PdProxyReplicaDied
         expr: sum(increase(pd_proxy_reclaimed_replicas_total[10m])) > 0
         labels: {severity: warning}

@@ -3,16 +3,20 @@
 import asyncio
 import time
 
+from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.scheduler.journal import Journal
 from proxy.scheduler.scheduler import Scheduler
 from proxy.telemetry.recorder import Pulse, Recorder
 
 
 class Reporter:
-    def __init__(self, recorder: Recorder, scheduler: Scheduler, journal: Journal) -> None:
+    def __init__(
+        self, recorder: Recorder, scheduler: Scheduler, journal: Journal, discovery: Discovery
+    ) -> None:
         self._recorder = recorder
         self._scheduler = scheduler
         self._journal = journal
+        self._discovery = discovery
         self._reclaimed = 0
 
     async def run(self) -> None:
@@ -30,6 +34,7 @@ class Reporter:
         recorder.tally.reclaimed += reclaimed - self._reclaimed
         self._reclaimed = reclaimed
         recorder.tally.without_redis = int(not view.is_live)
+        recorder.tally.without_discovery = int(bool(self._discovery.problems))
         recorder.tally.keep_only(view.backends)
 
         # An outage's traffic would come back as one spike, but its notable requests can wait.

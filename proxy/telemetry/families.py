@@ -46,6 +46,8 @@ def replica_families(tally: Tally, labels: Labels) -> Iterator[Metric]:
         yield HistogramMetricFamily(name, text, _buckets(histogram), histogram.total)
     text = "1 while this replica, or one of its workers, balances without Redis."
     yield GaugeMetricFamily("pd_proxy_degraded", text, min(1, tally.without_redis))
+    text = "1 while this replica, or one of its workers, cannot list or watch the pods."
+    yield GaugeMetricFamily("pd_proxy_discovery_failing", text, min(1, tally.without_discovery))
 
     errors = CounterMetricFamily(
         "pd_proxy_backend_errors", "Attempts that failed at a backend.", labels=BACKEND_LABELS

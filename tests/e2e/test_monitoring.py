@@ -5,7 +5,11 @@ import os
 import signal
 from pathlib import Path
 
+import certifi
+from starlette.responses import JSONResponse
+
 from tests.support.basics import until
+from tests.support.kubernetes import write_kubeconfig
 from tests.support.metrics import Prometheus, engine_with, scrape, vllm_page
 from tests.support.requests import chat
 
@@ -110,6 +114,18 @@ async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cl
     await until(lambda: alerts_include("CannotServe", "RequestsFail", "WithoutRedis"), 20)
     replicas[0].kill_group()
     await until(lambda: alerts_include("Unreachable"))
+
+
+async def test_an_alert_notices_that_the_pods_cannot_be_listed(fleet, cluster, tmp_path):
+    api = await fleet.serve(JSONResponse({"code": 403, "message": "forbidden"}, 403))
+    config = write_kubeconfig(tmp_path / "config", api.url, certifi.where(), token="t")
+    await cluster.replica("--redis-url", fleet.redis.url, "--kubeconfig", str(config))
+    prometheus = await Prometheus().start(cluster, (await cluster.nginx()).url)
+
+    async def is_noticed():
+        return "PdProxyDiscoveryFails" in await prometheus.alerts()
+
+    await until(is_noticed, 20)
 
 
 async def test_it_all_works_on_the_embedded_stand_in_for_redis(fleet, cluster):
