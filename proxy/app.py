@@ -74,7 +74,7 @@ class Replica:
         intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
         recorder, journal = Recorder(settings, workers.own), Journal(scheduler.link)
-        self._reporter = Reporter(recorder, scheduler, journal)
+        self._reporter = Reporter(recorder, scheduler, journal, self._discovery)
         self._metrics = Metrics(scheduler, workers, client, settings)
         activity = Activity(journal, auth)
 

@@ -16,7 +16,7 @@ MAY_IMPORT = {
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_one_way(layer):
-    source = "\n".join(path.read_text() for path in (ROOT / "proxy" / layer).glob("*.py"))
+    source = "\n".join(path.read_text() for path in (ROOT / "proxy" / layer).rglob("*.py"))
     imported = set(re.findall(r"^\s*from proxy\.(\w+)", source, re.MULTILINE))
     assert imported & {*MAY_IMPORT, "sim", "app", "rollout"} <= MAY_IMPORT[layer] | {layer}
     assert bool(re.search(r"^(from|import) redis", source, re.MULTILINE)) == (layer == "scheduler")

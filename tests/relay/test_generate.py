@@ -229,6 +229,8 @@ async def test_a_refusal_names_the_option(fleet):
         ("temperature", order(sampling={"temperature": "warm"})),
         ("max_thinking_tokens", order(max_thinking_tokens=0)),
         ("max_tokens", order(max_tokens=0)),
+        ("belongs in stop_conditions", order() | {"max_tokens": 2}),
+        ("belongs in sampling_options", order() | {"temperature": 0}),
         ("stop", order(stop=[""])),
         ("logprobs", order() | {"output_options": {"logprobs": 0}}),
         ("multi_modal_data", order() | {"multi_modal_data": {"image_url": ["x"]}}),

@@ -100,6 +100,10 @@ def _refuse_unknown_options(body: Body) -> None:
         for name, value in options.items():
             if name not in names and _says_something(value):
                 raise _refusal(f"{group}.{name[:100]}", "/generate has no such option")
+    for group in ("stop_conditions", "sampling_options"):
+        for name in known[group]:
+            if body.is_set(name):
+                raise _refusal(name, f"it belongs in {group}")
     for name in _OTHER_PROMPTS:
         if _says_something(body.get(name, None, Any)):
             raise _refusal(name, "the prompt is token_ids alone")
