@@ -18,4 +18,5 @@ end
 for i, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   replicas[i] = { id, redis.call('GET', key('replica', id)), redis.call('HLEN', key('leases', id)) }
 end
-return { backends, replicas, is_recovering() and 1 or 0, redis.call('ZCARD', key('queue')), gate or 'awake' }
+local queued = redis.call('ZCARD', key('queue'))
+return { backends, replicas, is_recovering() and 1 or 0, queued, gate or 'awake' }

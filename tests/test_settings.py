@@ -1,11 +1,9 @@
-import dataclasses
 import re
 
 import pytest
 
 from proxy.errors import UsageError
-from proxy.flags import flag_name
-from proxy.settings import Settings, read_settings
+from proxy.settings import read_settings
 from tests.support.basics import ROOT
 
 
@@ -84,8 +82,10 @@ def test_a_mistake_does_not_repeat_a_key(line):
     assert "hunter2" not in str(caught.value)
 
 
-def test_the_configuration_page_lists_exactly_the_flags():
+def test_the_configuration_page_lists_exactly_the_flags_of_the_help(capsys):
+    with pytest.raises(SystemExit):
+        read_settings(["--help"], {})
+    in_help = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
     page = (ROOT / "docs" / "configuration.md").read_text()
     first_cells = [line.split("|")[1] for line in page.splitlines() if line.startswith("| `--")]
-    flags = {flag_name(field.name) for field in dataclasses.fields(Settings)}
-    assert set(re.findall(r"--[a-z-]+", " ".join(first_cells))) == flags
+    assert set(re.findall(r"--[a-z-]+", " ".join(first_cells))) == in_help

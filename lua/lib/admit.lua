@@ -39,7 +39,7 @@ local function awaited_of(freed)
     local roles = backend.role == 'mixed' and { 'mixed', 'decode', 'prefill' } or { backend.role }
     awaited[#awaited + 1] = address
     for _, role in ipairs(roles) do
-      local like = { role = role, state = backend.state, models = backend.models, group = backend.group }
+      local like = setmetatable({ role = role }, { __index = backend })
       for _, pool in ipairs(every_pool_of(like)) do
         awaited[#awaited + 1] = pool
       end

@@ -27,7 +27,8 @@ local function can_take(offer)
   return is_free(offer) and not (is_capped and is_uncertain)
 end
 
-local function charge_from(field, leg, demand, load, prefill_load)
+-- Charges `load`, and the prefill of what the backend has not cached.
+local function charge_from(field, leg, demand, load)
   local holder, strain = field.only, 0
   if not holder then
     holder, strain = best_holder(field, demand.hits, demand)
@@ -35,7 +36,7 @@ local function charge_from(field, leg, demand, load, prefill_load)
   local backend = standing_of(holder or least_loaded(field, demand.heaviest[leg]))
   local charge = {
     backend = backend.address, url = backend.url, role = backend.role,
-    incarnation = backend.incarnation, load = load + prefill_load,
+    incarnation = backend.incarnation, load = load + demand.prefill_load,
   }
   if demand.marks and backend.role ~= 'decode' then
     charge.cached = remember(backend.address, demand.hits, demand, strain)
@@ -48,10 +49,10 @@ end
 -- Returns the lease as JSON.
 local function grant(owner, id, demand, offer)
   demand.hits = demand.hits or look_up(demand)
-  local lease = { decode = charge_from(offer.answering, 'decode', demand, demand.decode_load, demand.prefill_load) }
+  local lease = { decode = charge_from(offer.answering, 'decode', demand, demand.decode_load) }
   if offer.prefilling and lease.decode.role == 'decode' then
     lease.decode.load = demand.decode_load
-    lease.prefill = charge_from(offer.prefilling, 'prefill', demand, 0, demand.prefill_load)
+    lease.prefill = charge_from(offer.prefilling, 'prefill', demand, 0)
   end
   local granted = cjson.encode(lease)
   redis.call('HSET', key('leases', owner), id, granted)

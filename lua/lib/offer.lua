@@ -30,7 +30,8 @@ end
 
 -- The offer of a prefiller and a decoder, or of a mixed backend where only that has room.
 local function split_offer(demand, group, shunned)
-  local prefilling = field_for(demand, 'prefill', { pool_key('prefill', demand.model, group) }, shunned)
+  local prefillers = pool_key('prefill', demand.model, group)
+  local prefilling = field_for(demand, 'prefill', { prefillers }, shunned)
   if not prefilling then
     return nil
   end
@@ -66,10 +67,15 @@ local function paired_offer(demand, shunned, offer)
     return in_group_of(pinned) or offer
   end
   demand.hits = demand.hits or look_up(demand)
-  local narrowed = in_group_of(offer.answering.only or offer.prefilling.only)
-    or not offer.prefilling.only and if_free(in_group_of(best_holder(offer.prefilling, demand.hits, demand)))
-    or not offer.answering.only and if_free(in_group_of(least_loaded(offer.answering, demand.heaviest.decode)))
-  for _, address in ipairs(narrowed and {} or redis.call('ZRANGE', offer.answering.pools[1], 0, -1)) do
+  local answering, prefilling = offer.answering, offer.prefilling
+  local narrowed = in_group_of(answering.only or prefilling.only)
+  if not narrowed and not prefilling.only then
+    narrowed = if_free(in_group_of(best_holder(prefilling, demand.hits, demand)))
+  end
+  if not narrowed and not answering.only then
+    narrowed = if_free(in_group_of(least_loaded(answering, demand.heaviest.decode)))
+  end
+  for _, address in ipairs(narrowed and {} or redis.call('ZRANGE', answering.pools[1], 0, -1)) do
     narrowed = narrowed or if_free(in_group_of(address))
   end
   if not narrowed and full then
@@ -80,7 +86,8 @@ end
 
 -- Returns nil if nothing could serve the demand, however long it waited.
 local function best_offer(demand)
-  local decoders, mixed = pool_key('decode', demand.model, demand.group), pool_key('mixed', demand.model)
+  local decoders = pool_key('decode', demand.model, demand.group)
+  local mixed = pool_key('mixed', demand.model)
   if demand.plan ~= 'split' then
     return offer_of(answering_field(demand, { decoders, demand.plan == 'whole' and mixed or nil }))
   end

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from types import TracebackType
 
 import httpx
 
@@ -79,12 +78,7 @@ class Call:
     def __enter__(self) -> "Call":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if hasattr(self, "connection"):
             self._engines.pool.give_back(self._url, self.connection)
         if isinstance(error, httpx.TransportError):

@@ -1,5 +1,4 @@
 import asyncio
-from types import TracebackType
 from typing import Self
 
 
@@ -19,12 +18,7 @@ class Interruption:
         self._task = asyncio.current_task()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         task, self._task = self._task, None
         try:
             # If the task is also being cancelled from further out, that goes first.

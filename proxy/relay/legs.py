@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import time
-from types import TracebackType
 from typing import NamedTuple
 
 import msgspec
@@ -187,7 +186,7 @@ class _BlamingThePrefiller:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Failure):
             error.is_prefillers = True
 

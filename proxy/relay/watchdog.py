@@ -5,7 +5,6 @@ One sweep serves all requests, so an event costs an assignment rather than a new
 
 import math
 from collections.abc import Callable
-from types import TracebackType
 
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.interruption import Interruption
@@ -48,12 +47,7 @@ class Watch(Interruption):
         self._watches.add(self)
         return super().__enter__()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._watches.remove(self)
         super().__exit__(kind, error, traceback)
 
