@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 import httpx
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-_HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_.])?")
+_HOST_NAME = re.compile(r"(?!-)(?=.{1,253}$)([a-z0-9_-]{1,63}(\.|$))+(?<!-)")
+# urlsplit drops whatever stands beside the brackets.
+_IPV6_AND_PORT = re.compile(r"\[[0-9a-fA-F:.]+(%[\w.-]+)?\](:.*)?", re.ASCII)
 
 
 class Address(NamedTuple):
@@ -45,6 +47,8 @@ def _parse(text: str) -> Address:
     parts = urlsplit(text if is_url else f"http://{text}")
     if parts.scheme not in _DEFAULT_PORTS:
         raise ValueError("the scheme must be http or https")
+    if "[" in parts.netloc and not _IPV6_AND_PORT.fullmatch(parts.netloc):
+        raise ValueError("brackets hold an IPv6 address, and only :port follows them")
     if parts.path.rstrip("/") not in ("", "/v1") or parts.query or parts.fragment:
         raise ValueError("only / or /v1 may follow the port")
     try:

@@ -14,6 +14,8 @@ from proxy.address import parse_address
         ("https://localhost:81", "127.0.0.1:81", "https://localhost:81"),
         ("https://llm.example.com", "llm.example.com:443", "https://llm.example.com:443"),
         ("[0:0::1]:81", "[::1]:81", "http://[::1]:81"),
+        ("[fe80::1%eth0]:81", "[fe80::1%eth0]:81", "http://[fe80::1%eth0]:81"),
+        ("gpu.example.:81", "gpu.example.:81", "http://gpu.example.:81"),
     ],
 )
 def test_each_spelling_gives_one_name(text, name, url):
@@ -32,6 +34,12 @@ def test_each_spelling_gives_one_name(text, name, url):
         ("a\nb:1", "control character"),
         ("10.0.0.256:1", "10.0.0.256"),
         ("::1:8100", r"\[host\]:port"),
+        ("a[::1]:80", "brackets"),
+        ("[::1]8100:80", "brackets"),
+        ("[v1.a]:80", "brackets"),
+        ("[fe80::1%a b]:80", "brackets"),
+        ("gpu..example:80", "host"),
+        ("a" * 64 + ":80", "host"),
         ("xn--a:80", "Codepoint"),
         ("grpc://a:1", "scheme"),
         ("http://a:1/v1/chat", "may follow the port"),
