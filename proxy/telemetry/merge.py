@@ -14,7 +14,7 @@ LINES_PER_TURN = 250  # of the event loop, which streams share
 OWN_PREFIXES = ("pd_proxy_", "pd_fleet_")
 
 _NAME = r"[a-zA-Z_:][a-zA-Z0-9_:]*"
-_VALUE = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|Inf|inf)|NaN|nan"
+_VALUE = r"[-+]?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]+)?|Inf|inf)|NaN|nan"
 _SAMPLE = re.compile(rf"({_NAME})(?:[ \t]*\{{(.*)\}}[ \t]*|[ \t]+)({_VALUE})(?:[ \t]+-?[0-9]+)?")
 _LABEL = re.compile(
     r'[ \t]*([a-zA-Z_]\w*)[ \t]*=[ \t]*"((?:[^"\\]|\\[\\"n])*+)"[ \t]*(?:,|$)', re.A
