@@ -1,6 +1,7 @@
 """The routes that change the fleet."""
 
-from codecs import BOM_UTF8
+import difflib
+import itertools
 from typing import Annotated, TypeVar
 
 import httpx
@@ -17,6 +18,7 @@ from proxy.backend import ROLES, Role
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
+from proxy.relay.body import Body
 from proxy.relay.client import ClientGone, read_body
 from proxy.relay.failure import Failure
 from proxy.scheduler.scheduler import Scheduler
@@ -25,6 +27,7 @@ from proxy.telemetry.table import progress_of
 
 MAX_BODY_BYTES = 1024**2
 MAX_INSTANCES = 1000
+MAX_FIELDS_CHECKED = 20
 MAX_DRAIN_SECONDS = 30 * 86400
 # An engine that is up is in the reply to its add; one that hangs does not hold the reply up.
 FIRST_PROBE_SECONDS = 1
@@ -114,8 +117,9 @@ class Admin:
         self._auth.check_admin(request)
         try:
             length = request.headers.get("content-length", "").encode()
-            data = await read_body(request.receive, length, MAX_BODY_BYTES)
-            change = msgspec.json.decode(data.removeprefix(BOM_UTF8), type=shape, strict=False)
+            body = Body.parse(await read_body(request.receive, length, MAX_BODY_BYTES))
+            _refuse_misspellings(body, shape)
+            change = msgspec.json.decode(body.encode(), type=shape, strict=False)
             given = [change.instances] if isinstance(change.instances, str) else change.instances
             addresses = [parse_address(text) for text in split_list(" ".join(given))]
         except Failure as failure:
@@ -143,6 +147,14 @@ class Admin:
         }
         message = "; ".join(f"{name} is {state}" for name, state in sorted(states.items()))
         return JSONResponse({"message": message, **current, "instances": instances})
+
+
+def _refuse_misspellings(body: Body, shape: type[Change]) -> None:
+    """Other unknown fields pass, since one body may serve several routes and several proxies."""
+    absent = [name for name in shape.__struct_fields__ if name not in body.fields]
+    for name in itertools.islice(body.fields, MAX_FIELDS_CHECKED):
+        if meant := difflib.get_close_matches(name[:100].lower(), absent, 1, cutoff=0.8):
+            raise AdminError(400, f"unknown field `{name}`; try `{meant[0]}`")
 
 
 def _names(addresses: list[Address]) -> set[str]:

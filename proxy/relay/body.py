@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from proxy.relay.conversation import Conversation
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.mistakes import explain
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ MAX_COPIED_BYTES = 32 * 1024
 _decode_fields = msgspec.json.Decoder(Fields).decode
 _encode = msgspec.json.Encoder().encode
 _UNSET = (b"null", b"false")
+_MAX_SPELLING_BYTES = 16
 # vLLM also takes transfer parameters from these.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
 
@@ -52,7 +54,8 @@ class Body:
         except msgspec.ValidationError:
             problem = "must be a JSON object"
         except msgspec.DecodeError as error:
-            problem = f"is not valid JSON: {error}" if not data.isspace() and data else "is empty"
+            is_empty = data.isspace() or not data
+            problem = "is empty" if is_empty else f"is not valid JSON: {explain(error, text)}"
         raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
 
     @property
@@ -67,7 +70,12 @@ class Body:
 
     def is_set(self, name: str, besides: bytes = b"null") -> bool:
         raw = self.fields.get(name)
-        return raw is not None and memoryview(raw) not in (*_UNSET, besides)
+        if raw is None or memoryview(raw) in (*_UNSET, besides):
+            return False
+        if besides in _UNSET or len(raw) > _MAX_SPELLING_BYTES:
+            return True
+        usual = msgspec.json.decode(besides)  # to an engine, 1.0 and "1" are 1 too
+        return bool(decode_or(None, raw, type(usual)) != usual)
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
         body = Body(self.fields.copy(), self._is_crowded)

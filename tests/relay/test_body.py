@@ -50,6 +50,7 @@ def test_a_clients_transfer_parameters_are_dropped_however_written(data):
         ({"prompt": [[1, 2, 3]]}, True),
         ({"prompt": []}, True),
         ({"n": 1, "best_of": None, "use_beam_search": False, "echo": True}, True),
+        ({"n": 1.0, "best_of": "1"}, True),
         ({"logprobs": 1}, True),
         ({"prompt": ["a", "b"]}, False),
         ({"prompt": [[1], [2]]}, False),
@@ -64,6 +65,22 @@ def test_a_clients_transfer_parameters_are_dropped_however_written(data):
 def test_only_one_sequence_goes_through_a_prefiller(fields, can):
     assert COMPLETIONS.can_split(body(**fields)) == can
     assert COMPLETIONS.can_split(Body.parse(json.dumps(fields, indent=80).encode())) == can
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b'{"a": NaN}', "no NaN"),
+        (b'\xef\xbb\xbf{"logit_bias": {"7": -Infinity}}', "no NaN or Infinity"),
+        (b"// a note\n{}", "no comments"),
+        (b"{'a': 1}", "double quotes"),
+        (b"```json\n{}\n```", "code fence"),
+        ("{}".encode("utf-16"), "not UTF-16"),
+    ],
+)
+def test_a_common_mistake_in_json_is_named(data, cause):
+    with pytest.raises(Failure, match=cause):
+        Body.parse(data)
 
 
 def test_extra_arguments_that_cannot_be_inspected_are_refused():

@@ -227,6 +227,8 @@ async def test_a_refusal_names_the_option(fleet):
         ("length_penalty", order(sampling={"length_penalty": 0})),
         ("guided_decoding", order(sampling={"guided_decoding": {"regex": "a+"}})),
         ("temperature", order(sampling={"temperature": "warm"})),
+        ("temperature", order(sampling={"temperature": "nan"})),
+        ("min_p", order(sampling={"min_p": "inf"})),
         ("max_thinking_tokens", order(max_thinking_tokens=0)),
         ("max_tokens", order(max_tokens=0)),
         ("belongs in stop_conditions", order() | {"max_tokens": 2}),

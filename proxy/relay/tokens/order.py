@@ -12,6 +12,8 @@ MAX_STOP_STRINGS = 256
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+# The text "nan" is read as a number too, and would reach the engine as null.
+Finite = Annotated[float, msgspec.Meta(ge=-1e308, le=1e308)]
 StopString = Annotated[str, msgspec.Meta(min_length=1)]
 StopStrings = Annotated[list[StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)]
 
@@ -31,15 +33,15 @@ class StopConditions(msgspec.Struct):
 class SamplingOptions(msgspec.Struct):
     n: Positive | None = None
     best_of: Positive | None = None
-    temperature: float | None = None
-    top_p: float | None = None
+    temperature: Finite | None = None
+    top_p: Finite | None = None
     top_k: int | None = None
-    min_p: float | None = None
+    min_p: Finite | None = None
     seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    length_penalty: float | None = None
+    presence_penalty: Finite | None = None
+    frequency_penalty: Finite | None = None
+    repetition_penalty: Finite | None = None
+    length_penalty: Finite | None = None
     use_beam_search: bool | None = None
     include_stop_str_in_output: bool | None = None  # of text, so the ids are the same either way
 
