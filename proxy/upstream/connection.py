@@ -138,7 +138,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as problem:
-            self._fail(f"the answer is not valid HTTP: {problem}")
+            self._fail(f"the answer is not valid HTTP: {problem.__context__ or problem}")
         if not self.status:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -172,6 +172,8 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
+        if status >= 600:  # which our own server could not pass on
+            raise ValueError("an unknown status")
         if status >= 200:
             self.status = status
             self._complete = self._head_only

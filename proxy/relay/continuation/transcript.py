@@ -1,12 +1,16 @@
 """What a continuation needs of the answer so far: about a dozen bytes for each token."""
 
 import re
+from typing import TypeVar
 
 import msgspec
 
 from proxy.relay import sse
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
+from proxy.relay.failure import Failure, Fault
 from proxy.relay.routes.base import Json
+
+T = TypeVar("T")
 
 # An event that is just text, as vLLM writes it. Anything else is left to the JSON parser.
 _TEXT = rb'"((?:[^"\\]++|\\.)++)"'
@@ -40,11 +44,15 @@ class Transcript:
 
     @property
     def text(self) -> str:
-        return msgspec.json.decode(b'"%s"' % self._text, type=str)
+        return _read(b'"%s"' % self._text, str)
 
     @property
     def ids(self) -> list[int]:
-        return msgspec.json.decode(b"[%s]" % self._ids[:-1], type=list[int])
+        return _read(b"[%s]" % self._ids[:-1], list[int])
+
+    @property
+    def prompt(self) -> list[int]:
+        return _read(self.prompt_ids, list[int])
 
     @property
     def ends_cleanly(self) -> bool:
@@ -56,8 +64,11 @@ class Transcript:
         """Where the next token's logprob says that it starts, in a text completion."""
         *_, last = b"data: {}", *sse.split_events(self._last_logprobs)
         logprobs = Chunk.parse(sse.data_of(last)).choice.get("logprobs") or {}
-        offsets = logprobs.get("text_offset")
-        return int(offsets[-1] + len(logprobs["tokens"][-1])) if offsets else 0
+        try:
+            offsets = logprobs.get("text_offset")
+            return int(offsets[-1] + len(logprobs["tokens"][-1])) if offsets else 0
+        except (LookupError, TypeError, AttributeError):
+            raise _malformed() from None
 
     def count_ids(self) -> int:
         return self._ids.count(b",")
@@ -100,3 +111,15 @@ class Transcript:
             self._last_ids, self._last_has_text = ids, bool(text)
         elif ids is None:
             self.has_all_ids = False
+
+
+def _read(data: bytes, shape: type[T]) -> T:
+    """A scan checks nothing, so this is where a bad escape or id shows."""
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except (ValueError, msgspec.DecodeError):
+        raise _malformed() from None
+
+
+def _malformed() -> Failure:
+    return Failure(Fault.ERROR, 502, "the answer cannot be continued from a malformed event")
