@@ -56,7 +56,7 @@ async def test_labels_are_added_to_any_form_of_sample(line, becomes):
         b"b",
         b"b one",
         b"b 1e999",
-        pytest.param(b"b " + b"1" * 300_000 + b"x", id="digits that took hours to refuse"),
+        pytest.param(b"b " + b"1" * 300_000 + b"x", id="digits to backtrack through"),
         b'b{x="1} 1',
         b'b{x="1",x="2"} 1',
         b'b{x="1" y="2"} 1',
