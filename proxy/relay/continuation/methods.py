@@ -3,7 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Raw
 
 from proxy.relay.answer import Ask
@@ -92,7 +91,7 @@ class Methods:
         if untold is None:
             self._are_ids_ahead = True
             return None
-        prompt, generated = msgspec.json.decode(transcript.prompt_ids), transcript.ids
+        prompt, generated = transcript.prompt, transcript.ids
         context = prompt + generated
         body = self._first.body.changed(without=("truncate_prompt_tokens",))
         body = body if self._options.is_chat else body.changed(prompt=context)
