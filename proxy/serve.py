@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import multiprocessing.connection
+import os
 import shutil
 import signal
 import socket
@@ -19,7 +20,7 @@ from proxy.processes import interrupt_on_sigterm, start_child, stop_children
 from proxy.scheduler.embedded import embedded_redis
 from proxy.scheduler.preflight import check_redis
 from proxy.server import Server, tune_process
-from proxy.settings import Settings
+from proxy.settings import Settings, misspelt_variables
 from proxy.telemetry.logs import configure_logging
 from proxy.telemetry.workers import tally_files
 
@@ -30,6 +31,8 @@ RESTART_SECONDS = 0.5
 
 def serve(settings: Settings) -> None:
     configure_logging(settings.log_level, settings.log_format)
+    for name, meant in misspelt_variables(os.environ).items():
+        logger.warning("%s is not a setting, and is ignored; try %s", name, meant)
     check_discovery(settings)
     interrupt_on_sigterm()
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Everything that configures a replica. docs/configuration.md lists the same flags."""
 
 import dataclasses
+import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -238,6 +239,18 @@ def _pair(side: str, hosts: Sequence[str], ports: Sequence[int], usual_port: int
         return [parse_address(join_host_port(*pair)) for pair in zip(hosts, ports, strict=True)]
     except ValueError as problem:
         raise UsageError(f"--{side}-hosts: {problem}") from None
+
+
+def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Name -> the one that was probably meant. A misspelt key would leave the proxy open."""
+    known = ["URL", *(field.name.upper() for field in dataclasses.fields(Settings))]
+    given = (name.removeprefix("PD_PROXY_") for name in environ if name.startswith("PD_PROXY_"))
+    return {
+        f"PD_PROXY_{name}": f"PD_PROXY_{meant}"
+        for name in given
+        for meant in difflib.get_close_matches(name.upper(), known, 1, cutoff=0.85)
+        if meant != name
+    }
 
 
 def read_settings(

@@ -1,18 +1,20 @@
 """An ASGI extension on uvicorn's protocol, for the three things that plain ASGI makes dear.
 
-A whole reply takes one write instead of two, an event of a stream wakes no task, and noticing a
+Headers and body share one write, an event of a stream wakes no task, and noticing a
 disconnect needs no task of its own.
 """
 
 from collections.abc import Callable
 
 from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
     HttpToolsProtocol,
     RequestResponseCycle,
 )
 
 EXTENSION = "pd_proxy.shortcut"
+
+Headers = list[tuple[bytes, bytes]]
+_CHUNK = b"%x\r\n%s\r\n"
 
 
 class Shortcut:
@@ -42,23 +44,35 @@ class Shortcut:
         cycle = self._cycle
         return bool(cycle.chunked_encoding) and not cycle.flow.write_paused
 
-    def try_reply(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> bool:
-        """Returns False where the caller has to use `send`.
+    def try_reply(self, status: int, headers: Headers, body: bytes) -> bool:
+        """Returns False where the caller has to use `send`."""
+        if status != 200 or not self._try_start(headers, body):
+            return False
+        self._cycle.response_complete = True
+        self._cycle.on_response()
+        return True
 
-        The headers hold no line breaks, since they are ours or came through an HTTP parser.
-        """
+    def try_stream(self, headers: Headers, first: bytes) -> bool:
+        """Starts a 200 together with its first chunk, likewise."""
+        chunked = [*headers, (b"transfer-encoding", b"chunked")]
+        if not self._try_start(chunked, _CHUNK % (len(first), first)):
+            return False
+        self._cycle.chunked_encoding = True
+        return True
+
+    def _try_start(self, headers: Headers, data: bytes) -> bool:
+        """The headers hold no line breaks, since they are ours or came through an HTTP parser."""
         cycle = self._cycle
-        if not cycle.keep_alive or status != 200 or cycle.flow.write_paused or self.is_disconnected:
+        if not cycle.keep_alive or cycle.flow.write_paused or self.is_disconnected:
             return False
         lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
-        cycle.transport.write(b"%s%s\r\n\r\n%s" % (STATUS_LINE[status], lines, body))
-        cycle.response_started = cycle.response_complete = True
-        cycle.on_response()
+        cycle.transport.write(b"HTTP/1.1 200 OK\r\n%s\r\n\r\n%s" % (lines, data))
+        cycle.response_started = True
         return True
 
     def write_chunk(self, data: bytes) -> None:
         if not self._cycle.transport.is_closing():
-            self._cycle.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+            self._cycle.transport.write(_CHUNK % (len(data), data))
 
 
 class ShortcutProtocol(HttpToolsProtocol):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from proxy.errors import UsageError
-from proxy.settings import read_settings
+from proxy.settings import misspelt_variables, read_settings
 from tests.support.basics import ROOT
 
 
@@ -34,6 +34,14 @@ def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset():
     settings = read_settings(["--port", "3"], environ | {"PD_PROXY_ADMIN_OPEN": "Yes"})
     assert (settings.port, settings.workers, settings.host) == (3, 2, "127.0.0.1")
     assert settings.admin_open
+
+
+def test_a_misspelt_variable_is_noticed():
+    names = ("APIKEY", "API_KEY", "admin_key", "URL", "SIM_PORT", "SERVICE_HOST")
+    assert misspelt_variables({f"PD_PROXY_{name}": "x" for name in names}) == {
+        "PD_PROXY_APIKEY": "PD_PROXY_API_KEY",
+        "PD_PROXY_admin_key": "PD_PROXY_ADMIN_KEY",
+    }
 
 
 def test_times_and_sizes_take_units():

@@ -1,14 +1,11 @@
 """Server-sent events: cutting a byte stream at their ends, and reading and writing one."""
 
-import re
 from collections.abc import Iterator
 
 from proxy.relay.failure import Failure, Fault
 
 MAX_EVENT_BYTES = 64 * 1024**2
 DONE_EVENT = b"data: [DONE]\n\n"
-
-_EVENT_END = re.compile(rb"\n\r?\n")
 
 
 class Framer:
@@ -23,9 +20,7 @@ class Framer:
             return data
         search_from = max(0, len(self._partial) - 2)
         self._partial += data
-        end = max(
-            (found.end() for found in _EVENT_END.finditer(self._partial, search_from)), default=0
-        )
+        end = max(_ends_in(self._partial, search_from), default=0)
         events = bytes(self._partial[:end])
         del self._partial[:end]
         if len(self._partial) > MAX_EVENT_BYTES:
@@ -35,12 +30,21 @@ class Framer:
 
 def split_events(events: bytes) -> Iterator[bytes]:
     start = 0
-    for found in _EVENT_END.finditer(events):
-        yield events[start : found.end()]
-        start = found.end()
+    for end in _ends_in(events, 0):
+        yield events[start:end]
+        start = end
+
+
+def _ends_in(data: bytes | bytearray, start: int) -> Iterator[int]:
+    while (start := data.find(b"\n", start) + 1) > 0:
+        if data.startswith((b"\n", b"\r\n"), start):
+            start = data.index(b"\n", start) + 1
+            yield start
 
 
 def data_of(event: bytes) -> bytes:
+    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2 and b"\r" not in event:
+        return event[5:].strip()
     lines = event.splitlines()
     return b"\n".join(line[5:].strip() for line in lines if line.startswith(b"data:"))
 

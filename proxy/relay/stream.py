@@ -70,8 +70,12 @@ class EventStream:
         if answer.whole:
             await client.reply(answer.whole, self._own_headers())
         elif answer.unsent:
+            is_written = False
             if not client.status:
-                ours = [*_STREAM_HEADERS, *self._own_headers()]
-                await client.start(200, self._engines_headers + ours)
-            await (client.end if answer.is_complete else client.write)(answer.unsent)
+                head = [*self._engines_headers, *_STREAM_HEADERS, *self._own_headers()]
+                is_written = not answer.is_complete and client.try_stream(head, answer.unsent)
+                if not is_written:
+                    await client.start(200, head)
+            if not is_written:
+                await (client.end if answer.is_complete else client.write)(answer.unsent)
             answer.last_sent, answer.unsent = answer.unsent, b""

@@ -1,9 +1,12 @@
 """Log lines, as text or JSON. Field values are always JSON, so nothing in them can end a line."""
 
+import asyncio
+import contextlib
 import functools
 import logging
 import re
 import time
+from typing import TextIO
 
 import msgspec
 
@@ -49,8 +52,33 @@ class JsonFormatter(logging.Formatter):
         return _escaped(_encode(line))
 
 
+class BatchingHandler(logging.StreamHandler[TextIO]):
+    """The ordinary lines of one turn of an event loop share a write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._lines.append(self.format(record) + "\n")
+            loop = asyncio._get_running_loop()
+            if not loop or record.levelno > logging.INFO:
+                self.flush()
+            elif len(self._lines) == 1:
+                loop.call_soon(self.flush)
+        except Exception:
+            self.handleError(record)
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        with contextlib.suppress(OSError, ValueError):  # a full disk must not fail requests
+            self.stream.write("".join(lines))
+            self.stream.flush()
+
+
 def configure_logging(level: str, log_format: str = "text") -> None:
-    handler = logging.StreamHandler()
+    handler = BatchingHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     # The level is for our own lines: httpx would otherwise log every probe.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

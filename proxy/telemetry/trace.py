@@ -15,6 +15,8 @@ Phase = Literal["queue", "prefill", "decoder_wait"]
 Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnected"]
 FAILURES = ("failed", "broken")
 
+_TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
+
 
 @dataclasses.dataclass
 class Attempt:
@@ -81,10 +83,10 @@ class Trace:
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         self.enter(None)
-        timings = (f"{phase};dur={spent * 1000:.1f}" for phase, spent in self.seconds.items())
+        queue, prefill, wait = self.seconds.values()
         headers = [
             (b"x-request-id", self.request_id),
-            (b"server-timing", ", ".join(timings).encode()),
+            (b"server-timing", _TIMING % (queue * 1000, prefill * 1000, wait * 1000)),
         ]
         last = self.attempts[-1] if self.attempts else Attempt()
         if last.decode and self._names_backends:

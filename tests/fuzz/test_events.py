@@ -10,7 +10,7 @@ from openai._streaming import SSEDecoder
 
 from proxy.relay import sse
 from proxy.relay.continuation.chunk import Chunk
-from proxy.relay.continuation.ids import prompt_ids_in, without_ids, without_prompt_ids
+from proxy.relay.continuation.ids import split_off_prompt_ids, without_ids
 from proxy.relay.continuation.transcript import Transcript
 from proxy.relay.failure import Failure
 from tests.support.fuzz import cut_up, damaged, fuzzed, made_of
@@ -98,9 +98,9 @@ def test_a_damaged_event_is_the_engines_failure_and_no_crash(is_chat, data):
 @given(chunks(True), IDS, st.sampled_from([(",", ":"), (", ", ": ")]))
 def test_ids_are_found_and_hidden_as_the_parser_would(chunk, prompt_ids, separators):
     event = sse.data_of(event_of(chunk | {"prompt_token_ids": prompt_ids}, separators))
-    assert json.loads(prompt_ids_in(event) or "null") == prompt_ids
+    assert json.loads(split_off_prompt_ids(event)[1] or "null") == prompt_ids
     chunk["prompt_token_ids"] = chunk["choices"][0]["token_ids"] = None
-    assert json.loads(without_ids(without_prompt_ids(event))) == chunk
+    assert json.loads(without_ids(split_off_prompt_ids(event)[0])) == chunk
 
 
 @pytest.mark.parametrize(

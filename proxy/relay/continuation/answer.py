@@ -5,7 +5,7 @@ from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.collector import Collector
-from proxy.relay.continuation.ids import prompt_ids_in, without_ids, without_prompt_ids
+from proxy.relay.continuation.ids import split_off_prompt_ids, without_ids
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
@@ -43,21 +43,20 @@ class ContinuableAnswer(Answer):
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         if not self._seam:
             super().check_prefill(answer, usage)
-        elif used := prompt_ids_in(answer):
+        elif used := split_off_prompt_ids(answer)[1]:
             self._check_prompt(used)
 
     def take_reply(self, reply: Reply) -> None:
         if self._seam or self._collector:
             raise Failure(Fault.ERROR, 502, "the engine did not stream a continuation")
-        body = (
-            reply.body if self._options.wants_ids else without_ids(without_prompt_ids(reply.body))
-        )
+        bare, prompt_ids = split_off_prompt_ids(reply.body)
+        body = reply.body if self._options.wants_ids else without_ids(bare)
         try:
             super().take_reply(reply._replace(body=body))
         except Failure as failure:
             # Half a tool call comes back as text, so that kind starts again.
             if failure.fault in FALSE_FINISHES and not self._options.may_call_tools:
-                self._go_on_as_a_stream(reply)
+                self._go_on_as_a_stream(reply, prompt_ids)
             raise
 
     def take_events(self, events: bytes) -> None:
@@ -119,21 +118,20 @@ class ContinuableAnswer(Answer):
         self._segment = Segment(self._options, self._transcript, self._seam)
         self.has_token = self._can_scan = self._has_begun = self._has_progressed = False
 
-    def _go_on_as_a_stream(self, reply: Reply) -> None:
+    def _go_on_as_a_stream(self, reply: Reply, prompt_ids: bytes) -> None:
         """That way, the next interruption loses nothing either."""
         streamed = self._first.body.changed(stream=True, stream_options={"include_usage": True})
         self._first = self._first._replace(body=streamed)
         self._collector = Collector(reply)
         self._start_over()
-        self._transcript.prompt_ids = prompt_ids_in(reply.body)
+        self._transcript.prompt_ids = prompt_ids
         if chunk := self._collector.interrupted_part():
             self._segment.take_false_finish(chunk)
             self._pass_on()
 
     def _take_chunk(self, data: bytes) -> None:
-        prompt_ids = b"" if self._has_begun else prompt_ids_in(data)
-        if prompt_ids and not self._options.wants_ids:
-            data = without_prompt_ids(data)
+        bare, prompt_ids = (data, b"") if self._has_begun else split_off_prompt_ids(data)
+        data = data if self._options.wants_ids else bare
         false_finish = None
         try:
             self._kind_of(data)

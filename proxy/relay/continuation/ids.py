@@ -6,17 +6,17 @@ A quote inside a JSON string is escaped, so no text of an answer can match these
 import re
 
 _IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(\[[^\]]*\])')
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[)')
 
 
-def prompt_ids_in(data: bytes) -> bytes:
-    """As a JSON list, or empty."""
+def split_off_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
+    """The data with null in their place, and the ids as a JSON list, or empty."""
+    # They may be megabytes, which `find` passes over many times faster than a pattern does.
     found = _PROMPT_IDS.search(data)
-    return found[1] if found else b""
-
-
-def without_prompt_ids(data: bytes) -> bytes:
-    return _PROMPT_IDS.sub(b'"prompt_token_ids":null', data)
+    end = found and data.find(b"]", found.end()) + 1
+    if not (found and end):
+        return data, b""
+    return b"%snull%s" % (data[: found.end()], data[end:]), data[found.end() : end]
 
 
 def without_ids(data: bytes) -> bytes:
