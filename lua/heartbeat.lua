@@ -86,6 +86,8 @@ if not is_recovering() and now() >= meta('sweep_after') then
   if redis.call('HDEL', key('meta'), 'review') == 1 then
     review_backends()
   end
+  admit()
+elseif is_unsettled then
+  admit()
 end
-admit()
 return { stored_digest() == digest and 1 or 0, reclaimed, view_since(version) }

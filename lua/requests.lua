@@ -9,8 +9,10 @@
 --include requests/release
 
 local steps, results = { reserve = reserve, reduce = reduce, release = release }, {}
-for i, call in ipairs(input) do
-  results[i] = steps[call.step](call) or false
-end
-write_commits()
-return results
+local is_done, problem = pcall(function()
+  for i, call in ipairs(input) do
+    results[i] = steps[call.step](call) or false
+  end
+end)
+write_commits() -- even after an error, or the load would never match the leases again
+return is_done and results or error(problem)

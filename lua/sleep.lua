@@ -10,9 +10,20 @@
 --include fence
 --include backend
 --include gate
+--include waiter
 
 local token, mode = input.token, input.mode
 local is_first, clears_cache = input.is_first, input.clears_cache
+
+-- A request between two attempts holds no lease. It has left the fleet unsettled, or is queued.
+local function is_busy(backends)
+  for _, backend in ipairs(backends) do
+    if backend.inflight ~= '0' then
+      return true
+    end
+  end
+  return is_unsettled or redis.call('ZCOUNT', key('queue'), RESUMED, RESUMED) > 0
+end
 
 local function is_quiet(backends)
   for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
@@ -20,12 +31,7 @@ local function is_quiet(backends)
       return false
     end
   end
-  for _, backend in ipairs(gate == 'falling_asleep' and mode == 'wait' and backends or {}) do
-    if backend.inflight ~= '0' then
-      return false
-    end
-  end
-  return not is_recovering()
+  return not (is_recovering() or (gate == 'falling_asleep' and mode == 'wait' and is_busy(backends)))
 end
 
 if redis.call('GET', key('sleeper')) ~= token then

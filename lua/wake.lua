@@ -1,16 +1,17 @@
 -- Records that backends are awake, and may open the gate. Those that are not stay out of service.
 --
 -- Input:  addresses, opens
---         is_probe  if so, it counts only while the gate is open, as a sleep may have begun since
--- Result: nil
+--         token  of the caller's turn. A probe has none, and counts only while the gate is open.
+-- Result: 1 if it counted
 --include fence
 --include admit
 --include gate
 
 local addresses, opens = input.addresses, input.opens
 
-if input.is_probe and gate ~= 'awake' then
-  return nil
+local has_turn = input.token and redis.call('GET', key('sleeper')) == input.token
+if not (has_turn or (not input.token and (gate or 'awake') == 'awake')) then
+  return 0
 end
 for _, address in ipairs(addresses) do
   local backend = read_backend(address)
@@ -23,3 +24,4 @@ if opens then
   set_gate('awake', 'wait')
   admit()
 end
+return 1

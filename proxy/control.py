@@ -12,10 +12,11 @@ from urllib.parse import urlencode
 import httpx
 
 from proxy.address import Address, parse_address, split_list
+from proxy.aliases import Json
 from proxy.backend import ROLES
 from proxy.errors import CommandError, UsageError
 from proxy.flags import Parser, flag, read_flags, seconds, secret_key, whole_number
-from proxy.telemetry.table import Json, progress_of, render
+from proxy.telemetry.table import progress_of, render
 from proxy.telemetry.timeline import render_list, render_story
 
 REQUEST_SECONDS = 30

@@ -11,9 +11,10 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+from proxy.aliases import Headers
+
 EXTENSION = "pd_proxy.shortcut"
 
-Headers = list[tuple[bytes, bytes]]
 _CHUNK = b"%x\r\n%s\r\n"
 
 

@@ -9,7 +9,7 @@ local GATE, ANY = 'the gate', 'any backend'
 
 local function lane_of(demand)
   return table.concat({
-    demand.plan, demand.alone and 'alone' or '',
+    demand.plan, demand.alone and 'alone' or '', demand.is_resumed and 'resumed' or '',
     demand.pinned.prefill or '', demand.pinned.decode or '',
     demand.wanted.prefill or '', demand.wanted.decode or '',
     table.concat(demand.avoided, ','), table.concat(demand.failed, ','),
@@ -48,9 +48,17 @@ local function awaited_of(freed)
   return awaited
 end
 
+local function is_serving(address)
+  return standing_of(address).state == 'serving'
+end
+
+local function is_full(address)
+  return is_serving(address) and score_of(standing_of(address), 0) >= FULL
+end
+
 local function has_room(freed)
   for address in pairs(freed) do
-    if score_of(standing_of(address), 0) < FULL then
+    if is_serving(address) and not is_full(address) then
       return true
     end
   end
@@ -83,7 +91,7 @@ local function admit(freed)
   end
   local heads, told = {}, {}
   for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', key('awaited'))) do
-    heads[awaited] = head_at(awaited, 0)
+    heads[awaited] = (freed or not is_full(awaited)) and head_at(awaited, 0) or nil
   end
   while next(heads) and (not freed or has_room(freed)) do
     if steps_left == 0 then
@@ -100,6 +108,7 @@ local function admit(freed)
       dequeue(waiter)
       redis.call('HSET', key('granted', waiter.owner), waiter.id,
         grant(waiter.owner, waiter.id, demand, offer))
+      write_commits()
       told[waiter.owner], steps_left = true, steps_left - 1
     elseif lane_of(demand) ~= waiter.lane then -- its session has been bound meanwhile
       leave_lane(waiter)
@@ -113,7 +122,6 @@ local function admit(freed)
     end
     heads[awaited] = head.rank and head_at(awaited, head.rank) or nil
   end
-  write_commits()
   for owner in pairs(told) do
     redis.pcall('PUBLISH', key('grants', owner), '')
   end

@@ -3,6 +3,8 @@
 -- The head of each lane is listed under what it awaits, so a release looks at no others.
 --include call
 
+local RESUMED = '-1e18' -- the priority of a request that was admitted before
+
 local may_have_queue -- read at most once in a script
 
 local function has_queue()

@@ -33,7 +33,7 @@ local function reserve(call)
   demand.hits = nil
   waiter = {
     owner = replica, id = id, arrived = arrived, ticket = arrived .. ' ' .. replica .. ' ' .. id,
-    priority = demand.is_resumed and '-1e18' or whole(demand.priority or 0),
+    priority = demand.is_resumed and RESUMED or whole(demand.priority or 0),
     demand = cjson.encode(demand),
   }
   redis.call('ZADD', key('queue'), waiter.priority, waiter.ticket)

@@ -13,13 +13,14 @@ from proxy.address import Address, parse_address, split_list
 from proxy.api.auth import Auth
 from proxy.api.changes import apply_change, log_change
 from proxy.api.errors import AdminError
+from proxy.api.intake import read_body
 from proxy.api.status import describe, members
 from proxy.backend import ROLES, Role
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.probe import Prober
 from proxy.relay.body import Body
-from proxy.relay.client import ClientGone, read_body
+from proxy.relay.client import ClientGone
 from proxy.relay.failure import Failure
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings

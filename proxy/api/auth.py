@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from proxy.aliases import Headers
 from proxy.api.errors import AdminError
 from proxy.relay import headers
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Headers
 from proxy.settings import Settings
 
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # Anthropic's clients use the second

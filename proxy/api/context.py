@@ -5,11 +5,11 @@ import time
 
 import httpx
 
+from proxy.aliases import Headers
 from proxy.api.models import reply_of
 from proxy.backend import Backend
 from proxy.fleet.cards import Card, read_cards
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Headers
 from proxy.scheduler.view import View
 
 # An engine can come back with another length at the same address.

@@ -1,18 +1,23 @@
 """Takes in request bodies. Large ones share a budget of memory, and stall nobody for long."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from starlette.types import Message, Receive
 
 from proxy.relay.body import Body
-from proxy.relay.client import LARGE_BODY_BYTES, read_body
-from proxy.relay.failure import Fault
+from proxy.relay.client import ClientGone
+from proxy.relay.failure import Failure, Fault
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
 from proxy.settings import Settings
 
 # Between two passes over a large body, so that other requests' events get through.
 PAUSE_SECONDS = 0.002
 MIN_BYTES_A_SECOND = 10_000  # or a stalled upload would keep its memory from others
+LARGE_BODY_BYTES = 1024**2
+
+# Waits until a large body of at most this size may be read.
+MakeRoom = Callable[[int], Awaitable[None]]
 
 
 class Room:
@@ -70,3 +75,24 @@ class Intake:
             self._has_freed.set()
         self._free += room.size - size
         room.size = size
+
+
+async def read_body(
+    receive: Receive, declared_length: bytes, limit: int, make_room: MakeRoom | None = None
+) -> bytes | bytearray:
+    body, size = bytearray(), int(declared_length or 0)
+    while size <= limit:
+        if make_room and size > LARGE_BODY_BYTES:
+            await make_room(size if declared_length else limit)
+            make_room = None
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientGone
+        part: bytes = message.get("body", b"")
+        size = max(size, len(body) + len(part))
+        if not (body or message.get("more_body")) and size <= limit:
+            return part
+        body += part
+        if not message.get("more_body") and size <= limit:
+            return body
+    raise Failure(Fault.REJECTED, 413, f"the request body is over {limit} bytes")

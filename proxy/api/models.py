@@ -7,12 +7,13 @@ import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from proxy.aliases import Headers
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
 from proxy.backend import Backend
 from proxy.fleet.cards import Card, read_cards
 from proxy.relay.failure import Failure
-from proxy.relay.reply import JSON_TYPE, Headers, Reply, error_reply
+from proxy.relay.reply import JSON_TYPE, Reply, error_reply
 from proxy.scheduler.scheduler import Scheduler
 
 MAX_ENGINES_TRIED = 3

@@ -57,7 +57,7 @@ class SleepRoutes:
         if not set(tags) <= set(_TAGS):
             raise AdminError(400, f"each of the tags must be one of {', '.join(_TAGS)}")
         waking = self._sleeper.wake(path, request.scope["query_string"])
-        failed, is_awake = await apply_change(request, (), waking)
+        failed, is_awake = await apply_change(request, (), waking, refusal_status=409)
         if failed:
             return JSONResponse({"failed": failed}, 500)
         if path == "/resume":

@@ -54,7 +54,7 @@ class Sleeper:
         return Outcome(failed, all(count == 0 for count in counts))
 
     async def wake(self, path: str, query: bytes) -> Outcome:
-        async with self._gatekeeper.turn(is_urgent=True):
+        async with self._gatekeeper.turn(is_urgent=True) as token:
             engines = self._view.engines()
             failed = set(await broadcast(self._client, engines, path, query, self._timeout))
             answers = await asyncio.gather(*map(self._prober.is_sleeping, engines))
@@ -67,7 +67,7 @@ class Sleeper:
             )
             can_answer = not failed or any(engine.role != "prefill" for engine in awake)
             opens = can_answer and not is_staged
-            await self._gatekeeper.wake({engine.address for engine in awake}, opens)
+            await self._gatekeeper.wake(token, {engine.address for engine in awake}, opens)
         return Outcome(sorted(failed), opens)
 
     async def _without_the_routes(self) -> list[str]:

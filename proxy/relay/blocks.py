@@ -5,11 +5,11 @@ import contextlib
 import logging
 import random
 
+from proxy.aliases import Headers
 from proxy.relay.body import Body
 from proxy.relay.dialects.base import Dialect, Params
 from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure
-from proxy.relay.reply import Headers
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
 from proxy.tasks import Tasks

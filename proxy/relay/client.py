@@ -4,45 +4,19 @@ Starlette's StreamingResponse costs more per event, and does not always notice a
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from starlette.types import Receive, Send
 
-from proxy.relay.failure import Failure, Fault
+from proxy.aliases import Headers
 from proxy.relay.interruption import Interruption
-from proxy.relay.reply import Headers, Reply
+from proxy.relay.reply import Reply
 from proxy.shortcut import Shortcut
-
-LARGE_BODY_BYTES = 1024**2
-
-# Waits until a large body of at most this size may be read.
-MakeRoom = Callable[[int], Awaitable[None]]
 
 
 class ClientGone(Exception):
     pass
-
-
-async def read_body(
-    receive: Receive, declared_length: bytes, limit: int, make_room: MakeRoom | None = None
-) -> bytes | bytearray:
-    body, size = bytearray(), int(declared_length or 0)
-    while size <= limit:
-        if make_room and size > LARGE_BODY_BYTES:
-            await make_room(size if declared_length else limit)
-            make_room = None
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientGone
-        part: bytes = message.get("body", b"")
-        size = max(size, len(body) + len(part))
-        if not (body or message.get("more_body")) and size <= limit:
-            return part
-        body += part
-        if not message.get("more_body") and size <= limit:
-            return body
-    raise Failure(Fault.REJECTED, 413, f"the request body is over {limit} bytes")
 
 
 class Client:

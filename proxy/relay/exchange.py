@@ -4,6 +4,7 @@ import asyncio
 
 from starlette.types import Message
 
+from proxy.aliases import Json
 from proxy.relay.answer import Answer, Step
 from proxy.relay.blame import Blame
 from proxy.relay.body import decode_or
@@ -14,7 +15,6 @@ from proxy.relay.failure import Failure, Fault
 from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
 from proxy.relay.request import Request
-from proxy.relay.routes.base import Json
 from proxy.relay.stream import EventStream
 from proxy.settings import Settings
 from proxy.telemetry.trace import Attempt, Trace

@@ -1,6 +1,6 @@
 """Which headers cross the proxy."""
 
-from proxy.relay.reply import Headers
+from proxy.aliases import Headers
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from proxy.aliases import Headers, Json
 from proxy.relay import sse
 from proxy.relay.answer import Answer
 from proxy.relay.blocks import BlockReleaser
@@ -15,9 +16,7 @@ from proxy.relay.dialects.base import Dialect, Params, Prefill
 from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.placer import Placer
-from proxy.relay.reply import Headers
 from proxy.relay.request import Request
-from proxy.relay.routes.base import Json
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.placement import Charge

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-Headers = list[tuple[bytes, bytes]]
+from proxy.aliases import Headers
 
 JSON_TYPE = (b"content-type", b"application/json")
 RETRY_AFTER_SECONDS = 1

@@ -1,8 +1,8 @@
 from typing import NamedTuple
 
+from proxy.aliases import Headers
 from proxy.relay.body import Body
 from proxy.relay.hints import Hints
-from proxy.relay.reply import Headers
 from proxy.relay.routes.base import Route
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from proxy.aliases import Headers
 from proxy.relay import headers, sse
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Headers
 from proxy.relay.watchdog import NO_LIMIT, Watch
 from proxy.upstream.connection import Connection
 

@@ -78,8 +78,10 @@ class Watchdog:
 
     def _sweep(self, elapsed: float) -> None:
         sleep = self._view.gate.state
+        # Without Redis, nobody will finish a sleep that has only begun.
+        is_awake = sleep == "awake" or (sleep == "falling_asleep" and not self._view.is_live)
         for watch in self._watches:
-            if sleep == "awake" or (sleep == "falling_asleep" and not watch.is_in_queue):
+            if is_awake or (sleep == "falling_asleep" and not watch.is_in_queue):
                 watch.seconds_left -= elapsed
             if failure := self._check(watch):
                 watch.trip(failure)

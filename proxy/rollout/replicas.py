@@ -3,16 +3,14 @@
 import asyncio
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import httpx
 import msgspec
 
 from proxy.address import parse_address, split_list
+from proxy.aliases import Json
 from proxy.rollout.errors import RolloutError
 from proxy.upstream.transport import Transport
-
-Json = dict[str, Any]
 
 CONNECT_SECONDS = 10
 FIRST_DELAY_SECONDS = 0.25

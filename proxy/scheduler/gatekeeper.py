@@ -25,8 +25,8 @@ class Gatekeeper:
     @contextlib.asynccontextmanager
     async def turn(self, is_urgent: bool) -> AsyncIterator[str]:
         """Waits for the commands before it, and gives the token of its own turn."""
-        token, link = secrets.token_hex(8), self._link
-        while not await link.call("take_turn", token=token, ttl=self._ttl, is_urgent=is_urgent):
+        token, link = f"{'urgent' if is_urgent else 'patient'}-{secrets.token_hex(8)}", self._link
+        while not await link.call("take_turn", token=token, ttl=self._ttl):
             await asyncio.sleep(POLL_SECONDS)
         try:
             async with Tasks() as tasks:
@@ -49,8 +49,9 @@ class Gatekeeper:
         if state == "overtaken":
             raise Refused("a later command has overtaken this one")
 
-    async def wake(self, names: set[str], opens: bool) -> None:
-        await self._link.call("wake", addresses=names, opens=opens)
+    async def wake(self, token: str, names: set[str], opens: bool) -> None:
+        if not await self._link.call("wake", token=token, addresses=names, opens=opens):
+            raise Refused("this command has lost its turn; send it again")
         await self._heartbeat.beat()
 
     async def _keep(self, token: str) -> None:

@@ -1,17 +1,16 @@
 """The fleet's last minutes in Redis: its traffic, its events and its notable requests."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.scheduler.link import Link
 
 MAX_REQUESTS = 1000
 STEP_SECONDS = 5
 STEPS = 120
-
-Json = dict[str, Any]
 
 
 class Step(NamedTuple):

@@ -101,7 +101,7 @@ class Membership:
         self._link.send("forget", addresses=names)
 
     def report_awake(self, address: str) -> None:
-        self._link.send("wake", addresses=[address], is_probe=True)
+        self._link.send("wake", addresses=[address])
 
     async def refresh(self) -> None:
         """Brings the view up to date, if Redis is there."""

@@ -41,7 +41,7 @@ class Waiters:
         if len(self._local) > 2 * len(self):
             self._forget_the_woken()
         order = (not demand.is_resumed, demand.priority, demand.arrived or "later", int(lease_id))
-        ties = (*demand.pinned.items(), *demand.wanted.items(), *demand.avoided)
+        ties = tuple(map(tuple, (demand.pinned.items(), demand.wanted.items(), demand.avoided)))
         bisect.insort(
             self._local, _Local(order, (demand.plan, demand.model, ties), lease_id, demand)
         )

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from proxy.address import join_host_port
-from proxy.sim.ask import Json
+from proxy.aliases import Json
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input

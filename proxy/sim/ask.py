@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.sim.errors import EngineError
 from proxy.sim.model import ToolUse
 from proxy.sim.settings import SimSettings
 from proxy.sim.template import has_media, render_chat
 from proxy.sim.tokens import tokenize
 
-Json = dict[str, Any]
 TokenIds = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
 MAX_LOGPROBS = 20
 

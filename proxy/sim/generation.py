@@ -9,9 +9,9 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from proxy.aliases import Json
 from proxy.relay.client import Client, ClientGone
 from proxy.relay.reply import JSON_TYPE, Reply
-from proxy.sim.ask import Json
 from proxy.sim.choice import Choice
 from proxy.sim.engine import Engine
 from proxy.sim.errors import Cut, EndedEarly, EngineError, rejecting_bad_input

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import re
+import select
 import time
 from typing import TextIO
 
@@ -58,10 +59,17 @@ class BatchingHandler(logging.StreamHandler[TextIO]):
     def __init__(self) -> None:
         super().__init__()
         self._lines: list[str] = []
+        self._size = 0
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._lines.append(self.format(record) + "\n")
+            line = self.format(record) + "\n"
+            size = len(line.encode(errors="replace"))
+            # Workers share a pipe, in which a larger write may be torn by another's.
+            if self._size + size > select.PIPE_BUF:
+                self.flush()
+            self._lines.append(line)
+            self._size += size
             loop = asyncio._get_running_loop()
             if not loop or record.levelno > logging.INFO:
                 self.flush()
@@ -71,7 +79,7 @@ class BatchingHandler(logging.StreamHandler[TextIO]):
             self.handleError(record)
 
     def flush(self) -> None:
-        lines, self._lines = self._lines, []
+        lines, self._lines, self._size = self._lines, [], 0
         with contextlib.suppress(OSError, ValueError):  # a full disk must not fail requests
             self.stream.write("".join(lines))
             self.stream.flush()

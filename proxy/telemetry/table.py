@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from proxy.aliases import Json
 from proxy.backend import ROLES
 
 BAR_WIDTH = 20
 
-Json = dict[str, Any]
 
 _DEGRADED = {
     "no-redis": "Redis is unavailable, so these figures are one replica's",

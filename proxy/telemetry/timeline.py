@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from proxy.telemetry.table import Json, bar, table
+from proxy.aliases import Json
+from proxy.telemetry.table import bar, table
 from proxy.telemetry.trace import FAILURES
 
 _PHASES = {

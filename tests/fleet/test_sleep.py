@@ -155,12 +155,13 @@ async def test_an_abort_ends_what_a_pause_has_kept(fleet):
 
 
 async def test_the_gate_reopens_when_a_waiting_sleep_loses_redis(fleet):
-    await fleet.up(flags="--replica-ttl 1")
+    await fleet.up(flags="--replica-ttl 1 --queue-timeout 3")
     await fleet.hold()
     sleeping = fleet.later(fleet.post("/sleep"))
     await until(lambda: fleet.replicas[0].scheduler.view.gate.state == "falling_asleep")
     fleet.redis.kill()
     assert (await sleeping).status_code == 503
+    assert (await fleet.ask(chat())).status_code == 503
     fleet.redis.start()
     assert (await fleet.ask(chat())).is_success
 

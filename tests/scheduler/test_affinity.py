@@ -102,7 +102,7 @@ async def go_down(replica):
 async def sleep(replica):
     await replica.sweep()
     await replica.fall_asleep()
-    await replica.gatekeeper.wake({"p1:1", "d1:1"}, opens=True)
+    await replica.wake_up()
 
 
 async def reset(replica):

@@ -6,9 +6,12 @@ import json
 import random
 
 import pytest
+import redis
 
 from proxy.address import parse_address
+from proxy.scheduler.membership import Refused
 from proxy.scheduler.placement import QueueFull
+from tests.support.basics import until
 from tests.support.stepped import Stepped
 
 ONE_SLOT = "--decode d1:1 --max-inflight 1"
@@ -187,7 +190,7 @@ async def test_more_waiters_than_one_script_admits_are_all_served(start):
     replica = await start("--decode d1:1")
     await replica.fall_asleep()
     waiting = [await start.wait(replica) for _ in range(700)]
-    await replica.gatekeeper.wake({"d1:1"}, opens=True)
+    await replica.wake_up()
     await start.settle()
     assert all(task.done() for task in waiting)
 
@@ -319,3 +322,52 @@ async def test_no_release_leaves_a_waiter_that_could_be_served(start, any_redis,
             assert sum(each["load"] for each in own) == load
             assert sum("is_holding" not in each for each in own) <= (1 if address[0] == "p" else 2)
     assert longest > 3
+
+
+async def test_a_backend_may_leave_with_the_release_that_admits_others(start, any_redis):
+    replica = await start("--prefill p1:1 --decode d1:1 --max-inflight 1")
+    await replica.membership.add("prefill", [parse_address("p2:1")], 60)
+    await replica.membership.report_health("p2:1", None, ("m",))
+    last = await replica.reserve(pinned={"prefill": "p2:1"})
+    await replica.membership.remove({"p2:1"})
+    waiting = {name: await start.wait(replica, "split") for name in ("first", "second")}
+    assert await served_in_order(start, last, waiting) == ["first", "second"]
+    assert any_redis.load() == {"p1:1": 10, "d1:1": 100}
+
+
+async def test_a_sleep_waits_for_a_continuation_in_the_queue(start, any_redis):
+    replica = await start(ONE_SLOT)
+    running = await replica.reserve("whole")
+    continuation = await start.wait(replica, is_resumed=True)
+    sleeping = asyncio.create_task(replica.fall_asleep())
+    await until(lambda: any_redis.client.hget("pd:meta", "gate"))
+    newcomer = await start.wait(replica)
+    running.release()
+    await start.settle()
+    assert not sleeping.done()
+    continuation.result().release()
+    await sleeping
+    assert not newcomer.done()
+
+
+async def test_only_a_waiting_sleep_is_overtaken(start, any_redis):
+    replica = await start(ONE_SLOT)
+    await replica.reserve("whole")
+    sleeping = asyncio.create_task(replica.fall_asleep())
+    await until(lambda: any_redis.client.hget("pd:meta", "gate"))
+    async with replica.gatekeeper.turn(is_urgent=True):
+        assert not await replica.link.call("take_turn", token="urgent-other", ttl=1000)
+        assert not await replica.link.call("wake", token="urgent-other", addresses=[], opens=True)
+        with pytest.raises(Refused):
+            await sleeping
+
+
+async def test_an_error_in_a_step_leaves_the_load_of_those_before_it(start, any_redis):
+    replica = await start("--decode d1:1")
+    demand = {"plan": "whole", "prefill_load": 1, "decode_load": 9}
+    steps = [{"step": "reserve", "id": "1", "demand": demand}, {"step": "unknown"}]
+    with pytest.raises(redis.ResponseError):
+        replica.link.run(("requests", replica.link.generation, json.dumps(steps)))
+    assert any_redis.load() == {"d1:1": 10}
+    await replica.join()
+    assert any_redis.is_idle()

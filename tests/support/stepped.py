@@ -128,6 +128,10 @@ class Stepped:
         async with self.gatekeeper.turn(is_urgent=False) as token:
             await self.gatekeeper.close(token, "wait", clears_cache=True)
 
+    async def wake_up(self):
+        async with self.gatekeeper.turn(is_urgent=True) as token:
+            await self.gatekeeper.wake(token, set(self.view.backends), opens=True)
+
     def expire(self):
         self.server.client.delete(f"pd:replica:{self.name}")
 

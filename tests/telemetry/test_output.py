@@ -1,7 +1,10 @@
+import asyncio
 import json
 import logging
+import select
+from types import SimpleNamespace
 
-from proxy.telemetry.logs import JsonFormatter, TextFormatter
+from proxy.telemetry.logs import BatchingHandler, JsonFormatter, TextFormatter
 from proxy.telemetry.table import render
 
 HOSTILE = 'a\nb="c"\x1b[2J\x85\u2028'
@@ -48,3 +51,15 @@ def test_the_table_scales_bars_by_role_and_shows_text_as_text():
         "REPLICA  LEASES  PROCESS",
         "abc           2  silent",
     ]
+
+
+async def test_lines_share_writes_that_a_pipe_keeps_whole():
+    handler, writes = BatchingHandler(), []
+    handler.stream = SimpleNamespace(write=writes.append, flush=lambda: None)
+    lines = [f"{number} {'é' * 100}" for number in range(100)]
+    for line in lines:
+        handler.emit(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
+    await asyncio.sleep(0)
+    assert "".join(writes).splitlines() == lines
+    assert len(writes) < 20
+    assert max(len(each.encode()) for each in writes) <= select.PIPE_BUF

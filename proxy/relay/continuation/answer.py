@@ -1,5 +1,6 @@
 """An answer that survives its engines."""
 
+from proxy.aliases import Json
 from proxy.relay import sse
 from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
@@ -14,7 +15,6 @@ from proxy.relay.continuation.transcript import Transcript
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Reply
 from proxy.relay.request import Request
-from proxy.relay.routes.base import Json
 
 FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
 PLANNED = (Fault.EVICTED, Fault.MOVED)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from proxy.aliases import Json
 from proxy.relay.answer import Ask
 from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.continuation.chunk import REASONING_FIELDS
@@ -13,7 +14,6 @@ from proxy.relay.continuation.seam import Seam
 from proxy.relay.continuation.transcript import Transcript
 from proxy.relay.request import Request
 from proxy.relay.routes import DETOKENIZE
-from proxy.relay.routes.base import Json
 
 MAX_TOKENS_IN_A_CHARACTER = 4
 COMPARED_CHARACTERS = 16

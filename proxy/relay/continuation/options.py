@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from proxy.aliases import Json
 from proxy.relay.body import Body
 from proxy.relay.request import Request
-from proxy.relay.routes.base import Json
 from proxy.relay.routes.completions import Completions
 
 DEFAULT_COMPLETION_TOKENS = 16

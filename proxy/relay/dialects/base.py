@@ -2,8 +2,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import httpx
 
+from proxy.aliases import Headers
 from proxy.relay.body import Body
-from proxy.relay.reply import Headers
 from proxy.relay.request import Request
 from proxy.scheduler.placement import Charge
 from proxy.settings import Settings

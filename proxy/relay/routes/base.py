@@ -4,12 +4,11 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec import Raw
 
+from proxy.aliases import Json
 from proxy.relay import sse
 from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import JSON_TYPE, Reply
-
-Json = dict[str, Any]
 
 
 class Kind(enum.Enum):

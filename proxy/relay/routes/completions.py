@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.relay.body import Body, Fields, decode_or
-from proxy.relay.routes.base import Json, Kind, Route, error_event_failure, interruption
+from proxy.relay.routes.base import Kind, Route, error_event_failure, interruption
 
 _UNUSUAL = frozenset(("prompt_logprobs", "echo", "n", "best_of", "use_beam_search"))
 

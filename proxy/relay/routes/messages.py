@@ -2,11 +2,12 @@
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.relay import sse
 from proxy.relay.body import Body, decode_or
 from proxy.relay.failure import Failure
 from proxy.relay.reply import Reply
-from proxy.relay.routes.base import Json, Kind, Route, error_event_failure, interruption
+from proxy.relay.routes.base import Kind, Route, error_event_failure, interruption
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -5,10 +5,11 @@ import re
 import msgspec
 from msgspec import Raw
 
+from proxy.aliases import Json
 from proxy.relay import sse
 from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.failure import Failure
-from proxy.relay.routes.base import Json, Kind, Route, error_event_failure, error_json, interruption
+from proxy.relay.routes.base import Kind, Route, error_event_failure, error_json, interruption
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number":\s*(\d+)')
 _PREAMBLE = ("response.created", "response.queued", "response.in_progress")

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.relay import sse
 from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
@@ -10,7 +11,6 @@ from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER, detokeni
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Reply
 from proxy.relay.request import Request
-from proxy.relay.routes.base import Json
 from proxy.relay.tokens.holdback import Holdback
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from proxy.aliases import Json
 from proxy.relay.body import Body
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.routes.base import Json
 
 MAX_STOP_STRINGS = 256
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from proxy.sim.ask import Ask, Json
+from proxy.aliases import Json
+from proxy.sim.ask import Ask
 from proxy.sim.choice import Choice, Delta
 from proxy.sim.routes.envelope import EnvelopedAnswer
 from proxy.sim.routes.logprobs import completion_logprobs

@@ -2,7 +2,7 @@
 
 import itertools
 
-from proxy.sim.ask import Json
+from proxy.aliases import Json
 from proxy.sim.choice import Delta
 
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from proxy.sim.ask import Ask, Json
+from proxy.aliases import Json
+from proxy.sim.ask import Ask
 from proxy.sim.choice import Choice, Delta
 from proxy.sim.errors import EngineError
 from proxy.sim.routes.answer import Answer, named_event, shared_fields

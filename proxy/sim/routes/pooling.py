@@ -8,7 +8,8 @@ import uuid
 
 import msgspec
 
-from proxy.sim.ask import Ask, Json
+from proxy.aliases import Json
+from proxy.sim.ask import Ask
 from proxy.sim.settings import SimSettings
 from proxy.sim.tokens import tokenize
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from proxy.sim.ask import Ask, Json, TokenIds
+from proxy.aliases import Json
+from proxy.sim.ask import Ask, TokenIds
 from proxy.sim.errors import EngineError
 from proxy.sim.routes.messages import read_messages
 from proxy.sim.routes.pooling import embed, rerank, score
