@@ -11,7 +11,8 @@ from proxy.relay.failure import Failure, Fault
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
 from proxy.settings import Settings
 
-# Between two passes over a large body, so that other requests' events get through.
+# A larger body gets a pause between two passes over it, so that other requests' events get through.
+MAX_UNPACED_BYTES = 4 * 1024**2
 PAUSE_SECONDS = 0.002
 MIN_BYTES_A_SECOND = 10_000  # or a stalled upload would keep its memory from others
 LARGE_BODY_BYTES = 1024**2
@@ -57,9 +58,10 @@ class Intake:
         with self._watchdog.watch("", self._timeout, "the body") as watch:
             watch.expiry = (Fault.REJECTED, 408)
             data = await read_body(receive_in_time, declared_length, self._limit, make_room)
-        if len(data) <= LARGE_BODY_BYTES:
+        if room.size:
+            self.resize(room, len(data))
+        if len(data) <= MAX_UNPACED_BYTES:
             return Body.parse(data)
-        self.resize(room, len(data))
         async with self._one_at_a_time:
             await asyncio.sleep(PAUSE_SECONDS)
             body = Body.parse(data)

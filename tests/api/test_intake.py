@@ -26,6 +26,13 @@ async def test_large_bodies_wait_for_memory_and_small_ones_do_not(fleet):
     assert fleet.decoders[0].requests[-1].body["user"] == body["user"]
 
 
+async def test_a_very_large_body_arrives_whole(fleet):
+    await fleet.up()
+    body = chat(user="é" * 3 * 1024**2)
+    assert_right(await fleet.ask(body), body)
+    assert fleet.decoders[0].requests[0].body["user"] == body["user"]
+
+
 async def test_the_wait_for_memory_ends_with_503(fleet):
     await fleet.up(flags=f"{ROOM_FOR_ONE} --queue-timeout 0.2")
     await fleet.hold(user="x" * 2 * 1024**2)

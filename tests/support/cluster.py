@@ -91,7 +91,8 @@ class Cluster:
     def new_host(self):
         """As in a container network, replicas differ by address and share a port."""
         number = next(self._numbers)
-        return f"127.1.{number // 250}.{number % 250 + 1}"
+        # By process too, since free_port does not see the replicas of another run.
+        return f"127.{os.getpid() % 250 + 1}.{number // 250}.{number % 250 + 1}"
 
     async def answers(self, url, process=None):
         async def is_ok():
