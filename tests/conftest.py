@@ -1,10 +1,18 @@
+import itertools
 import os
+import signal
 
 import pytest
 
+from tests.support import requests
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
 from tests.support.redis_server import RedisServer
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
@@ -27,6 +35,12 @@ def _no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
         if name.startswith("PD_PROXY_") or name == "OPENAI_API_KEY":
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _the_same_prompts_in_any_order(monkeypatch):
+    """An answer's text follows from its prompt, and decides where a character is split."""
+    monkeypatch.setattr(requests, "_serial", itertools.count(100000))
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ async def test_a_replica_added_while_it_runs_gets_traffic(fleet, stack):
 
 async def test_events_arrive_unbuffered_and_a_disconnect_reaches_the_engine(fleet, stack):
     for decoder in fleet.decoders:
-        decoder.fail("stall", after=1)
+        decoder.fail("stall", after=3)  # enough for any character
     async with stack.http.stream("POST", stack.url + CHAT, json=chat(stream=True)) as response:
         assert (await anext(response.aiter_raw())).startswith(b"data: ")
         assert sum(decoder.running for decoder in fleet.decoders) == 1
