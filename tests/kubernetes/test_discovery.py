@@ -230,6 +230,8 @@ async def test_a_replica_with_a_stale_watch_undoes_nothing_even_after_a_flush(fl
         await pods.set_ready("old", False)
         await health_says(fleet, "1/2 ready\nold: Ready=False\n")
         await until(lambda: stale.scheduler.view.backends[old.address].state == "unready")
+        # /health reads Redis, and a flush is healed from the views, which follow a moment later.
+        await until(lambda: all(any(r.scheduler.view.serving("decode")) for r in fleet.replicas))
 
         events = fleet.redis.client.pubsub(ignore_subscribe_messages=True)
         events.subscribe("pd:events")
