@@ -26,6 +26,9 @@ elseif backend.usual_load == '0' then
   backend.usual_load = backend.role == 'prefill' and 200 or 1000
 end
 
+if reading.tokens_seen and before.tokens_seen then
+  reading.is_moving = reading.tokens_seen > before.tokens_seen
+end
 reading.tokens_seen = reading.tokens_seen or before.tokens_seen
 if (reading.tokens_seen or 0) < (before.tokens_seen or 0) then -- it has restarted
   forget_cache(backend)

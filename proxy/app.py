@@ -21,7 +21,7 @@ from proxy.api.inference import Express, Inference
 from proxy.api.intake import Intake
 from proxy.api.metrics import Metrics
 from proxy.api.models import Models
-from proxy.api.page import Page
+from proxy.api.page import Page, point_to_page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
 from proxy.fleet.health import HealthMonitor
@@ -74,12 +74,14 @@ class Replica:
         intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
         recorder, journal = Recorder(settings, workers.own), Journal(scheduler.link)
-        self._reporter = Reporter(recorder, scheduler, journal, self._discovery)
-        self._metrics = Metrics(scheduler, workers, client, settings)
+        self._reporter = Reporter(
+            recorder, scheduler, journal, self._discovery, self.watchdog, settings
+        )
+        self._metrics = Metrics(scheduler, journal, workers, client, settings)
         activity = Activity(journal, auth)
 
         models = Models(scheduler, client, auth, settings.probe_timeout)
-        status = Status(scheduler, prober, self.readiness, self._discovery, auth, settings)
+        status = Status(scheduler, journal, prober, self.readiness, self._discovery, auth, settings)
         contexts = ContextLengths(scheduler.view, client, settings.probe_timeout)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
@@ -99,6 +101,7 @@ class Replica:
                 Route("/requests", activity.requests),
                 Route("/activity", activity.activity),
                 Route("/ui", Page().page),
+                Route("/", point_to_page),
                 Route("/instances/add", admin.add, methods=["POST"]),
                 Route("/instances/remove", admin.remove, methods=["POST"]),
                 Route("/instances/drain", admin.drain, methods=["POST"]),

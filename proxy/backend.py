@@ -20,6 +20,7 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     kv_usage: float | None = None
     capacity: int | None = None  # of its cache, in tokens
     tokens_seen: int | None = None  # a count that only a restart lowers
+    is_moving: bool | None = None  # whether that has grown since the reading before
 
 
 class Backend(msgspec.Struct, frozen=True):
@@ -43,3 +44,4 @@ class Backend(msgspec.Struct, frozen=True):
     reason: str = ""  # why an operator drained it
     overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into
+    ejected: dict[str, str] = {}  # replica -> how it fails requests that its peers answer

@@ -4,15 +4,25 @@ import asyncio
 import time
 
 from proxy.fleet.kubernetes.discovery import Discovery
+from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.journal import Journal
 from proxy.scheduler.scheduler import Scheduler
+from proxy.settings import Settings
 from proxy.telemetry.recorder import Pulse, Recorder
 
 
 class Reporter:
     def __init__(
-        self, recorder: Recorder, scheduler: Scheduler, journal: Journal, discovery: Discovery
+        self,
+        recorder: Recorder,
+        scheduler: Scheduler,
+        journal: Journal,
+        discovery: Discovery,
+        watchdog: Watchdog,
+        settings: Settings,
     ) -> None:
+        self._watchdog = watchdog
+        self._settings = settings
         self._recorder = recorder
         self._scheduler = scheduler
         self._journal = journal

@@ -22,6 +22,7 @@ from proxy.flags import (
 )
 
 POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
+CONNECTORS = ("nixl", "ascend", "mooncake", "sglang")
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
 MAX_GROUP_CHARACTERS = 200
 
@@ -142,7 +143,7 @@ class Settings:
     prefix_index_size: int = flag(500_000, "entries in the prefix index", whole_number(100))
     session_ttl: float = flag(3600, "seconds that an unused session is kept", seconds())
     max_sessions: int = flag(500_000, "sessions that are kept", whole_number(2))
-    connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
+    connector: str = flag("nixl", ", ".join(CONNECTORS), one_of(*CONNECTORS))
     bootstrap_port: tuple[tuple[str, int], ...] = flag(
         (), "for the last two: PORT, or PREFILLER=PORT for one (default: 8998)", _bootstrap_port
     )
@@ -165,6 +166,12 @@ class Settings:
     prefill_timeout: float = flag(600, "seconds for a prefill", seconds())
     first_token_timeout: float = flag(120, "seconds for a decoder's first token", seconds())
     stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
+    send_timeout: float = flag(
+        30, "seconds that a client may take nothing of its answer", seconds()
+    )
+    keep_alive: float | None = flag(
+        None, "seconds of silence after which a stream gets an SSE comment", seconds(0.1)
+    )
     sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
     body_timeout: float = flag(30, "seconds that an upload may stall", seconds())
@@ -187,6 +194,7 @@ class Settings:
     backend_api_key: str | None = flag(
         None, "bearer key sent to engines (default: OPENAI_API_KEY)", secret_key, secret=True
     )
+    allowed_origins: tuple[str, ...] = flag((), "web pages that may call the inference routes")
     untrusted_clients: bool = flag(False, "ignore priorities and pins, and name no backend")
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
     status_open: bool = flag(False, "let any caller read /status, /requests and /ui")

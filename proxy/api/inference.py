@@ -78,6 +78,7 @@ class Inference:
             trace.finish("broken", failure.cause)
             await client.end(self._route.error_events(failure, answer.last_sent))
         else:
+            trace.is_refused = bool(failure.engines_reply) and failure.status in (401, 403, 404)
             trace.finish("rejected" if failure.fault is Fault.REJECTED else "failed", failure.cause)
             await client.reply(self._route.error_reply(failure), trace.headers())
 

@@ -17,6 +17,7 @@ from proxy.api.query import is_on
 from proxy.api.status import verdict
 from proxy.backend import Backend, State
 from proxy.fleet.scrape import scrape
+from proxy.scheduler.journal import Journal
 from proxy.scheduler.membership import Snapshot
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
@@ -32,10 +33,16 @@ _STATES = [state for state in get_args(State) if state != "removed"]
 
 class Metrics:
     def __init__(
-        self, scheduler: Scheduler, workers: Workers, client: httpx.AsyncClient, settings: Settings
+        self,
+        scheduler: Scheduler,
+        journal: Journal,
+        workers: Workers,
+        client: httpx.AsyncClient,
+        settings: Settings,
     ) -> None:
         self.tasks = Tasks()
         self._scheduler = scheduler
+        self._journal = journal
         self._workers = workers
         self._client = client
         self._timeout = settings.metrics_timeout

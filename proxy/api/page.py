@@ -5,7 +5,7 @@ import hashlib
 from importlib import resources
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 
 class Page:
@@ -28,6 +28,10 @@ class Page:
 
     async def page(self, request: Request) -> Response:
         return HTMLResponse(self._html, headers=self._headers)
+
+
+async def point_to_page(request: Request) -> Response:
+    return RedirectResponse("ui")  # relative, so that it works under a balancer's path prefix
 
 
 def _digest(text: str) -> str:

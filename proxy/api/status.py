@@ -11,6 +11,7 @@ from proxy.api.auth import Auth
 from proxy.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
+from proxy.scheduler.journal import Journal
 from proxy.scheduler.membership import BackendLoad, Snapshot
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
@@ -26,6 +27,7 @@ class Status:
     def __init__(
         self,
         scheduler: Scheduler,
+        journal: Journal,
         prober: Prober,
         readiness: Readiness,
         discovery: Discovery,
@@ -33,6 +35,7 @@ class Status:
         settings: Settings,
     ) -> None:
         self._scheduler = scheduler
+        self._journal = journal
         self._prober = prober
         self._readiness = readiness
         self._discovery = discovery

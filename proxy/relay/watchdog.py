@@ -4,6 +4,8 @@ One sweep serves all requests, so an event costs an assignment rather than a new
 """
 
 import math
+import time
+from collections import Counter
 from collections.abc import Callable
 
 from proxy.relay.failure import Failure, Fault
@@ -31,12 +33,19 @@ class Watch(Interruption):
         self.can_move: Callable[[], bool] | None = None
         self.is_in_queue = False
         self.expiry = (Fault.STALLED, 504)
-        self._trusted_above = NO_LIMIT
+        self.began = time.monotonic()
+        self._trusted_above = self._left_at_sweep = NO_LIMIT
         self._watches = watches
 
     @property
     def has_fresh_tokens(self) -> bool:
         return self.seconds_left > self._trusted_above
+
+    def count_down(self, elapsed: float) -> bool:
+        """Returns whether a token has come since the last call."""
+        has_token = self.seconds_left > self._left_at_sweep and self._trusted_above < NO_LIMIT
+        self.seconds_left = self._left_at_sweep = self.seconds_left - elapsed
+        return has_token
 
     def expect_tokens(self, seconds: float) -> None:
         """From here on, whoever gets an event sets `seconds_left` back to `seconds`."""
@@ -68,6 +77,17 @@ class Watchdog:
         watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 
+    def count_silent(self, seconds: float) -> Counter[str]:
+        """By backend, the requests that have waited this long while it sent nobody anything."""
+        since, last_alive = time.monotonic() - seconds, self._suspicions.last_alive
+        return Counter(
+            watch.backend
+            for watch in self._watches
+            if watch.backend
+            and watch.seconds_left < NO_LIMIT
+            and max(watch.began, last_alive.get(watch.backend, 0)) < since
+        )
+
     def cut_off(self) -> None:
         """Fails every request, so that none is cut silently when the process ends."""
         self._is_cutting_off = True
@@ -80,9 +100,11 @@ class Watchdog:
         sleep = self._view.gate.state
         # Without Redis, nobody will finish a sleep that has only begun.
         is_awake = sleep == "awake" or (sleep == "falling_asleep" and not self._view.is_live)
+        now = time.monotonic()
         for watch in self._watches:
-            if is_awake or (sleep == "falling_asleep" and not watch.is_in_queue):
-                watch.seconds_left -= elapsed
+            is_timed = is_awake or (sleep == "falling_asleep" and not watch.is_in_queue)
+            if watch.count_down(elapsed if is_timed else 0):
+                self._suspicions.last_alive[watch.backend] = now
             if failure := self._check(watch):
                 watch.trip(failure)
 

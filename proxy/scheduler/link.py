@@ -40,6 +40,7 @@ class Link:
         self.prefix = prefix
         self.replica = replica
         self.generation = 0
+        self.script_errors = 0  # each is a bug of ours
         self._timeout = timeout
         self._scripts = read_scripts()
         self._problem: RedisUnavailable | None = RedisUnavailable("not connected yet")

@@ -15,6 +15,7 @@ class Suspicions:
         self.stalled: set[str] = set()  # must generate a token to be trusted again
         self.unreachable: set[str] = set()  # failed its probes: never chosen, nor waited for
         self.errors: Counter[str] = Counter()
+        self.last_alive: dict[str, float] = {}  # when a token or an answer last came from each
 
     def test(self, address: str) -> None:
         """Has the backend generate a token, without avoiding it meanwhile."""

@@ -21,7 +21,8 @@ def record_of(flat: Sequence[Any]) -> Record:
 
 
 def backend_of(record: Record) -> Backend:
-    nested = {field: msgspec.json.decode(record[field]) for field in ("models", "failing")}
+    in_json = record.keys() & {"models", "failing", "ejected"}
+    nested = {field: msgspec.json.decode(record[field]) for field in in_json}
     return msgspec.convert(record | nested, Backend, strict=False)
 
 

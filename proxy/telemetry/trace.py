@@ -34,6 +34,7 @@ class Trace:
         self.model: str | None = None
         self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
         self.is_degraded = False
+        self.is_refused = False  # the client got an engine's 401, 403 or 404
         self.prompt_tokens = 0
         self.cached_share: float | None = None  # as the scheduler predicted it
         self._untagged_id = request_id if is_id_ours else None
