@@ -1,7 +1,6 @@
-"""The simulated engine's routes: vLLM's, and a few under /sim/ of its own."""
+"""The simulated engine's routes: vLLM's or SGLang's, and a few under /sim/ of its own."""
 
 import contextlib
-import json
 import time
 from collections.abc import AsyncIterator
 
@@ -14,18 +13,18 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.address import join_host_port
 from proxy.aliases import Json
-from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault
 from proxy.sim.generation import Generation
+from proxy.sim.metrics import metrics_page
 from proxy.sim.routes.answer import Answer
 from proxy.sim.routes.chat import ChatAnswer
 from proxy.sim.routes.completions import CompletionAnswer
 from proxy.sim.routes.generate import GenerateAnswer
 from proxy.sim.routes.messages import MessagesAnswer
 from proxy.sim.routes.responses import ResponsesAnswer
-from proxy.sim.routes.single import SINGLE_ROUTES
+from proxy.sim.routes.single import POOLING_ROUTES, SINGLE_ROUTES
 from proxy.sim.transfers import Claim
 
 GENERATING_ROUTES: dict[str, type[Answer]] = {
@@ -33,7 +32,6 @@ GENERATING_ROUTES: dict[str, type[Answer]] = {
     "/v1/completions": CompletionAnswer,
     "/v1/responses": ResponsesAnswer,
     "/v1/messages": MessagesAnswer,
-    "/inference/v1/generate": GenerateAnswer,
 }
 
 
@@ -47,16 +45,10 @@ class SimApp:
                     for path, route in GENERATING_ROUTES.items()
                 ),
                 *(Route(path, self._single, methods=["POST"]) for path in SINGLE_ROUTES),
+                *(self._sglang_routes() if engine.settings.is_sglang else self._vllm_routes()),
                 Route("/v1/models", self._models),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
-                Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
-                *(
-                    Route(f"/{name}", getattr(engine.sleep, name), methods=["POST"])
-                    for name in ("sleep", "wake_up", "pause", "resume")
-                ),
-                Route("/is_sleeping", engine.sleep.is_sleeping),
-                Route("/query", self._bootstrap),
                 Route("/sim/kv", self._give_out_kv, methods=["POST"]),
                 Route("/sim/faults", self._add_fault, methods=["POST"]),
                 Route("/sim/faults", self._heal, methods=["DELETE"]),
@@ -64,10 +56,26 @@ class SimApp:
             lifespan=self._running,
         )
 
+    def _vllm_routes(self) -> list[Route]:
+        engine = self._engine
+        return [
+            Route("/inference/v1/generate", Generation(engine, GenerateAnswer), methods=["POST"]),
+            Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
+            *(
+                Route(f"/{name}", getattr(engine.sleep, name), methods=["POST"])
+                for name in ("sleep", "wake_up", "pause", "resume")
+            ),
+            Route("/is_sleeping", engine.sleep.is_sleeping),
+            Route("/query", self._bootstrap),
+        ]
+
+    def _sglang_routes(self) -> list[Route]:
+        return [Route("/flush_cache", self._flush_cache, methods=["GET", "POST"])]
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, key = scope.get("path", ""), self._engine.settings.api_key
         if path and path != "/sim/faults":
-            await self._engine.stay_frozen()
+            await self._engine.wait_out("freeze")
         is_guarded = key and path.startswith(("/v1", "/v2", "/inference"))
         if is_guarded and Request(scope).headers.get("authorization") != f"Bearer {key}":
             await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
@@ -76,7 +84,7 @@ class SimApp:
 
     @contextlib.asynccontextmanager
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
-        async with self._engine.client:
+        async with self._engine.client, contextlib.aclosing(self._engine.transfers):
             yield
 
     async def _single(self, request: Request) -> Response:
@@ -85,13 +93,16 @@ class SimApp:
             with rejecting_bad_input():
                 body = msgspec.json.decode(await request.body(), type=Json)
                 self._engine.check_model(body.get("model"))
+                is_prefill = request.scope["path"] in POOLING_ROUTES
+                if is_prefill and self._engine.connector.dies_of_a_prefill:
+                    self._engine.die()
                 return JSONResponse(route(body, self._engine.settings))
         except EngineError as error:
-            is_anthropic = request.scope["path"].startswith("/v1/messages")
-            content = MessagesAnswer.error_body(error) if is_anthropic else error.body
-            return JSONResponse(content, error.status)
+            shape = MessagesAnswer if request.scope["path"].startswith("/v1/messages") else Answer
+            return JSONResponse(shape.error_body(error, self._engine.settings), error.status)
 
     async def _health(self, request: Request) -> Response:
+        await self._engine.wait_out("slow_health")
         return Response(status_code=503 if self._engine.is_dead else 200)
 
     async def _models(self, request: Request) -> Response:
@@ -100,7 +111,7 @@ class SimApp:
             "id": settings.model,
             "object": "model",
             "created": int(time.time()),
-            "owned_by": "pd-proxy-sim",
+            "owned_by": "sglang" if settings.is_sglang else "pd-proxy-sim",
             "root": settings.model,
             "parent": None,
             "max_model_len": settings.max_model_len,
@@ -110,34 +121,21 @@ class SimApp:
         return JSONResponse({"object": "list", "data": [card, *adapters]})
 
     async def _metrics(self, request: Request) -> Response:
-        engine = self._engine
-        values = {
-            "vllm:num_requests_running": engine.running,
-            "vllm:num_requests_waiting": 0,
-            "vllm:kv_cache_usage_perc": min(1, engine.running / 256),
-            "vllm:prompt_tokens_total": engine.prompt_tokens,
-            "sim:requests_while_asleep_total": engine.sleep.requests_while_asleep,
-            "vllm:prefix_cache_queries_total": engine.cache.queried_tokens,
-            "vllm:prefix_cache_hits_total": engine.cache.hit_tokens,
-            "vllm:external_prefix_cache_hits_total": engine.transfers.pulled_tokens,
-            "sim:held_transfers": engine.transfers.count_held(),
-        }
-        labels = f'engine="0",model_name={json.dumps(engine.settings.model, ensure_ascii=False)}'
-        sizes = f'block_size="{BLOCK_TOKENS}",num_gpu_blocks="{engine.settings.cache_blocks}"'
-        return PlainTextResponse(
-            f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{sizes}}} 1.0\n"
-            + "".join(
-                f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
-                f"{name}{{{labels}}} {float(value)}\n"
-                for name, value in values.items()
-            )
-        )
+        return PlainTextResponse(metrics_page(self._engine))
 
     async def _reset_prefix_cache(self, request: Request) -> Response:
+        return JSONResponse({"success": self._clear_cache()})
+
+    async def _flush_cache(self, request: Request) -> Response:
+        if self._clear_cache():
+            return PlainTextResponse("The cache is empty.\n")
+        return PlainTextResponse("The cache is in use.\n", 400)
+
+    def _clear_cache(self) -> bool:
         is_free = not self._engine.running and not self._engine.transfers.count_held()
         if is_free:
             self._engine.cache.clear()
-        return JSONResponse({"success": is_free})
+        return is_free
 
     async def _bootstrap(self, request: Request) -> Response:
         if self._engine.settings.connector != "mooncake":

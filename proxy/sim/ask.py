@@ -95,7 +95,8 @@ class Ask(msgspec.Struct):
 
     def _chat_prompt(self, messages: list[Json], settings: SimSettings) -> list[int]:
         ids = self.params.get("prompt_token_ids")
-        if ids is not None and not (settings.ignore_prompt_ids or self.echo or has_media(messages)):
+        is_ignored = settings.ignore_prompt_ids or settings.is_sglang
+        if ids is not None and not (is_ignored or self.echo or has_media(messages)):
             return list(msgspec.convert(ids, TokenIds))
         text = render_chat(
             messages,

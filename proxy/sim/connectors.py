@@ -7,12 +7,12 @@ from typing import TypeVar
 from proxy.address import join_host_port
 from proxy.sim.ask import Ask
 from proxy.sim.cache import BLOCK_TOKENS
-from proxy.sim.errors import EngineError
+from proxy.sim.errors import Crash, EngineError
 from proxy.sim.model import Kv
 from proxy.sim.prefill import Prefills
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
-from proxy.sim.transfers import Blocks, Claim, Transfers
+from proxy.sim.transfers import Action, Blocks, Claim, Transfers
 
 T = TypeVar("T")
 Address = tuple[str, int]
@@ -25,11 +25,15 @@ class Connector(abc.ABC):
         self._transfers = transfers
 
     @abc.abstractmethod
-    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+    async def load(self, answer: Answer) -> list[Kv]:
         """Returns each prompt's KV, computed here or pulled."""
 
     @property
     def answers_after_transfer(self) -> bool:
+        return False
+
+    @property
+    def dies_of_a_prefill(self) -> bool:
         return False
 
     def is_killed_by(self, ask: Ask) -> bool:
@@ -42,12 +46,16 @@ class Connector(abc.ABC):
         """Tells the prefiller that a rejected request needs no blocks."""
         return
 
-    def on_finish(self, answer: Answer, kvs: list[Kv]) -> None:
+    def on_finish(self, answer: Answer, kvs: list[Kv], address: Address) -> None:
         return
 
-    async def _pull_for_all(self, answer: Answer, origin: str, claim: Claim) -> list[Kv]:
+    async def _prefill(self, answer: Answer) -> list[Kv]:
+        if self.dies_of_a_prefill:
+            raise Crash
+        return await self._prefills.run(answer)
+
+    def _use_for_all(self, answer: Answer, blocks: Blocks) -> list[Kv]:
         """On vLLM one transfer serves every prompt of the request, rightly or not."""
-        blocks = await self._transfers.pull(origin, claim)
         self._transfers.pulled_tokens += answer.prompt_tokens
         told = answer.ask.params.get("remote_prefill_cached_tokens")
         answer.cached_tokens = answer.prompt_tokens if told is None else told
@@ -61,23 +69,25 @@ class Nixl(Connector):
 
     async def release(self, ask: Ask) -> None:
         if ask.params.get("do_remote_prefill"):
-            await self._transfers.pull(*self._source(ask))
+            await self._transfers.pull(*self._source(ask, "release"))
 
-    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+    async def load(self, answer: Answer) -> list[Kv]:
         if answer.ask.params.get("do_remote_prefill"):
-            return await self._pull_for_all(answer, *self._source(answer.ask))
-        kvs = await self._prefills.run(answer)
+            blocks = await self._transfers.pull(*self._source(answer.ask, "read"))
+            return self._use_for_all(answer, blocks)
+        return await self._prefill(answer)
+
+    def on_finish(self, answer: Answer, kvs: list[Kv], address: Address) -> None:
         if answer.ask.params.get("do_remote_decode"):
             # Every choice holds blocks, but the answer names only the first one's.
             names = [f"{answer.id}-{uuid.uuid4().hex[:8]}" for _ in answer.choices]
             for name in names:
                 self._transfers.hold(name, Blocks(kvs[0]))
             self._describe(answer, names[0], address)
-        return kvs
 
-    def _source(self, ask: Ask) -> tuple[str, Claim]:
+    def _source(self, ask: Ask, action: Action) -> tuple[str, Claim]:
         address = join_host_port(ask.params["remote_host"], ask.params["remote_port"])
-        return f"http://{address}", Claim(str(ask.params["remote_request_id"]))
+        return f"http://{address}", Claim(str(ask.params["remote_request_id"]), action)
 
     def _describe(self, answer: Answer, name: str, address: Address) -> None:
         tokens = len(answer.prompts[0])
@@ -100,6 +110,16 @@ class Nixl(Connector):
             answer.transfer_params["remote_prefill_cached_tokens"] = answer.cached_tokens
 
 
+class Ascend(Nixl):
+    @property
+    def dies_of_a_prefill(self) -> bool:
+        return self._settings.role == "decode"  # it has freed the weights for that
+
+    def on_finish(self, answer: Answer, kvs: list[Kv], address: Address) -> None:
+        if answer.choices[0].finish_reason == "length":
+            super().on_finish(answer, kvs, address)
+
+
 class Mooncake(Connector):
     def check(self, answer: Answer) -> None:
         if missing := self._missing(answer.ask):
@@ -107,16 +127,15 @@ class Mooncake(Connector):
 
     async def release(self, ask: Ask) -> None:
         if ask.params.get("do_remote_prefill") and not self._missing(ask):
-            origin, claim = self._source(ask)
-            claim.action = "release"
-            await self._transfers.pull(origin, claim)
+            await self._transfers.pull(*self._source(ask, "release"))
 
-    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+    async def load(self, answer: Answer) -> list[Kv]:
         if answer.ask.params.get("do_remote_prefill"):
-            return await self._pull_for_all(answer, *self._source(answer.ask))
-        return await self._prefills.run(answer)
+            blocks = await self._transfers.pull_to_the_end(*self._source(answer.ask, "wait"))
+            return self._use_for_all(answer, blocks)
+        return await self._prefill(answer)
 
-    def on_finish(self, answer: Answer, kvs: list[Kv]) -> None:
+    def on_finish(self, answer: Answer, kvs: list[Kv], address: Address) -> None:
         params = answer.ask.params
         # As on vLLM, any other finish loses the blocks.
         if params.get("do_remote_decode") and answer.choices[0].finish_reason == "length":
@@ -128,8 +147,8 @@ class Mooncake(Connector):
             needed = ["transfer_id", "remote_engine_id", "remote_bootstrap_addr"]
         return [name for name in needed if not ask.params.get(name)]
 
-    def _source(self, ask: Ask) -> tuple[str, Claim]:
-        claim = Claim(str(ask.params["transfer_id"]), "wait", str(ask.params["remote_engine_id"]))
+    def _source(self, ask: Ask, action: Action) -> tuple[str, Claim]:
+        claim = Claim(str(ask.params["transfer_id"]), action, str(ask.params["remote_engine_id"]))
         return str(ask.params["remote_bootstrap_addr"]), claim
 
 
@@ -139,14 +158,23 @@ class Sglang(Connector):
         return self._settings.role == "prefill"
 
     def check(self, answer: Answer) -> None:
+        ask = answer.ask
+        if ask.messages and ask.stream and ask.return_token_ids:
+            raise EngineError(400, "a streamed chat cannot have return_token_ids")
+        if self._settings.role == "mixed":
+            return
+        if (ask.n or 1) > 1:
+            raise EngineError(400, "n must be 1 when prefill and decode are apart")
         self._rooms(answer)
         if self._settings.role == "prefill":
-            answer.ask.max_completion_tokens = 1
+            ask.max_completion_tokens = 1
 
-    async def load(self, answer: Answer, address: Address) -> list[Kv]:
+    async def load(self, answer: Answer) -> list[Kv]:
+        if self._settings.role == "mixed":
+            return await self._prefill(answer)
         rooms = self._rooms(answer)
         if self._settings.role == "prefill":
-            kvs = await self._prefills.run(answer)
+            kvs = await self._prefill(answer)
             held = (Blocks(kv, answer.cached_tokens) for kv in kvs)
             await self._transfers.hold_until_pulled(dict(zip(rooms, held, strict=True)))
             return kvs
@@ -175,4 +203,9 @@ def _listed(value: T | list[T] | None, copies: int) -> list[T]:
     return value if isinstance(value, list) else [value] * copies
 
 
-CONNECTORS: dict[str, type[Connector]] = {"nixl": Nixl, "mooncake": Mooncake, "sglang": Sglang}
+CONNECTORS: dict[str, type[Connector]] = {
+    "nixl": Nixl,
+    "ascend": Ascend,
+    "mooncake": Mooncake,
+    "sglang": Sglang,
+}

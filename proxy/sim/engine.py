@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import AsyncIterator
+from typing import NoReturn
 
 import httpx
 
@@ -14,8 +14,8 @@ from proxy.sim.ask import Ask
 from proxy.sim.cache import PrefixCache
 from proxy.sim.choice import Choice
 from proxy.sim.connectors import CONNECTORS, Address
-from proxy.sim.errors import Cut, EndedEarly, EngineError
-from proxy.sim.faults import Fault, Faults
+from proxy.sim.errors import Crash, Cut, EndedEarly, EngineError
+from proxy.sim.faults import Fault, Faults, Kind
 from proxy.sim.prefill import Prefills
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
@@ -35,11 +35,12 @@ class Engine:
         self.settings = settings
         self.client = httpx.AsyncClient(transport=Transport(), trust_env=False)
         self.cache = PrefixCache(settings.cache_blocks)
-        self.transfers = Transfers(self.client)
         self.faults = Faults()
+        self.transfers = Transfers(self.client, lambda peer: bool(self.faults.take_for_pull(peer)))
         self.is_dead = False
         self.running = 0
         self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
+        self.generated_tokens = 0
         self.sleep = Sleep(lambda: self.running, self.cache.clear)
         prefills = Prefills(settings, self.cache)
         self.connector = CONNECTORS[settings.connector](settings, prefills, self.transfers)
@@ -67,16 +68,25 @@ class Engine:
         self, answer: Answer, fault: Fault | None, address: Address
     ) -> AsyncIterator[Choice]:
         """Returns once the reply's headers may go. Then a choice comes whenever it has an event."""
-        load = functools.partial(self.connector.load, answer, address)
-        loaded = await load() if self.connector.answers_after_transfer else None
+        loaded = await self._load(answer) if self.connector.answers_after_transfer else None
 
         async def run() -> AsyncIterator[Choice]:
-            kvs = loaded or await load()
+            kvs = loaded or await self._load(answer)
             async for choice in self._decode(answer, fault, kvs):
                 yield choice
-            self.connector.on_finish(answer, kvs)
+            self.connector.on_finish(answer, kvs, address)
 
         return run()
+
+    def die(self) -> NoReturn:
+        self.is_dead = True
+        raise EngineError(500, "the engine core is dead")
+
+    async def _load(self, answer: Answer) -> list[model.Kv]:
+        try:
+            return await self.connector.load(answer)
+        except Crash:
+            self.die()
 
     async def _decode(
         self, answer: Answer, fault: Fault | None, prompt_kvs: list[model.Kv]
@@ -93,7 +103,7 @@ class Engine:
                 return
             if step:
                 await asyncio.sleep(self.settings.token_time * (1 + BATCH_SLOWDOWN * self.running))
-            await self.stay_frozen()
+            await self.wait_out("freeze")
             await self.sleep.until_awake()
             is_evicted = fault and fault.after == step and await self._strike(fault)
             abort_at = fault.after if fault and fault.kind == "abort" else None
@@ -104,6 +114,7 @@ class Engine:
                     choice.finish("stop", "recomputed")
                 elif abort_at != 0:
                     choice.add(next(models[choice.index]))
+                    self.generated_tokens += 1
                 room = ask.limit or self.settings.max_model_len - len(choice.prompt)
                 if choice.generated == room:
                     choice.finish("length")
@@ -113,11 +124,15 @@ class Engine:
                     yield choice
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.model, *self.settings.adapters):
+        base, adapters = self.settings.model, self.settings.adapters
+        if name and self.settings.is_sglang and name.startswith(f"{base}:"):
+            if name.removeprefix(f"{base}:") not in adapters:
+                raise EngineError(400, f"the adapter of `{name}` is not loaded", "model")
+        elif name not in (None, base, *adapters):
             raise EngineError(404, f"The model `{name}` does not exist.", "model")
 
-    async def stay_frozen(self) -> None:
-        while self.faults.is_frozen:
+    async def wait_out(self, kind: Kind) -> None:
+        while self.faults.has(kind):
             await asyncio.sleep(0.02)
 
     async def _strike(self, fault: Fault) -> bool:
@@ -130,12 +145,14 @@ class Engine:
             raise EngineError(fault.status, "a simulated fault")
         if fault.kind == "stall":
             await asyncio.Event().wait()
+        if fault.kind == "slow":
+            await asyncio.sleep(fault.seconds)
         self.is_dead |= fault.kind == "die"
         return fault.kind == "evict"
 
     def _check_alive(self) -> None:
         if self.is_dead:
-            raise EngineError(500, "the engine core is dead")
+            self.die()
 
     def _validate(self, ask: Ask, longest_prompt: int) -> None:
         most, limit = self.settings.max_model_len, ask.limit

@@ -16,6 +16,10 @@ class EngineError(Exception):
         }
 
 
+class Crash(Exception):
+    """The engine is to die here."""
+
+
 class Cut(Exception):
     """The connection is to break here."""
 

@@ -1,5 +1,6 @@
 """Serves one route that generates, streamed or not."""
 
+import asyncio
 import contextlib
 import json
 import uuid
@@ -44,7 +45,7 @@ class Generation:
             ready = await engine.start(answer, fault, request.scope["server"])
             await (_stream if answer.ask.stream else _reply)(answer, ready, client)
         except EngineError as error:
-            content = msgspec.json.encode(self._route.error_body(error))
+            content = msgspec.json.encode(self._route.error_body(error, engine.settings))
             await client.reply(Reply(error.status, [JSON_TYPE], content), [])
 
 
@@ -61,11 +62,16 @@ async def _reply(answer: Answer, ready: AsyncIterator[Choice], client: Client) -
 
 async def _stream(answer: Answer, ready: AsyncIterator[Choice], client: Client) -> None:
     async def emit(events: list[Json]) -> None:
+        events, opening[:] = opening + events, []
         for event in events:
             await client.write(answer.frame(event))
 
     await client.start(200, [(b"content-type", b"text/event-stream; charset=utf-8")])
-    await emit(answer.opening_events())
+    opening = answer.opening_events()
+    if interval := answer.settings.sse_keep_alive_interval:
+        ready = _after_comments(ready, interval, client)
+    else:
+        await emit([])
     try:
         async for choice in ready:
             await emit(answer.delta_events(choice, choice.take()))
@@ -81,3 +87,17 @@ async def _stream(answer: Answer, ready: AsyncIterator[Choice], client: Client) 
     if answer.last_bytes:
         await client.write(answer.last_bytes)
     await client.end(b"")
+
+
+async def _after_comments(
+    ready: AsyncIterator[Choice], interval: float, client: Client
+) -> AsyncIterator[Choice]:
+    first = asyncio.ensure_future(anext(ready))
+    try:
+        while not (await asyncio.wait([first], timeout=interval))[0]:
+            await client.write(b": keep-alive\n\n")
+    finally:
+        first.cancel()
+    yield first.result()
+    async for choice in ready:
+        yield choice

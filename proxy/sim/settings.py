@@ -18,12 +18,27 @@ class SimSettings:
     api_key: str | None = flag(
         None, "bearer key for /v1, /v2 and /inference", secret_key, secret=True
     )
-    connector: str = flag("nixl", "nixl, mooncake or sglang", one_of("nixl", "mooncake", "sglang"))
-    role: str = flag("decode", "prefill or decode, for sglang", one_of("prefill", "decode"))
+    connector: str = flag(
+        "nixl", "nixl, ascend, mooncake or sglang", one_of("nixl", "ascend", "mooncake", "sglang")
+    )
+    role: str = flag(
+        "decode",
+        "prefill, decode or mixed, for ascend and sglang",
+        one_of("prefill", "decode", "mixed"),
+    )
+    data_parallel_size: int = flag(1, "ranks that /metrics shows", whole_number(1, 1024))
+    sse_keep_alive_interval: float = flag(
+        0, "seconds between comments before a stream's first token; 0 for none", seconds(0)
+    )
     tokens_per_event: int = flag(1, "tokens merged into one event", whole_number(1))
     reasoning: bool = flag(False, "think before answering a chat")
     calls_tools: bool = flag(False, "call a tool in every chat that offers one")
     ignore_prompt_ids: bool = flag(False, "ignore kv_transfer_params.prompt_token_ids")
     no_token_ids: bool = flag(False, "ignore return_token_ids")
+    drops_held_ids: bool = flag(False, "stream a chat without the ids of text that is held back")
     no_detokenize: bool = flag(False, "answer /detokenize with 404")
     no_cached_param: bool = flag(False, "do not tell the decoder of the prefiller's cache hits")
+
+    @property
+    def is_sglang(self) -> bool:
+        return self.connector == "sglang"

@@ -16,6 +16,8 @@ LEASE_SECONDS = 30
 PULL_SECONDS = 5
 POLL_SECONDS = 0.005
 
+Action = Literal["read", "wait", "release"]
+
 
 class Blocks(msgspec.Struct):
     kv: Kv
@@ -26,23 +28,31 @@ class Claim(msgspec.Struct):
     """What a decoder asks of a prefiller. Only `read` takes it that the prefill is done."""
 
     name: str
-    action: Literal["read", "wait", "release"] = "read"
+    action: Action = "read"
     engine_id: str | None = None
 
 
 class Transfers:
     """A decoder pulls over HTTP, from a route of the prefiller that gives each KV out once."""
 
-    def __init__(self, client: httpx.AsyncClient) -> None:
+    def __init__(self, client: httpx.AsyncClient, fails_from: Callable[[str], bool]) -> None:
         self.pulled_tokens = 0
         self.engine_id = str(uuid.uuid4())
         self._client = client
+        self._fails_from = fails_from
+        self._abandoned: set[asyncio.Task[Blocks]] = set()
         self._held: dict[str, tuple[Blocks, float]] = {}
         self._released_early: dict[str, float] = {}
 
     def count_held(self) -> int:
+        """A prefiller's blocks that wait for a pull, and a decoder's that outlast a request."""
         self._expire()
-        return len(self._held)
+        return len(self._held) + len(self._abandoned)
+
+    async def aclose(self) -> None:
+        for pull in self._abandoned:
+            pull.cancel()
+        await asyncio.gather(*self._abandoned, return_exceptions=True)
 
     def hold(self, name: str, blocks: Blocks) -> None:
         self._expire()
@@ -79,6 +89,8 @@ class Transfers:
         return Blocks(Kv(uuid.uuid4().int % 2**32))
 
     async def pull(self, origin: str, claim: Claim) -> Blocks:
+        if claim.action != "release" and self._fails_from(origin.removeprefix("http://")):
+            raise EngineError(500, "Internal server error")
         timeout = PULL_SECONDS + (LEASE_SECONDS if claim.action == "wait" else 0)
         try:
             answer = await self._client.post(
@@ -87,6 +99,21 @@ class Transfers:
             return msgspec.json.decode(answer.raise_for_status().content, type=Blocks)
         except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError):
             raise EngineError(500, "Internal server error") from None
+
+    async def pull_to_the_end(self, origin: str, claim: Claim) -> Blocks:
+        """The pull keeps its blocks until the prefiller answers, even if its request has gone."""
+        pull = asyncio.create_task(self.pull(origin, claim))
+        try:
+            return await asyncio.shield(pull)
+        except asyncio.CancelledError:
+            self._abandoned.add(pull)
+            pull.add_done_callback(self._forget)
+            raise
+
+    def _forget(self, pull: asyncio.Task[Blocks]) -> None:
+        self._abandoned.remove(pull)
+        if not pull.cancelled():
+            pull.exception()  # or asyncio would log it
 
     def _expire(self) -> None:
         now = time.monotonic()

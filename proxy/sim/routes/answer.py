@@ -32,6 +32,7 @@ class Answer(abc.ABC):
     last_bytes = DONE_EVENT
 
     def __init__(self, body: Json, request_id: str, settings: SimSettings) -> None:
+        self.settings = settings
         self.ask = self.read(body)
         self.prompts = self.ask.prompts(settings)
         self.id = self.id_prefix + request_id
@@ -62,8 +63,8 @@ class Answer(abc.ABC):
         return error.body
 
     @staticmethod
-    def error_body(error: EngineError) -> Json:
-        return error.body
+    def error_body(error: EngineError, settings: SimSettings) -> Json:
+        return {"object": "error", **error.body["error"]} if settings.is_sglang else error.body
 
     @staticmethod
     def frame(event: Json) -> bytes:

@@ -10,6 +10,9 @@ from proxy.sim.choice import Choice, Delta
 from proxy.sim.routes.envelope import EnvelopedAnswer
 from proxy.sim.routes.logprobs import chat_logprobs
 
+# With --drops-held-ids, the parser takes these for the start of a marker until more text comes.
+_MARKER_STARTS = tuple(',."\n')
+
 
 class ChatAnswer(EnvelopedAnswer):
     id_prefix = "chatcmpl-"
@@ -19,6 +22,7 @@ class ChatAnswer(EnvelopedAnswer):
         ask = msgspec.convert(body, Ask, strict=False)
         ask.check("messages")
         self._tool_name = ask.tool_name()
+        self._held_texts: dict[int, str] = {}
         return ask
 
     def whole(self) -> Json:
@@ -34,6 +38,8 @@ class ChatAnswer(EnvelopedAnswer):
         ]
 
     def delta_events(self, choice: Choice, delta: Delta) -> list[Json]:
+        if self.settings.drops_held_ids and self._holds_back(choice, delta):
+            return []
         said: Json = {}
         if delta.text or (delta.has_content_token and not choice.finish_reason):
             said["content"] = delta.text
@@ -55,6 +61,16 @@ class ChatAnswer(EnvelopedAnswer):
     def closing_events(self) -> list[Json]:
         return self.usage_events(created_cache_tokens=self.created_cache_tokens)
 
+    def _holds_back(self, choice: Choice, delta: Delta) -> bool:
+        """The text goes with a later event, and its ids with none, as on older vLLM."""
+        delta.text = self._held_texts.pop(choice.index, "") + delta.text
+        if choice.finish_reason or choice.is_calling or not delta.has_content_token:
+            return False
+        if delta.reasoning or (delta.text and not delta.text.endswith(_MARKER_STARTS)):
+            return False
+        self._held_texts[choice.index] = delta.text
+        return True
+
     def _whole(self, choice: Choice) -> Json:
         delta = choice.take()
         content = None if delta.reasoning and not delta.text else delta.text
@@ -65,6 +81,8 @@ class ChatAnswer(EnvelopedAnswer):
             message["tool_calls"] = [self._call_head() | {"function": function}]
         message["reasoning"] = delta.reasoning or None
         ending = self._ending(choice, delta)
+        if self.settings.is_sglang and self.gives_ids:
+            ending |= {"prompt_token_ids": choice.prompt, "response_token_ids": delta.ids}
         return {"index": choice.index, "message": message, **ending, "routed_experts": None}
 
     def _ending(self, choice: Choice, delta: Delta) -> Json:
@@ -75,11 +93,13 @@ class ChatAnswer(EnvelopedAnswer):
             "logprobs": chat_logprobs(delta, ask.top_logprobs or 0) if ask.logprobs else None,
             "finish_reason": reason,
             "stop_reason": choice.stop_reason,
-            "token_ids": self.if_asked(delta.ids),
+            **({} if self.settings.is_sglang else {"token_ids": self.if_asked(delta.ids)}),
         }
 
     def _call_head(self) -> Json:
         return {"id": f"chatcmpl-tool-{uuid.uuid4().hex[:16]}", "type": "function"}
 
     def _prompt(self) -> Json:
+        if self.settings.is_sglang:
+            return {}
         return {"prompt_token_ids": self.if_asked(self.prompts[0]), "prompt_text": None}

@@ -7,16 +7,23 @@ from proxy.sim.ask import Ask
 from proxy.sim.choice import Choice, Delta
 from proxy.sim.errors import EngineError
 from proxy.sim.routes.answer import Answer, named_event, shared_fields
+from proxy.sim.settings import SimSettings
+
+_BILLING = "x-anthropic-billing-header"
 
 
-def read_messages(body: Json) -> Ask:
-    system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+def read_messages(body: Json, settings: SimSettings) -> Ask:
+    content = body.get("system")
+    if isinstance(content, list) and not settings.is_sglang:
+        content = [block for block in content if not block.get("text", "").startswith(_BILLING)]
+    system = [{"role": "system", "content": content}] if content else []
     own = {
         "messages": body["messages"] and system + body["messages"],
         "max_tokens": body.get("max_tokens"),
         "stop": body.get("stop_sequences"),
+        "bootstrap_room": None,  # SGLang's conversion drops it
     }
-    ask = msgspec.convert(shared_fields(body, "min_tokens") | own, Ask, strict=False)
+    ask = msgspec.convert(shared_fields(body) | own, Ask, strict=False)
     ask.check("messages")
     return ask
 
@@ -30,7 +37,7 @@ class MessagesAnswer(Answer):
     def read(self, body: Json) -> Ask:
         if body.get("max_tokens") is None:
             raise EngineError(400, "max_tokens is required", "max_tokens")
-        return read_messages(body)
+        return read_messages(body, self.settings)
 
     def whole(self) -> Json:
         reply = self._message([{"type": "text", "text": self.choices[0].text}]) | self._ending()
@@ -61,7 +68,7 @@ class MessagesAnswer(Answer):
         return {"type": "error", "error": {"type": "internal_error", "message": error.message}}
 
     @staticmethod
-    def error_body(error: EngineError) -> Json:
+    def error_body(error: EngineError, settings: SimSettings) -> Json:
         return {"type": "error", "error": {"type": error.kind, "message": error.message}}
 
     def _message(self, content: list[Json]) -> Json:

@@ -25,18 +25,21 @@ def _detokenize(body: Json, settings: SimSettings) -> Json:
     if settings.no_detokenize:
         raise EngineError(404, "Not Found")
     ids = [] if body["tokens"] == [] else msgspec.convert(body["tokens"], TokenIds)
-    return {"prompt": detokenize(ids)}
+    return {"text" if settings.is_sglang else "prompt": detokenize(ids)}
 
 
 def _count_tokens(body: Json, settings: SimSettings) -> Json:
-    return {"input_tokens": len(read_messages(body).prompts(settings)[0])}
+    return {"input_tokens": len(read_messages(body, settings).prompts(settings)[0])}
 
 
+POOLING_ROUTES: dict[str, SingleRoute] = {
+    "/v1/embeddings": embed,
+    **dict.fromkeys(("/score", "/v1/score"), score),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), rerank),
+}
 SINGLE_ROUTES: dict[str, SingleRoute] = {
     "/tokenize": _tokenize,
     "/detokenize": _detokenize,
     "/v1/messages/count_tokens": _count_tokens,
-    "/v1/embeddings": embed,
-    **dict.fromkeys(("/score", "/v1/score"), score),
-    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), rerank),
+    **POOLING_ROUTES,
 }
