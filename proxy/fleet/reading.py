@@ -9,33 +9,68 @@ from proxy.backend import Reading
 _FIGURES = {
     "num_requests_running": "running",
     "num_running_reqs": "running",
+    # vLLM counts the requests that wait for KV here. SGLang has a gauge for each queue.
     "num_requests_waiting": "waiting",
     "num_queue_reqs": "waiting",
+    "num_grammar_queue_reqs": "waiting",
+    "num_prefill_bootstrap_queue_reqs": "waiting",
+    "num_prefill_inflight_queue_reqs": "waiting",
+    "num_decode_prealloc_queue_reqs": "waiting",
+    "num_decode_transfer_queue_reqs": "waiting",
     "kv_cache_usage_perc": "kv_usage",
     "token_usage": "kv_usage",
     "max_total_num_tokens": "capacity",
     "cache_config_info": "capacity",
     "prompt_tokens_total": "tokens_seen",
     "generation_tokens_total": "tokens_seen",
+    "realtime_tokens_total": "tokens_seen",  # SGLang's other two move only when a request ends
 }
 _SAMPLE = re.compile(r"\n(?:vllm|sglang):(" + "|".join(_FIGURES) + r")(\{.*\})? +(\S+)")
-_CACHE_SIZE = re.compile(r'[{,](?:block_size|num_gpu_blocks)="(\d{1,9})"')
+_LABEL = re.compile(r'[{,] *(\w+)="((?:[^"\\]++|\\.)*+)"')
+_SIZE = re.compile(r"[0-9]{1,14}")
+# These ranks work on the same requests and the same cache, so their samples repeat each other.
+_SHARD_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 MAX_FIGURE = 10**14  # Lua writes no more digits
+
+Labels = dict[str, str]
 
 
 def read_page(page: str) -> Reading:
-    """An engine with several data-parallel ranks has a sample for each."""
-    samples: defaultdict[str, list[float]] = defaultdict(list)
-    for name, labels, text in _SAMPLE.findall("\n" + page):
+    """Data-parallel ranks add up. Whatever the page says more than once counts once."""
+    parts: defaultdict[str, dict[object, float]] = defaultdict(dict)
+    for name, label_text, value_text in _SAMPLE.findall("\n" + page):
+        figure, labels = _FIGURES[name], dict(_LABEL.findall(label_text))
+        if figure in ("running", "waiting") and labels.get("priority"):
+            continue  # the total has an empty priority
         try:
-            value = float(text)
+            value = float(value_text)
         except ValueError:
             continue
         if name == "cache_config_info":
-            sizes = _CACHE_SIZE.findall(labels)
-            value = math.prod(map(int, sizes)) if len(sizes) == 2 else math.nan
+            labels, value = _cache_size(labels)
         if 0 <= value < MAX_FIGURE:
-            samples[_FIGURES[name]].append(value)
-    usage = samples.pop("kv_usage", None)
-    counts = {figure: round(sum(values)) % MAX_FIGURE for figure, values in samples.items()}
-    return Reading(kv_usage=max(usage) if usage else None, **counts)
+            part = (name, *(pair for pair in labels.items() if pair[0] not in _SHARD_LABELS))
+            parts[figure][part] = max(value, parts[figure].get(part, 0))
+
+    def total(figure: str) -> int | None:
+        return round(sum(parts[figure].values())) % MAX_FIGURE if parts[figure] else None
+
+    return Reading(
+        running=total("running"),
+        waiting=total("waiting"),
+        kv_usage=max(parts["kv_usage"].values(), default=None),
+        capacity=total("capacity"),
+        tokens_seen=total("tokens_seen"),
+    )
+
+
+def _cache_size(labels: Labels) -> tuple[Labels, float]:
+    """Whose cache a sample of vLLM's describes, and its tokens. An unset label reads `None`."""
+    tokens, block_size, blocks = (
+        int(text) if _SIZE.fullmatch(text := labels.get(name, "")) else math.nan
+        for name in ("kv_cache_size_tokens", "block_size", "num_gpu_blocks")
+    )
+    if tokens > 0:
+        return {"engine": labels.get("engine", "")}, tokens
+    # Older releases have only the blocks, which every rank gives as the sum of all ranks.
+    return {}, block_size * blocks
