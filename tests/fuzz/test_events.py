@@ -64,7 +64,8 @@ def event_of(chunk, separators=(",", ":"), ensure_ascii=False):
 
 
 def contents(transcript):
-    names = "text ids field has_all_ids has_reasoning is_just_text reasoning_tokens ends_cleanly"
+    names = "parts ids field has_all_ids has_reasoning is_just_text reasoning_tokens ends_cleanly"
+    names += " text"
     return {name: getattr(transcript, name) for name in names.split()}
 
 

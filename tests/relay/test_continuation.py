@@ -1,10 +1,26 @@
 """An interrupted answer must equal what one engine says without any interruption."""
 
+import json
+import re
+
 import pytest
 
+from proxy.relay.body import Body
+from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.reply import Reply
+from proxy.relay.request import Request
+from proxy.relay.routes import ROUTES
 from tests.support.basics import until
-from tests.support.requests import assert_right, chat, completion, events_of, expected, path_of
+from tests.support.requests import (
+    assert_right,
+    chat,
+    completion,
+    events_of,
+    expected,
+    path_of,
+    text_of,
+)
 
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -286,6 +302,57 @@ async def test_what_cannot_be_continued_starts_again_or_ends_with_an_error(pair,
     assert not any(Chunk(event).is_finish for event in events)
 
 
+def chat_with_a_lost_id(**fields):
+    """Its parser holds back a comma early, and then at least 20 characters come whole."""
+    while not re.match(r"[a-z ]{1,12},[a-z ]{20}", expected(body := chat(**fields))):
+        pass
+    return body
+
+
+@pytest.mark.parametrize("fields", [{}, TOOLS], ids=["unseen parser", "tools"])
+@pytest.mark.parametrize("no_detokenize", [False, True])
+async def test_a_stream_that_lacks_ids_goes_on_from_its_text(pair, fields, no_detokenize):
+    await pair.up(drops_held_ids=True, no_detokenize=no_detokenize)
+    body = chat_with_a_lost_id(max_tokens=16, **USAGE, **fields)
+    for after in range(1, 16, 2):
+        await pair.assert_seamless(body, ("cut", after))
+
+
+async def test_a_stream_that_lacks_ids_ends_with_an_error_if_its_text_will_not_do(pair):
+    await pair.up(drops_held_ids=True)
+    body = chat_with_a_lost_id(**LONG, **USAGE, include_reasoning=False)
+    response = await pair.interrupted(body, ("cut", 12))
+    assert "error" in events_of(response)[-1]
+    assert expected(body).startswith(text_of(response))
+
+
+async def test_without_detokenize_ids_are_used_if_the_text_gives_the_same_ones(pair):
+    await pair.up(no_detokenize=True)
+    await pair.assert_seamless(completion(prompt=[300, 301], **LONG, **USAGE), ("cut", 9))
+
+
+SGLANG = {"connector": "sglang", "role": "mixed"}
+
+
+async def test_sglang_goes_on_from_the_ids_of_a_completion(pair):
+    await pair.up(0, 0, mixed=1, **SGLANG)
+    body = completion(prompt=[300, 301], **LONG, **USAGE, stop="never said")
+    await pair.assert_seamless(body, ("cut", 9))
+
+
+async def test_sglangs_ids_reach_only_the_client_that_asked(pair):
+    await pair.up(0, 0, mixed=1, **SGLANG)
+    body = chat(**LONG, return_token_ids=True)
+    whole = await pair.fleet.http.post(pair.plain.url + path_of(body), json=body)
+    assert (await pair.interrupted(body, ("abort", 9))).json()["choices"] == whole.json()["choices"]
+
+    request = Request(ROUTES[0], b"", [], Body({}).changed(**chat(**LONG)))
+    answer = ContinuableAnswer(request, after_failures=True)
+    answer.take_reply(Reply(200, [], whole.content))
+    [choice] = json.loads(answer.whole.body)["choices"]
+    assert not [name for name, value in choice.items() if "token_ids" in name and value]
+
+
 async def test_text_before_a_tool_call_is_continued_but_the_call_is_not(pair):
     await pair.up(calls_tools=True)
     body = chat(max_tokens=40, **TOOLS, **USAGE)
@@ -352,12 +419,16 @@ async def test_a_drains_timeout_spares_a_stream_with_nowhere_to_go(fleet):
     assert_right(await asking, body)
 
 
-async def test_a_drains_timeout_spares_a_stream_that_might_not_go_on(pair):
+@pytest.mark.parametrize(
+    ("make", "fields"), [(chat, {}), (completion, {"prompt": [300]})], ids=["reasoning", "ids"]
+)
+async def test_a_drains_timeout_spares_a_stream_that_might_not_go_on(pair, make, fields):
     await pair.up(reasoning=True, ignore_prompt_ids=True, token_time=0.01)
-    fleet, body = pair.fleet, chat(max_tokens=150, ignore_eos=True, stream=True)
+    fleet, body = pair.fleet, make(max_tokens=150, ignore_eos=True, stream=True, **fields)
     asking = fleet.later(fleet.ask(body))
     (old,) = await until(lambda: [each for each in fleet.decoders if each.running])
     await fleet.post("/instances/drain", {"instances": old.url, "timeout": 0.2})
     await until(lambda: fleet.replicas[0].scheduler.view.overdue)
     assert old.running
     assert summary(await asking) == await pair.uninterrupted(body)
+    assert sum(len(each.requests) for each in fleet.decoders) == 1

@@ -13,10 +13,12 @@ from proxy.relay.body import Body
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.spelling import LEAD_TOKENS
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.request import Request
 from proxy.relay.routes import ROUTES
 from proxy.relay.stream import EventStream
+from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.watchdog import Watch
 from tests.support.basics import capture
 
@@ -110,6 +112,31 @@ async def test_a_stream_that_stops_anywhere_is_a_failure_after_whole_events(name
     assert all(part.endswith(b"\n\n") for part in reader.written)
 
 
+def detokenizer(texts):
+    """An engine that knows the text of each id."""
+
+    async def ask(request):
+        assert request.route.path == "/detokenize"
+        return {"prompt": "".join(texts.get(i, "") for i in request.body.get("tokens", [], list))}
+
+    return ask
+
+
+def recorded_detokenizer(name):
+    chunks = [Chunk(event) for event in parsed(recorded(name))]
+    spoken = [chunk for chunk in chunks if chunk.ids]
+    holder = chunks[0].fields if "prompt_token_ids" in chunks[0].fields else chunks[0].choice
+    lead = holder["prompt_token_ids"][-LEAD_TOKENS:]
+
+    async def ask(request):
+        ids = request.body.get("tokens", [], list)
+        said = spoken[: len(ids) - len(lead)]
+        assert ids == lead + [chunk.ids[0] for chunk in said]
+        return {"prompt": "".join(chunk.text for chunk in said)}
+
+    return ask
+
+
 def rest_of(name, request):
     """What vLLM streams for a continuation: the recording's later tokens, under another id."""
     events = parsed(recorded(name))
@@ -147,7 +174,7 @@ async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids
     for stop, cuts in interruptions:
         data = rest_of(name, answer.request)
         failure = await reader.relay(data[: stop % len(data)], cuts)
-        assert await answer.recover(failure, None) is not Step.GIVE_UP
+        assert await answer.recover(failure, recorded_detokenizer(name)) is not Step.GIVE_UP
     assert await reader.relay(rest_of(name, answer.request)) is None
 
     wanted = [Chunk(event) for event in parsed(recorded(name))]
@@ -217,17 +244,15 @@ def chat_events(*tokens):
 
 
 @pytest.mark.parametrize(
-    ("true_text", "wanted"),
+    ("true_texts", "wanted"),
     [
-        ("<think>Okay.\n\n", "Okay.\n\nNext"),
-        ("<think>Okay.</", None),  # maybe the start of a marker
-        ("<|channel|>analysis<|message|>Okay.", None),
+        ({2: "<think>Okay", 3: ".\n\n"}, "Okay.\n\nNext"),
+        ({2: "<think>Okay", 3: ".</"}, None),  # maybe the start of a marker
+        ({2: "<|channel|>analysis<|message|>Okay", 3: "."}, None),
     ],
 )
-async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_text, wanted):
-    async def detokenize(request):
-        return {"prompt": true_text}
-
+async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_texts, wanted):
+    detokenize = detokenizer(true_texts)
     answer = ContinuableAnswer(request_of("decode_chat_stream"), after_failures=True)
     reader = Reader(answer)
     failure = await reader.relay(chat_events((2, "reasoning", "Okay"), (3, "reasoning", ".")))
@@ -236,6 +261,49 @@ async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_text, wan
         rest = chat_events((4, "reasoning", "Next")).replace(b"[1]", b"[1, 2, 3]")
         await reader.relay(rest + sse.DONE_EVENT)
         assert "".join(Chunk(event).text for event in parsed(reader.data)) == wanted
+
+
+R, C = "reasoning", "content"
+# What the prompt ends with, each id's text and what its event said, and whether that is all.
+SPELLINGS = {
+    "whole": ("", [("a", C, "a"), (" b", C, " b")], True),
+    "lost at the start": ("", [("a", C, "\na"), (" b", C, " b")], False),
+    "a space lost at the start": ("", [("a", C, " a")], False),
+    "lost at the end": ("", [("a", C, "a"), ("b", C, "bb")], False),
+    "lost long ago": ("", [("a", C, "a"), ("b", C, "<b"), *[(" c", C, " c")] * 30], False),
+    "a marker that was text is lost": ("", [("a", C, "a"), ("c", C, "<b>c")], False),
+    "a marker that is text": ("", [("<b>", C, "<b>"), ("a<i>", C, "a<i>")], True),
+    "special tokens": ("", [("a", C, "a"), ("<|im_end|>", C, ""), ("b", C, "b")], True),
+    "reasoning": ("<think>\n", [("a", R, "a"), ("\n</think>", C, ""), ("\n\nb", C, "b")], True),
+    "lost in the reasoning": ("<think>", [("a", R, "a,"), ("</think>b", C, "b")], False),
+    "the end of the reasoning is lost": ("<think>", [("a", R, "a"), ("b", C, "b")], False),
+    "the start of the reasoning is lost": ("<|im_start|>assistant\n", [("a", R, "a")], False),
+}
+
+
+@pytest.mark.parametrize(("lead", "tokens", "is_whole"), SPELLINGS.values(), ids=SPELLINGS)
+async def test_ids_are_used_only_if_they_spell_all_of_the_text(lead, tokens, is_whole):
+    # Hidden reasoning rules out the text, so that the ids decide.
+    request = request_of("decode_chat_stream", include_reasoning=False, max_tokens=99)
+    reader, numbered = Reader(ContinuableAnswer(request, True)), list(enumerate(tokens, 2))
+    failure = await reader.relay(chat_events(*((i, *token[1:]) for i, token in numbered)))
+    ask = detokenizer({1: lead} | {i: token[0] for i, token in numbered})
+    assert await reader.answer.recover(failure, ask) is (Step.GO_ON if is_whole else Step.GIVE_UP)
+
+
+@pytest.mark.parametrize("ids", [None, []])
+async def test_generate_passes_over_no_text_without_ids(ids):
+    choices = [{"text": "a", "token_ids": [1]}, {"text": "b", "token_ids": ids}]
+    data = b"".join(sse.event_of(json.dumps({"choices": [each]}).encode()) for each in choices)
+    reader = Reader(TokenAnswer(request_of("decode_completions_stream"), [], "always"))
+    assert "no token ids" in (await reader.relay(data)).cause
+
+
+async def test_a_stream_without_ids_is_counted_by_its_usage():
+    name = "decode_chat_stream_include_usage"
+    reader = Reader(ContinuableAnswer(request_of(name), True))
+    await reader.relay(recorded(name))
+    assert reader.answer.count_tokens() == parsed(reader.data)[-1]["usage"]["completion_tokens"]
 
 
 async def test_tokens_that_never_have_text_still_stream():

@@ -6,7 +6,7 @@ from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.collector import Collector
-from proxy.relay.continuation.ids import split_off_prompt_ids, without_ids
+from proxy.relay.continuation.ids import split_off_prompt_ids, split_off_sglang_ids, without_ids
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
@@ -38,7 +38,7 @@ class ContinuableAnswer(Answer):
         return not self.has_output or self._methods.are_sure_to_work()
 
     def count_tokens(self) -> int:
-        return self._transcript.count_ids() or super().count_tokens()
+        return max(self._transcript.count_ids(), super().count_tokens())  # either may lack some
 
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         if not self._seam:
@@ -50,13 +50,18 @@ class ContinuableAnswer(Answer):
         if self._seam or self._collector:
             raise Failure(Fault.ERROR, 502, "the engine did not stream a continuation")
         bare, prompt_ids = split_off_prompt_ids(reply.body)
-        body = reply.body if self._options.wants_ids else without_ids(bare)
+        bare, is_sglang_chat = split_off_sglang_ids(bare)
+        wants_ids = self._options.wants_ids
+        body = reply.body if wants_ids else without_ids(bare)
         try:
             super().take_reply(reply._replace(body=body))
         except Failure as failure:
-            # Half a tool call comes back as text, so that kind starts again.
-            if failure.fault in FALSE_FINISHES and not self._options.may_call_tools:
-                self._go_on_as_a_stream(reply, prompt_ids)
+            # Half a tool call comes back as text, and SGLang streams no ids in a chat.
+            must_start_again = self._options.may_call_tools or (is_sglang_chat and wants_ids)
+            if failure.fault in FALSE_FINISHES and not must_start_again:
+                self._go_on_as_a_stream(
+                    reply if wants_ids else reply._replace(body=bare), prompt_ids
+                )
             raise
 
     def take_events(self, events: bytes) -> None:
@@ -166,7 +171,10 @@ class ContinuableAnswer(Answer):
                 continue
             if not self._options.wants_ids:
                 chunk.hide("token_ids")
-            self.unsent += sse.event_of(chunk.encode())
+            data = chunk.encode()
+            if chunk.fields.get("usage"):
+                self._last_usage = data
+            self.unsent += sse.event_of(data)
         self._segment.released.clear()
         if self._segment.is_complete:
             self._complete()

@@ -7,6 +7,7 @@ import re
 
 _IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[)')
+_SGLANG_IDS = re.compile(rb', ?"response_token_ids": ?\[[^\]]*\]')  # of an unstreamed chat
 
 
 def split_off_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
@@ -21,3 +22,9 @@ def split_off_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
 
 def without_ids(data: bytes) -> bytes:
     return _IDS.sub(b'"token_ids":null', data)
+
+
+def split_off_sglang_ids(reply: bytes) -> tuple[bytes, bool]:
+    """The reply without them, and whether it had any."""
+    bare, count = _SGLANG_IDS.subn(b"", reply)
+    return bare, count > 0

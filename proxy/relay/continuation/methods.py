@@ -1,6 +1,5 @@
 """The two ways to ask an engine for the rest of an answer. Each gives None where it would err."""
 
-import re
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -11,18 +10,9 @@ from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.continuation.chunk import REASONING_FIELDS
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.spelling import spell
 from proxy.relay.continuation.transcript import Transcript
 from proxy.relay.request import Request
-from proxy.relay.routes import DETOKENIZE
-
-MAX_TOKENS_IN_A_CHARACTER = 4
-COMPARED_CHARACTERS = 16
-MAX_HELD_CHARACTERS = 64  # by a parser
-
-# Held-back text with one of these may begin a marker that the engine's parser would have taken.
-_MARKUP = re.compile(r"[<>\[\]{◁]")
-# vLLM's parser for gpt-oss cannot start in the middle of a message.
-_HARMONY = "<|channel|>"
 
 
 class Resumption(NamedTuple):
@@ -37,7 +27,6 @@ class Methods:
         self._transcript = transcript
         self._prompt_tokens: int | None = None
         self._are_ids_ahead = False  # of the text
-        self._are_ids_unchecked = False
         self._generated = 0
         # The first one that works. Once an answer has gone on by text, its ids no longer fit.
         self._left = [Methods._from_ids, Methods._from_text]
@@ -50,16 +39,13 @@ class Methods:
         return None
 
     def give_up_current(self) -> None:
-        self._are_ids_ahead |= self._are_ids_unchecked
-        self._are_ids_unchecked = False
         del self._left[0]
 
     def are_sure_to_work(self) -> bool:
-        """Whether a stream can be ended on purpose. An engine may ignore a chat's ids."""
-        transcript, options = self._transcript, self._options
-        are_ids_exact = self._has_ids() and not self._may_hold_text_back()
-        has_fallback = self._is_text_enough() and (are_ids_exact or not options.sees_tokens)
-        return transcript.is_just_text and (has_fallback or (are_ids_exact and not options.is_chat))
+        """Whether a stream can be ended on purpose. Its ids may be incomplete, or be ignored."""
+        is_level = self._has_ids() and not self._may_hold_text_back()
+        can_use_text = self._is_text_enough() and (is_level or not self._options.sees_tokens)
+        return self._transcript.is_just_text and can_use_text
 
     def _may_hold_text_back(self) -> bool:
         """For a stop string, in a parser, or inside a character."""
@@ -84,43 +70,19 @@ class Methods:
         )
 
     async def _from_ids(self, ask: Ask) -> Resumption | None:
-        transcript = self._transcript
+        transcript, options = self._transcript, self._options
         if not self._has_ids():
             return None
-        untold = await self._align_ids_with_text(ask)
-        if untold is None:
-            self._are_ids_ahead = True
+        spelling = await spell(self._first, transcript, options.lag, ask)
+        self._are_ids_ahead = any(spelling) if spelling else self._may_hold_text_back()
+        if not spelling or (spelling.partial_ids and options.sees_tokens):
             return None
+        transcript.drop_ids(spelling.partial_ids)
         prompt, generated = transcript.prompt, transcript.ids
         context = prompt + generated
         body = self._first.body.changed(without=("truncate_prompt_tokens",))
-        body = body if self._options.is_chat else body.changed(prompt=context)
-        return self._resumption(body, context, len(prompt), len(generated), untold)
-
-    async def _align_ids_with_text(self, ask: Ask) -> str | None:
-        """Returns the text that the ids hold and the client lacks, or None if that is unclear.
-
-        Ids that end inside a character are cut back: vLLM would repeat the whole prompt.
-        """
-        transcript, options = self._transcript, self._options
-        self._are_ids_unchecked = False
-        if not self._may_hold_text_back():
-            return ""
-        ids, told = transcript.ids, transcript.text
-        for extra in range(min(MAX_TOKENS_IN_A_CHARACTER, len(ids))):
-            text = await detokenize(self._first, ids[: len(ids) - extra], ask)
-            if text is None:
-                self._are_ids_unchecked = not (options.lag or options.may_call_tools)
-                return "" if self._are_ids_unchecked else None
-            if not text.endswith("\ufffd") or told.endswith("\ufffd"):
-                break
-        else:
-            return None
-        untold = _text_after(told, text, options.lag)
-        if untold is None or _HARMONY in text or (extra and options.sees_tokens):
-            return None
-        transcript.drop_ids(extra)
-        return untold
+        body = body if options.is_chat else body.changed(prompt=context)
+        return self._resumption(body, context, len(prompt), len(generated), spelling.untold)
 
     async def _from_text(self, ask: Ask) -> Resumption | None:
         transcript, options, first = self._transcript, self._options, self._first.body
@@ -169,29 +131,12 @@ class Methods:
             untold=untold,
             stops=options.stops if min_tokens < longest_stop else [],
             min_tokens=min_tokens,
-            unchecked_text=transcript.text if self._are_ids_unchecked else "",
             includes_stop=options.includes_stop,
         )
         if limits.get("max_tokens", 1) < 1:
             return Resumption(None, seam)
         body = body.changed(without=("echo", "return_prompt_text"), **limits)
         return Resumption(self._first._replace(body=body, prompt_ids=ids), seam)
-
-
-async def detokenize(like: Request, ids: list[int], ask: Ask) -> str | None:
-    model = {name: raw for name, raw in like.body.fields.items() if name == "model"}
-    request = Request(DETOKENIZE, b"", like.headers, Body(model).changed(tokens=ids))
-    text = (await ask(request) or {}).get("prompt")
-    return text if isinstance(text, str) else None
-
-
-def _text_after(told: str, text: str, lag: int) -> str | None:
-    """What follows, in the text of the ids, on the text that the client was told."""
-    tail = told[-COMPARED_CHARACTERS:].lstrip()
-    start = text.rfind(tail, 0, len(text) - lag)
-    untold = text[start + len(tail) :]
-    is_plain = start >= 0 and len(untold) <= lag + MAX_HELD_CHARACTERS
-    return untold if is_plain and not _MARKUP.search(untold) else None
 
 
 def _text_prompt(body: Body) -> str | None:

@@ -25,7 +25,6 @@ class Seam:
     stops: list[str]
     includes_stop: bool
     min_tokens: int  # still to be generated before a stop string counts
-    unchecked_text: str  # the answer so far, if its ids may end inside a character
     cached_tokens: int | None = None  # as the first prefiller counted them
 
     @property
@@ -35,10 +34,6 @@ class Seam:
 
     def check(self, new_text: str) -> None:
         """Raises if the first text shows that this way of going on gives a wrong answer."""
-        told = self.unchecked_text
-        # After half a character, vLLM repeats the prompt and the answer so far.
-        if told and ("\ufffd" in new_text or (told in new_text and told != new_text)):
-            raise Failure(Fault.REJECTED, 502, "the answer broke off inside a character")
         # With its text lagging, nothing says which token completed the match.
         if self.min_tokens and self.find_stop(new_text):
             raise Failure(Fault.REJECTED, 502, "the answer broke off inside a stop string")

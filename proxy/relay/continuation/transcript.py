@@ -37,6 +37,7 @@ class Transcript:
         self.reasoning_tokens = 0
         self._plain = _PLAIN_CHAT if is_chat else _PLAIN_COMPLETION
         self._text = bytearray()  # of `field` alone, as inside a JSON string
+        self._earlier_texts: list[bytearray] = []
         self._ids = bytearray()  # each followed by a comma
         self._last_ids = b""
         self._last_has_text = True
@@ -45,6 +46,11 @@ class Transcript:
     @property
     def text(self) -> str:
         return _read(b'"%s"' % self._text, str)
+
+    @property
+    def parts(self) -> list[str]:
+        """All of the text, cut where it went to another field."""
+        return [_read(b'"%s"' % part, str) for part in (*self._earlier_texts, self._text) if part]
 
     @property
     def ids(self) -> list[int]:
@@ -104,7 +110,8 @@ class Transcript:
             if self.field in REASONING_FIELDS:
                 self.reasoning_tokens = self._ids.count(b",")
             self.field, self.has_reasoning = field, self.has_reasoning or field in REASONING_FIELDS
-            self._text.clear()
+            self._earlier_texts.append(self._text)
+            self._text = bytearray()
         self._text += text
         if ids:
             self._ids += ids + b","

@@ -7,7 +7,7 @@ from proxy.relay import sse
 from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.body import decode_or
 from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED
-from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER, detokenize
+from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.reply import Reply
 from proxy.relay.request import Request
@@ -96,7 +96,10 @@ class TokenAnswer(Answer):
             raise false_finish
 
     def _take_choice(self, choice: _Choice, finish_reason: str | None) -> None:
-        if choice.token_ids is None and (choice.text or (finish_reason and not self.has_token)):
+        # No parser runs on completions, so only a finish can bring the text of earlier tokens.
+        lacks_ids = not choice.token_ids and choice.text and not choice.finish_reason
+        is_first_finish = finish_reason and not self.has_token
+        if lacks_ids or (choice.token_ids is None and (choice.text or is_first_finish)):
             message = "the engine gave no token ids; /generate needs one with return_token_ids"
             raise Failure(Fault.REJECTED, 502, message)
         self.has_token |= bool(choice.token_ids or finish_reason)

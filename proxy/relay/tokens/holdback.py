@@ -5,7 +5,7 @@ ends inside a character, vLLM looks for stop strings in the prompt too. Without 
 does not matter and nothing is held.
 """
 
-from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER
+from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER
 
 
 class Holdback:
