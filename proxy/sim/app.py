@@ -76,11 +76,16 @@ class SimApp:
         path, key = scope.get("path", ""), self._engine.settings.api_key
         if path and path != "/sim/faults":
             await self._engine.wait_out("freeze")
-        is_guarded = key and path.startswith(("/v1", "/v2", "/inference"))
+        is_guarded = key and path and self._needs_key(path)
         if is_guarded and Request(scope).headers.get("authorization") != f"Bearer {key}":
             await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
         else:
             await self._routes(scope, receive, send)
+
+    def _needs_key(self, path: str) -> bool:
+        if self._engine.settings.is_sglang:
+            return not path.startswith(("/health", "/metrics", "/sim/"))
+        return path.startswith(("/v1", "/v2", "/inference"))
 
     @contextlib.asynccontextmanager
     async def _running(self, app: Starlette) -> AsyncIterator[None]:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
-    parser = Parser("pd-proxy sim", "Runs a simulated vLLM engine, which can take any role.")
+    parser = Parser("pd-proxy sim", "Runs a simulated engine, which can take any role.")
     parser.add_flags(SimSettings)
     settings = read_flags(SimSettings, parser.parse(argv), environ, "PD_PROXY_SIM_")
     configure_logging("INFO")

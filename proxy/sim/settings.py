@@ -16,7 +16,7 @@ class SimSettings:
     prefill_token_time: float = flag(3.45e-5, "seconds for each uncached token", seconds(0))
     token_time: float = flag(0.02, "seconds between tokens", seconds(0))
     api_key: str | None = flag(
-        None, "bearer key for /v1, /v2 and /inference", secret_key, secret=True
+        None, "bearer key for the routes that the real engine guards", secret_key, secret=True
     )
     connector: str = flag(
         "nixl", "nixl, ascend, mooncake or sglang", one_of("nixl", "ascend", "mooncake", "sglang")

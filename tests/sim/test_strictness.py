@@ -50,6 +50,13 @@ async def test_sglang_has_its_own_routes_and_names(fleet, sglang):
         assert (await fleet.http.post(sglang.url + path)).status_code == 404
 
 
+@pytest.mark.parametrize(("connector", "status"), [("nixl", 200), ("sglang", 401)])
+async def test_only_sglangs_key_guards_more_than_the_api(fleet, connector, status):
+    engine = await fleet.engine(model="smol", connector=connector, api_key="key")
+    assert (await post(fleet, engine, {"tokens": []}, "/detokenize")).status_code == status
+    assert (await fleet.http.get(engine.url + "/health")).status_code == 200
+
+
 async def test_sglang_flushes_its_cache_only_when_idle(fleet, sglang):
     body = completion(prompt="long " * 100)
     await post(fleet, sglang, body)
