@@ -1,7 +1,7 @@
 -- Hands the caller the leases that its waiters have been granted since it last asked.
 --
 -- Input:  none
--- Result: a flat list of ids and leases as JSON
+-- Result: a flat list of ids and leases as JSON; or of 'ID error' and its text, where granting failed
 --include fence
 --include admit
 

@@ -4,6 +4,7 @@
 -- Input:  address
 --         problem  what the probe ran into; absent if it passed
 --         models   optional: what the engine serves, as JSON text
+--         owned_by optional: what its model cards say there
 -- Result: nil
 --include fence
 --include backend
@@ -15,8 +16,10 @@ if not backend or backend.state == 'removed' then
   return nil
 end
 
+local owned_by = input.owned_by or backend.owned_by
+
 local before = cjson.decode(backend.failing)
-local failing, all_fail, changed = {}, true, false
+local failing, all_fail, changed = {}, true, owned_by ~= backend.owned_by
 for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   if id == replica then
     failing[id] = problem
@@ -48,7 +51,7 @@ elseif changed or health ~= backend.health or (models and models ~= backend.mode
   if models and models ~= backend.models then
     redis.call('DEL', key('turns')) -- or it would keep a counter for every model there ever was
   end
-  backend.health, backend.models = health, models or backend.models
+  backend.health, backend.models, backend.owned_by = health, models or backend.models, owned_by
   backend.failing = next(failing) and cjson.encode(failing) or '{}'
   save_backend(backend, 'health')
 end

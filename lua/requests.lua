@@ -2,17 +2,16 @@
 -- Starting a script costs more than a step does, and the steps share what they have read.
 --
 -- Input:  a list of the inputs of lua/requests/, each with its `step`
--- Result: their results
+-- Result: their results; {'error', text} for a step that failed, which the others outlive
 --include fence
 --include requests/reserve
 --include requests/reduce
 --include requests/release
 
 local steps, results = { reserve = reserve, reduce = reduce, release = release }, {}
-local is_done, problem = pcall(function()
-  for i, call in ipairs(input) do
-    results[i] = steps[call.step](call) or false
-  end
-end)
-write_commits() -- even after an error, or the load would never match the leases again
-return is_done and results or error(problem)
+for i, call in ipairs(input) do
+  local is_done, result = pcall(steps[call.step], call)
+  results[i] = not is_done and { 'error', text_of(result) } or result or false
+end
+write_commits()
+return results

@@ -16,6 +16,7 @@ from proxy.api.activity import Activity
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.context import ContextLengths
+from proxy.api.cors import Cors
 from proxy.api.generate import TokenInference
 from proxy.api.inference import Express, Inference
 from proxy.api.intake import Intake
@@ -24,11 +25,13 @@ from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
+from proxy.fleet.ejections import EjectionMonitor
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
 from proxy.relay.blocks import BlockReleaser
+from proxy.relay.budget import RetryBudget
 from proxy.relay.dialects import DIALECTS
 from proxy.relay.engines import Engines
 from proxy.relay.legs import Relay
@@ -62,14 +65,24 @@ class Replica:
             timeout=httpx.Timeout(None, connect=settings.connect_timeout),
             trust_env=False,
         )
-        prober = Prober(client, settings)
+        dialect = DIALECTS[settings.connector](settings, client)
+        last_alive = scheduler.suspicions.last_alive
+        prober = Prober(client, settings, last_alive, dialect.decoders_survive_prefill)
         self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
         self._discovery = Discovery(scheduler.pods, settings)
 
-        dialect = DIALECTS[settings.connector](settings, client)
         engines = Engines(transport, settings.connect_timeout)
         self._releaser = BlockReleaser(engines, dialect, scheduler.view, scheduler.suspicions)
-        relay = Relay(settings, scheduler, dialect, engines, self.watchdog, self._releaser)
+        self._relay = relay = Relay(
+            settings,
+            scheduler,
+            dialect,
+            engines,
+            self.watchdog,
+            self._releaser,
+            RetryBudget(),
+            Tasks(),
+        )
 
         intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
@@ -87,6 +100,10 @@ class Replica:
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
         inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
         inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
+        middleware = [Middleware(Express, inference)]
+        if settings.allowed_origins:
+            paths = {*inference, "/v1/models"}
+            middleware.insert(0, Middleware(Cors, settings.allowed_origins, paths))
         self.app = Starlette(
             routes=[
                 *(Route(path, each, methods=["POST"]) for path, each in inference.items()),
@@ -113,7 +130,7 @@ class Replica:
                 Route("/resume", sleep.wake, methods=["POST"]),
                 Route("/is_sleeping", sleep.is_sleeping),
             ],
-            middleware=[Middleware(Express, inference)],
+            middleware=middleware,
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,
@@ -127,11 +144,12 @@ class Replica:
         async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
             tasks.start(self.watchdog.run())
             tasks.start(self._monitor.run())
+            tasks.start(EjectionMonitor(self.scheduler).run())
             tasks.start(self._discovery.run())
             tasks.start(self._reporter.run())
             tasks.start(self._workers.keep_saving())
             await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
-            async with self._metrics.tasks:
+            async with self._metrics.tasks, self._relay.lasting_prefills:
                 yield
 
     async def _become_ready(self) -> None:

@@ -30,6 +30,7 @@ class Backend(msgspec.Struct, frozen=True):
     state: State = "waiting"
     health: Literal["unknown", "up", "down"] = "unknown"
     models: tuple[str, ...] = ()
+    owned_by: str = ""  # in its model cards, which is how an engine names its kind
     incarnation: str = ""
     group: str = ""
     weight: float = 1
@@ -45,3 +46,7 @@ class Backend(msgspec.Struct, frozen=True):
     overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into
     ejected: dict[str, str] = {}  # replica -> how it fails requests that its peers answer
+
+    @property
+    def is_sglang(self) -> bool:
+        return self.owned_by == "sglang"

@@ -11,6 +11,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 import time
 from types import FrameType
 
@@ -62,6 +63,13 @@ class Server(uvicorn.Server):
         self._delay = replica.settings.shutdown_delay
         self._grace = replica.settings.shutdown_grace
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # Only the kernel sees that a client takes nothing, since its buffers hold megabytes.
+        milliseconds = min(round(self._replica.settings.send_timeout * 1000), 2**31 - 1)
+        for listener in sockets or [] if sys.platform == "linux" else []:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        await super().startup(sockets)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
             # Somebody is at the keyboard, and a second Ctrl-C means now.
@@ -110,7 +118,8 @@ class Server(uvicorn.Server):
         began = last_busy = time.monotonic()
         while time.monotonic() < began + self._grace:
             await asyncio.sleep(POLL_SECONDS)
-            if state.tasks:
+            unsent = (each.transport.get_write_buffer_size() for each in state.connections)
+            if state.tasks or any(unsent):
                 last_busy = time.monotonic()
             elif not state.connections or time.monotonic() > last_busy + LINGER_SECONDS:
                 return

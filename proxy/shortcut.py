@@ -4,6 +4,7 @@ Headers and body share one write, an event of a stream wakes no task, and notici
 disconnect needs no task of its own.
 """
 
+import asyncio
 from collections.abc import Callable
 
 from uvicorn.protocols.http.httptools_impl import (
@@ -14,6 +15,8 @@ from uvicorn.protocols.http.httptools_impl import (
 from proxy.aliases import Headers
 
 EXTENSION = "pd_proxy.shortcut"
+# What a slow client has yet to take. Below this its engine is not held up, and can finish.
+MAX_UNSENT_BYTES = 4 * 1024**2
 
 _CHUNK = b"%x\r\n%s\r\n"
 
@@ -78,6 +81,10 @@ class Shortcut:
 
 class ShortcutProtocol(HttpToolsProtocol):
     _shortcuts: tuple[Shortcut, ...] = ()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()

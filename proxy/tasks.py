@@ -20,7 +20,9 @@ class Tasks:
         return len(self._running)
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
+        return self.adopt(asyncio.create_task(work))
+
+    def adopt(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task

@@ -7,6 +7,11 @@ local steps_left = 200
 
 local GATE, ANY = 'the gate', 'any backend'
 
+-- What pcall has caught. Some versions of Redis raise a table.
+local function text_of(problem)
+  return tostring(type(problem) == 'table' and problem.err or problem)
+end
+
 local function lane_of(demand)
   return table.concat({
     demand.plan, demand.alone and 'alone' or '', demand.is_resumed and 'resumed' or '',
@@ -80,6 +85,31 @@ local function first_of(heads)
   return first, best
 end
 
+-- Grants a waiter its lease, or lists it under what it awaits now. Returns 'granted' or 'moved';
+-- or else 'stuck', and 'all stuck' if the others that await the same are sure to be.
+local function advance(waiter, awaited)
+  local demand = read_demand(cjson.decode(waiter.demand))
+  local offer = offer_for(demand)
+  local now_awaited, are_all_stuck = awaited_by(demand, offer)
+  if offer and can_take(offer) then
+    local lease = grant(waiter.owner, waiter.id, demand, offer)
+    dequeue(waiter)
+    redis.call('HSET', key('granted', waiter.owner), waiter.id, lease)
+    write_commits()
+    return 'granted'
+  end
+  local lane = lane_of(demand)
+  if lane ~= waiter.lane then -- its session has been bound meanwhile
+    leave_lane(waiter)
+    enter_lane(waiter, lane, now_awaited)
+  elseif now_awaited ~= awaited then
+    list_lane(lane, now_awaited)
+  else
+    return are_all_stuck and 'all stuck' or 'stuck'
+  end
+  return 'moved'
+end
+
 -- `freed`, if given, has the addresses of the only backends that have gained room.
 local function admit(freed)
   if is_unsettled then
@@ -101,24 +131,18 @@ local function admit(freed)
     end
     local awaited, head = first_of(heads)
     local waiter = read_waiter(string.match(head.ticket, '%d+ (%S+) (%d+)'))
-    local demand = read_demand(cjson.decode(waiter.demand))
-    local offer = offer_for(demand)
-    local now_awaited, are_all_stuck = awaited_by(demand, offer)
-    if offer and can_take(offer) then
+    local is_done, result = pcall(advance, waiter, awaited)
+    if not is_done then -- which is this waiter's loss alone, and not the caller's
       dequeue(waiter)
-      redis.call('HSET', key('granted', waiter.owner), waiter.id,
-        grant(waiter.owner, waiter.id, demand, offer))
-      write_commits()
-      told[waiter.owner], steps_left = true, steps_left - 1
-    elseif lane_of(demand) ~= waiter.lane then -- its session has been bound meanwhile
-      leave_lane(waiter)
-      enter_lane(waiter, lane_of(demand), now_awaited)
-      steps_left = steps_left - 1
-    elseif now_awaited ~= awaited then
-      list_lane(waiter.lane, now_awaited)
-      steps_left = steps_left - 1
+      redis.call('HSET', key('granted', waiter.owner), waiter.id .. ' error', text_of(result))
+    end
+    if result == 'stuck' or result == 'all stuck' then
+      head.rank = result == 'stuck' and head.rank + 1
     else
-      head.rank = not are_all_stuck and head.rank + 1
+      steps_left = steps_left - 1
+    end
+    if result == 'granted' or not is_done then
+      told[waiter.owner] = true
     end
     heads[awaited] = head.rank and head_at(awaited, head.rank) or nil
   end

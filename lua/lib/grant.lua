@@ -6,7 +6,8 @@
 local function read_demand(demand)
   demand.pinned, demand.avoided = demand.pinned or {}, demand.avoided or {}
   demand.excluded, demand.failed = demand.excluded or {}, demand.failed or {}
-  demand.heaviest = demand.heaviest or {}
+  demand.heaviest, demand.unpaired = demand.heaviest or {}, demand.unpaired or {}
+  demand.tokens = demand.tokens or 0 -- older replicas leave out a zero
   recall(demand)
   return demand
 end
@@ -46,17 +47,31 @@ local function charge_from(field, leg, demand, load)
   return charge
 end
 
+-- Leaves out the prefillers that a decoder cannot pull from, if others have room.
+local function partners_of(decoder, field, demand)
+  if field.only or not demand.unpaired[decoder] then
+    return field
+  end
+  local shunned = { unpack(demand.unpaired[decoder]) }
+  for address in pairs(field.shunned) do
+    shunned[#shunned + 1] = address
+  end
+  local partners = field_of(field.pools, shunned)
+  return partners and partners.score < FULL and partners or field
+end
+
 -- Returns the lease as JSON.
 local function grant(owner, id, demand, offer)
   demand.hits = demand.hits or look_up(demand)
   local lease = { decode = charge_from(offer.answering, 'decode', demand, demand.decode_load) }
   if offer.prefilling and lease.decode.role == 'decode' then
     lease.decode.load = demand.decode_load
-    lease.prefill = charge_from(offer.prefilling, 'prefill', demand, 0)
+    local partners = partners_of(lease.decode.backend, offer.prefilling, demand)
+    lease.prefill = charge_from(partners, 'prefill', demand, 0)
   end
   local granted = cjson.encode(lease)
+  bind(demand, lease)
   redis.call('HSET', key('leases', owner), id, granted)
   commit(tally({}, lease, 1))
-  bind(demand, lease)
   return granted
 end

@@ -88,7 +88,9 @@ end
 local function best_offer(demand)
   local decoders = pool_key('decode', demand.model, demand.group)
   local mixed = pool_key('mixed', demand.model)
-  if demand.plan ~= 'split' then
+  if demand.plan == 'mixed' then
+    return offer_of(answering_field(demand, { mixed }))
+  elseif demand.plan ~= 'split' then
     return offer_of(answering_field(demand, { decoders, demand.plan == 'whole' and mixed or nil }))
   end
   for _, shunned in ipairs({ demand.avoided, demand.excluded }) do

@@ -12,8 +12,9 @@ local function release(call)
   local stored = redis.call('HGET', key('leases', replica), id)
   local waiter = not stored and read_waiter(replica, id)
   if stored then
+    local freed = tally({}, cjson.decode(stored), -1)
     redis.call('HDEL', key('leases', replica), id)
-    local freed = commit(tally({}, cjson.decode(stored), -1))
+    commit(freed)
     if will_return then
       unsettle()
     else

@@ -36,8 +36,8 @@ local function reserve(call)
     priority = demand.is_resumed and RESUMED or whole(demand.priority or 0),
     demand = cjson.encode(demand),
   }
-  redis.call('ZADD', key('queue'), waiter.priority, waiter.ticket)
   enter_lane(waiter, lane_of(demand), has_room and ANY or (awaited_by(demand, offer)))
+  redis.call('ZADD', key('queue'), waiter.priority, waiter.ticket)
 
   if has_room then -- which others may have a better claim to
     admit()
@@ -47,7 +47,7 @@ local function reserve(call)
   end
   local was_accepted = demand.is_resumed or demand.arrived
   if not was_accepted and redis.call('ZCARD', key('queue')) > rules.queue_size then
-    dequeue(read_waiter(replica, id))
+    dequeue(read_waiter(replica, id) or waiter)
     return { 'full' }
   end
   return { 'queued', arrived }

@@ -30,6 +30,7 @@ class Inference:
         self._intake = intake
         self._recorder = recorder
         self._is_trusted = not relay.settings.untrusted_clients
+        self._has_backend_key = bool(relay.settings.backend_api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
@@ -78,8 +79,10 @@ class Inference:
             trace.finish("broken", failure.cause)
             await client.end(self._route.error_events(failure, answer.last_sent))
         else:
-            trace.is_refused = bool(failure.engines_reply) and failure.status in (401, 403, 404)
-            trace.finish("rejected" if failure.fault is Fault.REJECTED else "failed", failure.cause)
+            trace.is_refused = failure.fault is Fault.REFUSED
+            is_our_key = trace.is_refused and failure.status == 401 and self._has_backend_key
+            is_failed = failure.is_fleets_fault or is_our_key
+            trace.finish("failed" if is_failed else "rejected", failure.cause)
             await client.reply(self._route.error_reply(failure), trace.headers())
 
 

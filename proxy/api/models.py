@@ -11,12 +11,17 @@ from proxy.aliases import Headers
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
 from proxy.backend import Backend
-from proxy.fleet.cards import Card, read_cards
+from proxy.fleet.cards import Card, Listing, read_cards
 from proxy.relay.failure import Failure
 from proxy.relay.reply import JSON_TYPE, Reply, error_reply
+from proxy.scheduler.outliers import Target
 from proxy.scheduler.scheduler import Scheduler
+from proxy.tasks import Tasks
 
-MAX_ENGINES_TRIED = 3
+# Engines are asked in rounds, each twice as large as the last, so that dead ones delay little.
+ROUND_SECONDS = 0.25
+# One engine may want another key. If this many refuse, it is the client's key that is wrong.
+MAX_REFUSALS = 7
 
 
 class Models:
@@ -25,6 +30,7 @@ class Models:
     ) -> None:
         self._view = scheduler.view
         self._suspicions = scheduler.suspicions
+        self._outliers = scheduler.outliers
         self._client = client
         self._auth = auth
         self._timeout = timeout
@@ -36,7 +42,11 @@ class Models:
             return response_of(failure.reply)
         # Asked afresh, because the engines may want this client's key.
         headers = self._auth.for_engine(request.headers.raw)
-        answers = await asyncio.gather(*(self._ask(alike, headers) for alike in self._alike()))
+        ready = [each for each in self._view.engines() if _can_answer(each)]
+        answers = await self._ask_all(ready, headers)
+        if not any(isinstance(answer, list) for answer in answers):
+            others = [each for each in self._view.engines() if not _can_answer(each)]
+            answers += await self._ask_all(others, headers)
         refusals = [answer for answer in answers if isinstance(answer, Reply)]
         if refusals and len(refusals) == len(answers):
             return response_of(refusals[0])
@@ -44,26 +54,40 @@ class Models:
         cards = {card.id: card.fields for card in itertools.chain(*listings)}
         return JSONResponse({"object": "list", "data": list(cards.values())})
 
-    def _alike(self) -> list[list[Backend]]:
-        """The backends that can answer requests, grouped by the models that they serve."""
+    async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[list[Card] | Reply]:
+        """One answer for each group of backends that serve the same models."""
         groups: dict[tuple[str, ...], list[Backend]] = {}
-        serving = [
-            each
-            for each in self._view.backends.values()
-            if each.role != "prefill" and each.state in ("serving", "asleep")
-        ]
-        for backend in sorted(serving, key=lambda each: each.address in self._suspicions.avoided):
+        for backend in sorted(backends, key=self._is_doubted):
             groups.setdefault(backend.models, []).append(backend)
-        return [groups[models] for models in sorted(groups)]
+        return await asyncio.gather(*(self._ask(groups[key], headers) for key in sorted(groups)))
+
+    def _is_doubted(self, backend: Backend) -> bool:
+        is_ejected = Target(backend.address) in self._outliers.ejections
+        return is_ejected or backend.health != "up" or backend.address in self._suspicions.avoided
 
     async def _ask(self, backends: list[Backend], headers: Headers) -> list[Card] | Reply:
-        for backend in backends[:MAX_ENGINES_TRIED]:
-            cards, refusal = await read_cards(self._client, backend, self._timeout, headers)
-            if refusal:
-                return reply_of(refusal)
-            if cards is not None:
-                return cards
-        return error_reply(503, "no engine listed its models")
+        refusals: list[httpx.Response] = []
+        asking: set[asyncio.Task[Listing]] = set()
+        asked = 0
+        async with Tasks() as tasks:
+            while (asking or asked < len(backends)) and len(refusals) < MAX_REFUSALS:
+                for backend in backends[asked : 2 * asked + 1]:
+                    asking.add(
+                        tasks.start(read_cards(self._client, backend, self._timeout, headers))
+                    )
+                asked = min(2 * asked + 1, len(backends))
+                done, asking = await asyncio.wait(asking, timeout=ROUND_SECONDS)
+                for cards, refusal in (each.result() for each in done):
+                    if cards is not None:
+                        return cards
+                    refusals += [refusal] if refusal else []
+        return (
+            reply_of(refusals[0]) if refusals else error_reply(503, "no engine listed its models")
+        )
+
+
+def _can_answer(backend: Backend) -> bool:
+    return backend.role != "prefill" and backend.state in ("serving", "asleep")
 
 
 def reply_of(refusal: httpx.Response) -> Reply:

@@ -9,11 +9,17 @@ import msgspec
 
 from proxy.backend import Backend
 
+MAX_OWNER_CHARACTERS = 64
+
 
 class Card(NamedTuple):
     id: str
     max_model_len: int | None  # an adapter has none
     fields: dict[str, Any]  # all of it
+
+    @property
+    def owned_by(self) -> str:
+        return str(self.fields.get("owned_by", ""))[:MAX_OWNER_CHARACTERS]
 
 
 class Listing(NamedTuple):

@@ -64,14 +64,15 @@ class HealthMonitor:
             await self._membership.refresh()
 
     def _forget_the_departed(self) -> None:
-        known = self._histories.keys() | self._suspicions.to_probe
+        known = (
+            self._histories.keys() | self._suspicions.to_probe | self._suspicions.last_alive.keys()
+        )
         backends = self._view.backends
         for address in known:
             past = self._histories.get(address)
             if address in backends and (not past or past.pod_uid == backends[address].pod_uid):
                 continue
-            self._suspicions.clear(address)
-            del self._suspicions.errors[address]
+            self._suspicions.forget(address)
             history = self._histories.pop(address, None)
             if history and history.probe:
                 history.probe.cancel()
@@ -112,7 +113,7 @@ class HealthMonitor:
             verdict = await self._prober.probe(backend, must_generate and can_generate)
             self._judge(address, history, verdict)
             if not verdict.problem or history.failures >= FAILURES_TO_GIVE_UP:
-                await self._membership.report_health(address, verdict.problem, verdict.models)
+                await self._membership.report_health(address, *verdict)
             if self._is_ours(backend) and self._view.is_live and not history.reader:
                 history.reader = self._tasks.start(self._read(backend, history, verdict))
             if backend.asleep and not verdict.problem and self._view.gate.state == "awake":

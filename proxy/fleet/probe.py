@@ -1,6 +1,8 @@
 """Asks one engine how it is."""
 
 import asyncio
+import time
+from collections.abc import Awaitable, Mapping
 from typing import NamedTuple
 
 import httpx
@@ -13,14 +15,18 @@ from proxy.settings import Settings
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
+READINGS_PER_WAIT = 4  # of an engine's counters, while it is waited for
 
 # A new connection each time, because an old one can outlive the engine's port.
 _CLOSE = ((b"connection", b"close"),)
+
+_Asking = Awaitable[httpx.Response | None]
 
 
 class Verdict(NamedTuple):
     problem: str | None  # one of a few fixed texts, since it is shared through Redis
     models: tuple[str, ...] | None = None  # None if the engine would not say
+    owned_by: str | None = None
 
 
 class _Sleep(msgspec.Struct):
@@ -28,25 +34,30 @@ class _Sleep(msgspec.Struct):
 
 
 class Prober:
-    def __init__(self, client: httpx.AsyncClient, settings: Settings) -> None:
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        settings: Settings,
+        last_alive: Mapping[str, float],
+        may_test_decoders: bool = True,
+    ) -> None:
         self._client = client
         self._timeout = settings.probe_timeout
         self._generation_timeout = settings.stall_timeout
+        self._last_alive = last_alive
+        self._may_test_decoders = may_test_decoders
 
     async def probe(self, backend: Backend, must_generate: bool) -> Verdict:
-        try:
-            # Not /v1/models, which stays 200 when the engine behind the server has died.
-            status = (await self._get(backend, "/health")).status_code
-        except (TimeoutError, httpx.TimeoutException):
-            return Verdict("does not answer")
-        except httpx.HTTPError:
-            return Verdict("cannot be reached")
-        if status != 200:
-            return Verdict(f"/health answers {status}")
-        models = await self._models(backend)
-        if must_generate and not await self._generates(backend, models or backend.models):
+        if problem := await self._check_health(backend):
+            return Verdict(problem)
+        cards, _ = await read_cards(self._client, backend, self._timeout, _CLOSE)
+        verdict = Verdict(None)
+        if cards is not None:
+            models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
+            verdict = Verdict(None, models, cards[0].owned_by if cards else None)
+        if must_generate and not await self._generates(backend, verdict.models or backend.models):
             return Verdict(WEDGED)
-        return Verdict(None, models)
+        return verdict
 
     async def count_requests(self, backend: Backend) -> int | None:
         """How many requests the engine itself says it has, from anyone; None if it does not say."""
@@ -70,22 +81,55 @@ class Prober:
         async with asyncio.timeout(self._timeout):
             return await self._client.get(backend.url + path, headers=_CLOSE)
 
-    async def _models(self, backend: Backend) -> tuple[str, ...] | None:
-        cards, _ = await read_cards(self._client, backend, self._timeout, _CLOSE)
-        if cards is None:
+    async def _check_health(self, backend: Backend) -> str | None:
+        try:
+            # Not /v1/models, which stays 200 when the engine behind the server has died.
+            asking = self._client.get(f"{backend.url}/health", headers=_CLOSE)
+            answer = await self._unless_busy(backend, asking, self._timeout)
+        except (TimeoutError, httpx.TimeoutException):
+            return "does not answer"
+        except httpx.HTTPError:
+            return "cannot be reached"
+        if answer is None or answer.status_code == 200:
             return None
-        return tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
+        return f"/health answers {answer.status_code}"
 
     async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
-        body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
-        tokens_before = (await self.read(backend)).tokens_seen
+        asking: _Asking
+        if backend.role == "decode" and not self._may_test_decoders:
+            asking = self._until_idle(backend)
+        else:
+            body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
+            asking = self._client.post(f"{backend.url}/v1/completions", json=body)
         try:
-            async with asyncio.timeout(self._generation_timeout):
-                answer = await self._client.post(f"{backend.url}/v1/completions", json=body)
-        except TimeoutError:
-            # Our token may just be far back in a queue that moves.
-            return (await self.read(backend)).tokens_seen not in (None, tokens_before)
-        except httpx.HTTPError:
+            answer = await self._unless_busy(backend, asking, self._generation_timeout)
+        except (TimeoutError, httpx.HTTPError):
             return False
         # A refusal, for a missing key or for lack of room, says nothing against the engine.
-        return answer.status_code < 500 or answer.status_code == 503
+        return answer is None or answer.status_code < 500 or answer.status_code == 503
+
+    async def _until_idle(self, backend: Backend) -> None:
+        while (await self.read(backend)).running:
+            await asyncio.sleep(self._generation_timeout / READINGS_PER_WAIT)
+
+    async def _unless_busy(
+        self, backend: Backend, asking: _Asking, seconds: float
+    ) -> httpx.Response | None:
+        """The answer; or None if it takes too long on an engine that is working meanwhile."""
+        began, counts = time.monotonic(), set()
+
+        async def read_counters() -> None:
+            while True:
+                await asyncio.sleep(seconds / READINGS_PER_WAIT)
+                counts.add((await self.read(backend)).tokens_seen)
+
+        reading = asyncio.create_task(read_counters())
+        try:
+            async with asyncio.timeout(seconds):
+                return await asking
+        except TimeoutError:
+            if len(counts - {None}) > 1 or self._last_alive.get(backend.address, 0) > began:
+                return None
+            raise
+        finally:
+            reading.cancel()

@@ -32,6 +32,7 @@ class Answer:
         self.whole: Reply | None = None  # if the client gets one reply rather than events
         self.cached_tokens: int | None = None  # as the prefiller counted them
         self.has_token = False  # in the current attempt
+        self.are_ids_ours = False  # the request asks for token ids, but its client did not
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
         self._preamble = bytearray()

@@ -1,45 +1,162 @@
-"""Whom a request holds its failures against."""
+"""Whom a request holds its failures against.
 
+A failure may be the request's own fault. So it counts against a backend only once another has
+got further with the same request. Overload is never the request's fault, and counts at once.
+"""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+from proxy.relay.avoidance import Avoidance
 from proxy.relay.failure import Failure, Fault
-from proxy.scheduler.placement import Charge
-from proxy.scheduler.suspicions import Suspicions
+from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
+from proxy.scheduler.placement import Charge, Leg
+from proxy.scheduler.scheduler import Scheduler
+
+# An unstreamed answer says nothing until it ends. An engine has accepted one that it has kept
+# this long, plus twice as long as the failure in question took.
+ACCEPTED_AFTER_SECONDS = 1
 
 _SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
 _SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
 
 
-class Blame:
-    def __init__(self, suspicions: Suspicions) -> None:
-        self.failed: set[str] = set()  # avoided by this request, while others are left
-        self.ill_prefillers: set[str] = set()
-        self.fallen: set[str] = set()  # failed while they had the request, so maybe because of it
-        self.was_admitted = False
-        self._suspicions = suspicions
+class _Doubt(NamedTuple):
+    """A failure that no other backend has confirmed yet."""
 
-    def assign(
-        self, failure: Failure, prefiller: Charge | None, decoder: Charge, has_token: bool
-    ) -> None:
+    incident: Incident
+    suspects: list[str]  # one backend, or the prefiller and the decoder of a transfer
+    scope: Scope | None
+    had_prefiller: bool
+    had_token: bool
+
+
+class Blame:
+    """It is told how each attempt goes, in the order of its methods."""
+
+    def __init__(self, scheduler: Scheduler, avoidance: Avoidance) -> None:
+        self._suspicions = scheduler.suspicions
+        self._outliers = scheduler.outliers
+        self._avoidance = avoidance
+        self._doubts: list[_Doubt] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
+        self._prefiller = prefiller.backend if prefiller else None
+        self._decoder = decoder.backend
+        self._is_alone = not prefiller and decoder.role == "decode"
+        self._began = self._leg_began = time.monotonic()
+        self._has_prefilled = self._has_token = False
+        scope = self._avoidance.scope
+        self._trials = self._outliers.begin_trials(self._prefiller, self._decoder, scope)
+
+    def prefilled(self) -> None:
+        assert self._prefiller
+        self._has_prefilled = True
+        self._note_answer(self._prefiller)
+        self._outliers.note_room(self._prefiller)
+        self._got_through("prefill")
+
+    def decode_sent(self) -> None:
+        self._leg_began = time.monotonic()
+        if self._doubts or self._trials:
+            ejections = filter(None, map(self._outliers.ejections.get, self._trials))
+            times = [each.incident.took for each in self._doubts]
+            times += [each.incident.took for each in ejections]
+            seconds = ACCEPTED_AFTER_SECONDS + 2 * max(times, default=0)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._accepted)
+
+    def got_first_token(self) -> None:
+        self._has_token = True
+        self._note_answer(self._decoder)
+        if self._prefiller:
+            self._outliers.note_transfer(self._prefiller, self._decoder)
+        self._accepted()
+
+    def answered(self) -> None:
+        if not self._has_token:
+            self.got_first_token()
+        self._outliers.note_room(self._decoder)
+        for doubt in self._doubts:
+            self._confirm(doubt)
+
+    def failed(self, failure: Failure) -> None:
+        self.end_attempt()
         fault = failure.fault
         if fault in (Fault.REJECTED, Fault.PARKED):
             return
-        reporter = prefiller if prefiller and failure.is_prefillers else decoder
-        involved = [reporter]  # the likeliest cause first
+        leg: Leg = "prefill" if self._prefiller and failure.is_prefillers else "decode"
+        reporter = self._prefiller if self._prefiller and leg == "prefill" else self._decoder
+        suspects = [reporter]
         # A decoder that cannot pull the KV answers with an error, or waits.
-        if prefiller and reporter is decoder and not has_token:
-            if fault is Fault.ERROR:
-                involved = [prefiller, decoder]
-            elif fault is Fault.STALLED:
-                involved = [decoder, prefiller]
-        addresses = [charge.backend for charge in involved]
+        is_transfer = leg == "decode" and fault in (Fault.ERROR, Fault.STALLED)
+        if self._prefiller and is_transfer and not self._has_token:
+            suspects = [self._prefiller, self._decoder]
+        self._avoidance.failures.update(suspects)
 
-        self.failed.update(addresses)
+        took = time.monotonic() - self._leg_began
+        incident = Incident(failure.cause, leg, self._began, took, fault is Fault.OVERLOADED)
+        if fault in (*_SIGNS_OF_ILLNESS, Fault.OVERLOADED, Fault.REFUSED):
+            self._outliers.note_failure(reporter, incident.is_overload)
+        if incident.is_overload and self._avoidance.has_working_peer(leg):
+            self._outliers.eject(Target(reporter), incident)
+        elif fault is Fault.REFUSED or fault in _SIGNS_OF_ILLNESS:
+            # An engine that lacks one model or route may well have the others.
+            scope = self._avoidance.scope if failure.status == 404 else None
+            doubt = _Doubt(incident, suspects, scope, bool(self._prefiller), self._has_token)
+            self._doubts.append(doubt)
+        if fault is Fault.REFUSED:
+            self._avoidance.refusers.add(reporter)
+            failure.is_fleets_fault |= leg == "decode" and self._has_prefilled
+        elif fault in _SIGNS_OF_ILLNESS:
+            self._have_probed(fault, reporter, suspects)
+
+    def end_attempt(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _note_answer(self, address: str) -> None:
+        self._outliers.note_answer(address)
+        self._suspicions.errors.pop(address, None)
+
+    def _have_probed(self, fault: Fault, reporter: str, suspects: list[str]) -> None:
+        suspicions = self._suspicions
+        suspicions.to_probe.update(suspects)
         if fault in _SIGNS_OF_DEATH:
-            self.fallen.add(reporter.backend)
-        if fault in _SIGNS_OF_ILLNESS:
-            self._suspicions.suspect(addresses[0], stalled=fault is Fault.STALLED)
-            self._suspicions.to_probe.update(addresses)
-            if involved[0] is prefiller:
-                self.ill_prefillers.add(addresses[0])
+            self._avoidance.fallen.add(reporter)
+        if (suspects[0] if fault is Fault.ERROR else reporter) == self._prefiller:
+            self._avoidance.ill_prefillers.add(suspects[0])
         if fault is Fault.ERROR:
-            for address in addresses:
-                self._suspicions.count_error(address)
+            for address in suspects:
+                suspicions.count_error(address)
+        elif fault is not Fault.STALLED:
+            suspicions.suspect(reporter)
+        elif suspicions.last_alive.get(reporter, 0) < time.monotonic() - RECENT_SECONDS:
+            suspicions.suspect(reporter, stalled=True)
+
+    def _accepted(self) -> None:
+        self.end_attempt()
+        if not self._prefiller:
+            self._got_through("prefill")
+        self._got_through("decode")
+        self._trials = []
+
+    def _got_through(self, leg: Leg) -> None:
+        for target in self._trials:
+            self._outliers.pass_trial(target, leg, self._began)
+        for doubt in [each for each in self._doubts if each.incident.leg == leg]:
+            if not doubt.had_token:
+                self._doubts.remove(doubt)
+                self._confirm(doubt)
+
+    def _confirm(self, doubt: _Doubt) -> None:
+        if doubt.had_prefiller and self._is_alone:
+            return  # it was asked for something else
+        guilty = [each for each in doubt.suspects if each not in (self._prefiller, self._decoder)]
+        if len(guilty) == 2:
+            self._outliers.eject_pair(guilty[0], guilty[1], doubt.incident)
+        elif guilty:
+            self._outliers.eject(Target(guilty[0], scope=doubt.scope), doubt.incident)
+            self._suspicions.to_probe.update(guilty if doubt.scope else ())  # for its models

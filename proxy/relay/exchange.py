@@ -16,44 +16,54 @@ from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
 from proxy.relay.request import Request
 from proxy.relay.stream import EventStream
+from proxy.scheduler.placement import Leg
 from proxy.settings import Settings
 from proxy.telemetry.trace import Attempt, Trace
 
 MAX_RETRY_DELAY_SECONDS = 30
+# These are no fault of the request's or of an engine's, and take an operator's command each time.
+_ORDERED = (Fault.MOVED, Fault.PARKED)
 
 
 def answer_for(request: Request, settings: Settings) -> Answer:
     if settings.continuation == "never" or not can_continue(request):
         return Answer(request)
-    return ContinuableAnswer(request, after_failures=settings.continuation == "always")
+    answer = ContinuableAnswer(request, after_failures=settings.continuation == "always")
+    answer.are_ids_ours = not request.body.is_set("return_token_ids")
+    return answer
 
 
 class Exchange:
     def __init__(
-        self, relay: Relay, answer: Answer, client: Client, trace: Trace, blame: Blame | None = None
+        self,
+        relay: Relay,
+        answer: Answer,
+        client: Client,
+        trace: Trace,
+        parent: Placer | None = None,
     ) -> None:
         self._relay = relay
         self._settings = relay.settings
         self._answer = answer
         self._client = client
         self._trace = trace
-        self._is_aside = blame is not None  # asked on behalf of a request that will go on
-        self._blame = blame or Blame(relay.scheduler.suspicions)
-        self._placer = Placer(
-            relay.scheduler,
-            relay.settings,
-            relay.dialect,
-            relay.watchdog,
-            answer.request,
-            self._blame,
+        self._is_aside = parent is not None  # asked on behalf of a request that will go on
+        self._placer = placer = Placer(
+            relay.scheduler, relay.settings, relay.dialect, relay.watchdog, answer.request
         )
+        if parent:
+            placer.was_admitted = parent.was_admitted
+            placer.avoidance.inherit(parent.avoidance)
+        self._blame = Blame(relay.scheduler, placer.avoidance)
         self._stream = EventStream(answer, client, trace.headers)
-        self._legs = Legs(relay, self._placer, answer, self._stream, trace)
+        self._legs = Legs(relay, placer, self._blame, answer, self._stream, trace)
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
 
     async def run(self) -> None:
         """Answers the client, or raises the Failure of the last attempt."""
+        self._relay.budget.count_request()
+        keeping_alive = self._stream.keep_alive(self._settings.keep_alive)
         try:
             while not self._answer.is_complete:
                 try:
@@ -61,7 +71,11 @@ class Exchange:
                 except Failure as failure:
                     if not (self._answer.is_complete or await self._recover(failure)):
                         raise
+            if self._placer.is_placed:
+                self._blame.answered()
         finally:
+            if keeping_alive:
+                keeping_alive.cancel()
             self._release(will_return=self._is_aside)
         if not self._client.is_answered:
             await self._stream.flush()
@@ -71,11 +85,12 @@ class Exchange:
         self._trace.attempts.append(attempt)
 
         self._trace.enter("queue")
-        if not (self._legs.has_fresh_prefill and await placer.swap_decoder()):
+        is_last = self._fruitless_attempts == self._settings.max_retries - 1
+        if not (self._legs.has_fresh_prefill and await placer.swap_decoder(is_last)):
             self._release(will_return=True)
-            is_last = self._fruitless_attempts == self._settings.max_retries - 1
             await placer.reserve(self._answer.request, is_last)
             self._note_placement()
+        self._blame.placed(placer.prefiller, placer.decoder)
         attempt.prefill = placer.prefiller.backend if placer.prefiller else None
         attempt.decode = placer.decoder.backend
         self._trace.is_degraded = placer.is_degraded
@@ -84,8 +99,9 @@ class Exchange:
 
     def _note_placement(self) -> None:
         placer, trace = self._placer, self._trace
-        if not self._answer.has_output:  # or the client has the id already
-            trace.tag(placer.tags)
+        if not self._answer.has_output:
+            if not self._client.status:  # or the client has the id already
+                trace.tag(placer.tags)
             trace.prompt_tokens = placer.cost.tokens
             trace.cached_share = (placer.prefiller or placer.decoder).cached
 
@@ -93,10 +109,17 @@ class Exchange:
         attempt = self._trace.attempts[-1]
         attempt.cause = failure.cause
         backend = attempt.prefill if failure.is_prefillers else attempt.decode
-        if backend and failure.can_retry and failure.fault not in (Fault.MOVED, Fault.PARKED):
+        if backend and failure.can_retry and failure.fault not in (*_ORDERED, Fault.REFUSED):
             self._trace.erred.append(backend)
         self._trace.enter(None)
-        self._placer.blame(failure)
+        request = self._answer.request
+        if failure.fault is Fault.REFUSED and request.route.needs_one_engine(request.body):
+            failure.fault = Fault.REJECTED
+        if attempt.decode and self._legs.is_refusal_of_our_ids(failure):
+            self._relay.scheduler.suspicions.refuse_ids.add(attempt.decode)
+            return True
+        if self._placer.is_placed:
+            self._blame.failed(failure)
         if not self._legs.has_fresh_prefill:
             self._release(will_return=failure.can_retry)
         await self._stream.flush()
@@ -104,10 +127,9 @@ class Exchange:
         step = Step.GIVE_UP if self._is_poison() else await self._answer.recover(failure, self._ask)
         if step is Step.GIVE_UP or self._is_poison():
             return False
-        # These are no fault of the request's, and take an operator's command each time.
-        if step is Step.START_AGAIN and failure.fault not in (Fault.MOVED, Fault.PARKED):
+        if step is Step.START_AGAIN and failure.fault not in _ORDERED:
             self._fruitless_attempts += 1
-            if self._fruitless_attempts == self._settings.max_retries:
+            if not self._may_retry(failure):
                 return False
             await asyncio.sleep(self._retry_delay())
         if failure.fault is not Fault.PARKED:
@@ -115,8 +137,20 @@ class Exchange:
             self._trace.continuations += step is Step.GO_ON
         return True
 
+    def _may_retry(self, failure: Failure) -> bool:
+        placer = self._placer
+        if self._fruitless_attempts == self._settings.max_retries:
+            return False
+        if failure.fault is Fault.REFUSED:
+            leg: Leg = "prefill" if failure.is_prefillers else "decode"
+            if placer.is_pinned(leg) or placer.avoidance.refusers.issuperset(
+                placer.avoidance.peers(leg)
+            ):
+                return False
+        return placer.is_retry_free(failure) or self._relay.budget.spend()
+
     def _is_poison(self) -> bool:
-        return len(self._blame.fallen) >= self._settings.max_engine_failures
+        return len(self._placer.avoidance.fallen) >= self._settings.max_engine_failures
 
     async def _ask(self, request: Request) -> Json | None:
         async def discard(message: Message) -> None:
@@ -127,7 +161,7 @@ class Exchange:
         answer, nobody = Answer(request), Client(asyncio.Future, discard)
         trace = Trace(self._trace.request_id, "")
         try:
-            await Exchange(self._relay, answer, nobody, trace, self._blame).run()
+            await Exchange(self._relay, answer, nobody, trace, self._placer).run()
         except Failure:
             return None
         return decode_or(None, answer.whole.body, Json) if answer.whole else None
@@ -140,5 +174,6 @@ class Exchange:
 
     def _release(self, will_return: bool) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
+        self._blame.end_attempt()
         self._placer.release(will_return)
         self._legs.free_blocks()

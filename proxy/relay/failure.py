@@ -9,6 +9,7 @@ from proxy.relay.reply import Reply, error_reply
 
 class Fault(enum.Enum):
     REJECTED = "the request is at fault, and would fail anywhere"
+    REFUSED = "the engine does not know the key, the model or the route; another might"
     NO_BACKEND = "nothing can serve the request"
     NO_ROOM = "the queue is full, or the wait in it was too long"
     PARKED = "the fleet is going to sleep, and the request waits for it to wake"
@@ -24,6 +25,9 @@ class Fault(enum.Enum):
 
 
 _FINAL = (Fault.REJECTED, Fault.NO_BACKEND, Fault.NO_ROOM, Fault.SHUTDOWN)
+_BY_STATUS = dict.fromkeys((401, 403, 404), Fault.REFUSED) | dict.fromkeys(
+    (429, 503), Fault.OVERLOADED
+)
 
 
 class Failure(Exception):
@@ -35,6 +39,7 @@ class Failure(Exception):
         self.cause = cause or message
         self.engines_reply: Reply | None = None
         self.is_prefillers = False
+        self.is_fleets_fault = fault not in (Fault.REJECTED, Fault.REFUSED)
 
     @property
     def can_retry(self) -> bool:
@@ -50,9 +55,7 @@ class Failure(Exception):
         if reply.status < 400:
             return cls(Fault.ERROR, 502, f"the engine answered with {cause}")
         fault = Fault.REJECTED if reply.status < 500 else Fault.ERROR
-        failure = cls(
-            Fault.OVERLOADED if reply.status in (429, 503) else fault, reply.status, cause
-        )
+        failure = cls(_BY_STATUS.get(reply.status, fault), reply.status, cause)
         failure.engines_reply = reply
         return failure
 

@@ -9,7 +9,10 @@ _HOP_BY_HOP = frozenset(
 # The relay scans the answer's bytes, so it must not be compressed.
 _NOT_TO_ENGINES = _HOP_BY_HOP | {b"host", b"expect", b"content-type", b"accept-encoding"}
 _NOT_TO_CLIENTS = _HOP_BY_HOP | frozenset(
-    b"date server cache-control x-accel-buffering x-prefill-backend x-decode-backend".split()
+    b"date server cache-control x-accel-buffering x-prefill-backend x-decode-backend "
+    # It is for --allowed-origins to say which pages may read an answer. vLLM lets all.
+    b"access-control-allow-origin access-control-allow-credentials "
+    b"access-control-expose-headers".split()
 )
 
 

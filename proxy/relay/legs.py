@@ -10,8 +10,10 @@ import msgspec
 from proxy.aliases import Headers, Json
 from proxy.relay import sse
 from proxy.relay.answer import Answer
+from proxy.relay.blame import Blame
 from proxy.relay.blocks import BlockReleaser
 from proxy.relay.body import Fields, decode_or
+from proxy.relay.budget import RetryBudget
 from proxy.relay.dialects.base import Dialect, Params, Prefill
 from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure, Fault
@@ -22,6 +24,7 @@ from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.placement import Charge
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
+from proxy.tasks import Tasks
 from proxy.telemetry.trace import Trace
 
 # A prefiller reuses its blocks after 30 s, and a decoder would read them without complaint.
@@ -38,6 +41,8 @@ class Relay:
     engines: Engines
     watchdog: Watchdog
     releaser: BlockReleaser
+    budget: RetryBudget
+    lasting_prefills: Tasks  # those that outlive their attempt, for at most --prefill-timeout
 
 
 class Handoff(NamedTuple):
@@ -55,17 +60,24 @@ class _PrefillAnswer(msgspec.Struct):
 
 class Legs:
     def __init__(
-        self, relay: Relay, placer: Placer, answer: Answer, stream: EventStream, trace: Trace
+        self,
+        relay: Relay,
+        placer: Placer,
+        blame: Blame,
+        answer: Answer,
+        stream: EventStream,
+        trace: Trace,
     ) -> None:
         self._relay = relay
         self._settings = relay.settings
         self._view = relay.scheduler.view
         self._placer = placer
+        self._blame = blame
         self._answer = answer
         self._stream = stream
         self._trace = trace
         self._handoff: Handoff | None = None
-        self._is_decode_sent = False
+        self._is_decode_sent = self._asks_for_own_ids = False
 
     @property
     def has_fresh_prefill(self) -> bool:
@@ -75,16 +87,17 @@ class Legs:
 
     async def run(self) -> None:
         prefiller, self._is_decode_sent = self._placer.prefiller, False
+        request = self._request_for_engines()
         if prefiller and not self._handoff:
             self._trace.enter("prefill")
             with _BlamingThePrefiller():
-                prefill = await self._relay.dialect.prefill(self._answer.request, prefiller)
+                prefill = await self._relay.dialect.prefill(request, prefiller)
             if prefill.params:
-                return await self._run_at_once(prefiller, prefill, prefill.params)
-            await self._prefill(prefiller, prefill)
+                return await self._run_at_once(request, prefiller, prefill, prefill.params)
+            self._take_prefill(await self._prefill(prefiller, prefill), prefill)
         self._trace.enter("decoder_wait")
         with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
-            return await self._decode(self._handoff.params if self._handoff else {}, watch)
+            return await self._decode(request, self._handoff.params if self._handoff else {}, watch)
 
     def free_blocks(self) -> None:
         if self._handoff and self._handoff.params:
@@ -92,12 +105,37 @@ class Legs:
             self._relay.releaser.release(self._handoff.params, self._placer.model, request.headers)
         self._handoff = None
 
-    async def _run_at_once(self, prefiller: Charge, prefill: Prefill, params: Params) -> None:
+    def is_refusal_of_our_ids(self, failure: Failure) -> bool:
+        """An engine that keeps its model cards from the probes shows its kind only this way."""
+        if not (self._asks_for_own_ids and failure.status == 400 and failure.engines_reply):
+            return False
+        return b"return_token_ids" in failure.engines_reply.body
+
+    def _request_for_engines(self) -> Request:
+        """SGLang refuses a streamed chat that asks for token ids."""
+        request, decoder = self._answer.request, self._placer.decoder
+        self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
+        if self._asks_for_own_ids and (
+            self._view.is_sglang(decoder.backend)
+            or decoder.backend in self._relay.scheduler.suspicions.refuse_ids
+            or not (decoder.role == "mixed" or self._relay.dialect.streams_chat_ids)
+        ):
+            self._asks_for_own_ids = False
+            return request._replace(body=request.body.changed(without=("return_token_ids",)))
+        return request
+
+    async def _run_at_once(
+        self, request: Request, prefiller: Charge, prefill: Prefill, params: Params
+    ) -> None:
         """When either leg fails, the other is cancelled: it would wait for minutes."""
+        is_abandoned = False
 
         async def prefill_beside(watch: Watch) -> None:
             try:
-                await self._prefill(prefiller, prefill)
+                data = await self._prefill(prefiller, prefill)
+                if is_abandoned:
+                    return
+                self._take_prefill(data, prefill)
             except Failure as failure:
                 if not self._answer.has_token:
                     watch.trip(failure)
@@ -109,11 +147,19 @@ class Legs:
         with self._watch_decoder(has_kv=False) as watch:
             prefilling = asyncio.create_task(prefill_beside(watch))
             try:
-                await self._decode(params, watch)
+                await self._decode(request, params, watch)
+            except asyncio.CancelledError:  # it is we who leave a decoder that may be pulling
+                is_pulling = self._is_decode_sent and not prefilling.done()
+                is_abandoned = is_pulling and not self._relay.dialect.survives_cancelled_prefill
+                raise
             finally:
-                prefilling.cancel()
+                if is_abandoned:
+                    self._relay.lasting_prefills.adopt(prefilling)
+                    self._placer.keep_prefiller_until(prefilling)
+                else:
+                    prefilling.cancel()
 
-    async def _prefill(self, prefiller: Charge, prefill: Prefill) -> None:
+    async def _prefill(self, prefiller: Charge, prefill: Prefill) -> bytes:
         if self._view.gate.state != "awake":
             await self._check_gate()
         relay, request = self._relay, self._answer.request
@@ -125,21 +171,26 @@ class Legs:
             with watch, Call(relay.engines, prefiller.url) as call:
                 await call.post(request.target, headers, prefill.body)
                 data, is_stream = (await call.read()).body, call.is_stream
-            if is_stream:
-                data = _usage_event(request, data)
+            return _usage_event(request, data) if is_stream else data
+
+    def _take_prefill(self, data: bytes, prefill: Prefill) -> None:
+        with _BlamingThePrefiller():
             answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
             if answer is None:
                 raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
             if not self._is_decode_sent:
                 params = prefill.params or answer.kv_transfer_params or {}
-                self._handoff = Handoff(request, params, time.monotonic() + HANDOFF_SECONDS)
+                self._relay.dialect.check_params(params)
+                expires = time.monotonic() + HANDOFF_SECONDS
+                self._handoff = Handoff(self._answer.request, params, expires)
             self._placer.prefilled()
             self._answer.check_prefill(data, answer.usage or {})
+            self._blame.prefilled()
 
-    async def _decode(self, params: Params, watch: Watch) -> None:
+    async def _decode(self, request: Request, params: Params, watch: Watch) -> None:
         if self._view.gate.state != "awake":
             await self._check_gate()
-        relay, request = self._relay, self._answer.request
+        relay = self._relay
         with Call(relay.engines, self._placer.decoder.url) as call:
             await call.post(
                 request.target,
@@ -152,7 +203,7 @@ class Legs:
                     call.connection, watch, self._settings.stall_timeout, self._got_first_token
                 )
             else:
-                self._answer.take_reply(await call.read())
+                self._stream.take_reply(await call.read())
 
     async def _check_gate(self) -> None:
         """A sleeping engine would keep a leg until it wakes, when its prefiller's KV is gone."""
@@ -175,10 +226,12 @@ class Legs:
 
     def _spend_handoff(self) -> None:
         self._handoff, self._is_decode_sent = None, True
+        self._blame.decode_sent()
 
     def _got_first_token(self) -> None:
         self._trace.got_first_token()
         self._placer.got_first_token()
+        self._blame.got_first_token()
 
 
 class _BlamingThePrefiller:
@@ -188,6 +241,10 @@ class _BlamingThePrefiller:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Failure):
             error.is_prefillers = True
+
+
+def _is_streamed_chat(request: Request) -> bool:
+    return "messages" in request.body.fields and request.body.is_set("stream")
 
 
 def _usage_event(request: Request, events: bytes) -> bytes:

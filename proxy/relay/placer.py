@@ -1,6 +1,8 @@
 """One request's dealings with the scheduler: what it asks for, and the leases that it holds."""
 
-from proxy.relay.blame import Blame
+import asyncio
+
+from proxy.relay.avoidance import Avoidance
 from proxy.relay.cost import Cost, cost_of, holding_load
 from proxy.relay.dialects.base import Dialect
 from proxy.relay.failure import Failure, Fault
@@ -9,12 +11,17 @@ from proxy.relay.prefix import Marks, marks_of
 from proxy.relay.request import Request
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.ledger import Lease
-from proxy.scheduler.placement import Charge, Demand, Plan, QueueFull
+from proxy.scheduler.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 
 _NO_MARKS = Marks([], [], 0)
 _NO_TAG = b"0" * 8
+_NEEDS_MIXED = (
+    "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
+    "prefill, and one KV transfer cannot serve several choices or prompts, beam search, "
+    "prompt_embeds, the logprobs of a prompt or a stored response"
+)
 
 
 class Placer:
@@ -25,28 +32,33 @@ class Placer:
         dialect: Dialect,
         watchdog: Watchdog,
         request: Request,
-        blame: Blame,
     ) -> None:
         view = self._view = scheduler.view
         self.model = model_of(request.body, view)
         self.cost = Cost(0, 0, 0)
+        self.was_admitted = False
         self._scheduler = scheduler
         self._settings = settings
         self._watchdog = watchdog
-        self._blame = blame
         self._hints = request.hints
         can_split = request.route.can_split(request.body, batches=dialect.takes_batches)
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
-        self._decoders_can_prefill = dialect.decoders_can_prefill
+        self._decoders_can_serve = dialect.decoders_can_prefill or not request.route.generates
         self._allow_alone = dialect.decoders_can_prefill and not settings.require_prefiller
+        self._needs_mixed = not (self._can_split or self._decoders_can_serve)
+        self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
         # A continuation keeps the marks of its first attempt, which the index knows.
         is_cache_aware = settings.policy == "cache-aware" and request.route.generates
         self._marks = marks_of(request.body) if is_cache_aware else _NO_MARKS
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
-        self._has_token = False
+        self._lasting_prefill: asyncio.Task[None] | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self._leases)
 
     @property
     def prefiller(self) -> Charge | None:
@@ -67,70 +79,95 @@ class Placer:
         return tags.get(prefiller, _NO_TAG) + tags.get(self.decoder.backend, _NO_TAG)
 
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
-        self.cost, self._has_token = cost_of(request, self._settings), False
-        is_short = self.cost.tokens < self._settings.local_prefill_tokens
-        skips = is_short and self._decoders_can_prefill and "prefill" not in self._hints.pinned
-        self._plan = "split" if self._can_split and not skips else "whole"
+        self.cost = cost_of(request, self._settings)
+        self._plan = self._choose_plan()
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
-        given_up = self._blame.ill_prefillers if is_last_attempt and self._allow_alone else set()
-        demand = self._demand(self._plan, self.cost.prefill, given_up)
+        may_give_up = is_last_attempt and self._allow_alone
+        given_up = self.avoidance.ill_prefillers if may_give_up else set()
+        demand = self._demand(self._plan, self.cost.prefill)
         demand.marks, demand.lengths, demand.length = self._marks
         try:
-            if not await self._take(demand):
+            if not await self._take(demand, given_up, is_last_attempt):
                 raise Failure(Fault.NO_BACKEND, 503, f"no {self._needed()} backend is available")
         except QueueFull:
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
 
-    async def swap_decoder(self) -> bool:
+    async def swap_decoder(self, is_last_attempt: bool) -> bool:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
         self._leases[-1].reduce("decode", 0)
         has_mixed = any(self._view.serving("mixed", self.model))
-        demand = self._demand("decode", 0, self._blame.failed if has_mixed else set())
+        demand = self._demand("decode", 0)
         prefiller = self._view.backends.get(self.prefiller.backend if self.prefiller else "")
         if self._settings.pair_by_group and prefiller and not demand.pinned:
             demand.group = prefiller.group
-        return await self._take(demand)
+        given_up = set(self.avoidance.failures if has_mixed else ())
+        return await self._take(demand, given_up, is_last_attempt)
 
     def prefilled(self) -> None:
         if self.prefiller:
             self._leases[0].reduce("prefill", holding_load(self.prefiller.load))
 
     def got_first_token(self) -> None:
-        self._has_token = True
         self._leases[0].reduce("prefill", 0)
         self._leases[-1].reduce("decode", self.cost.decode)
 
-    def blame(self, failure: Failure) -> None:
-        if self._leases:
-            self._blame.assign(failure, self.prefiller, self.decoder, self._has_token)
+    def is_pinned(self, leg: Leg) -> bool:
+        return leg in self._hints.pinned
+
+    def is_retry_free(self, failure: Failure) -> bool:
+        """Whether it goes to a backend that works, or replaces an attempt that cost no engine."""
+        if failure.fault in (Fault.UNREACHABLE, Fault.DISCONNECTED):
+            return True
+        has_working = self.avoidance.has_working_peer
+        if not failure.is_prefillers:
+            return has_working("decode")
+        may_do_without = self._allow_alone and failure.fault in (Fault.ERROR, Fault.STALLED)
+        return has_working("prefill") or (may_do_without and has_working("decode"))
 
     def has_somewhere_to_go(self) -> bool:
-        others = (
-            *self._view.serving("decode", self.model),
-            *self._view.serving("mixed", self.model),
-        )
-        return bool(others) and "decode" not in self._hints.pinned
+        return any(self.avoidance.peers("decode")) and not self.is_pinned("decode")
+
+    def keep_prefiller_until(self, prefilling: asyncio.Task[None]) -> None:
+        """Its load stays for as long as a prefill that outlives its attempt."""
+        self._lasting_prefill = prefilling
 
     def release(self, will_return: bool) -> None:
+        if prefilling := self._lasting_prefill:
+            lease, self._lasting_prefill = self._leases.pop(0), None
+            lease.reduce("decode", 0)
+            prefilling.add_done_callback(lambda _: lease.release())
         while self._leases:
             self._leases.pop().release(will_return)
 
-    def _demand(self, plan: Plan, prefill_load: int, given_up: set[str]) -> Demand:
-        suspicions, hints = self._scheduler.suspicions, self._hints
-        excluded = given_up | suspicions.unreachable
-        failed = excluded | self._blame.failed | (suspicions.stalled & suspicions.avoided)
+    def _choose_plan(self) -> Plan:
+        if self._needs_mixed:
+            pinned = self._view.backends.get(self._hints.pinned.get("decode", ""))
+            if not self._has_mixed_backend() or (pinned and pinned.role != "mixed"):
+                raise Failure(Fault.REJECTED, 400, _NEEDS_MIXED, "it needs a mixed backend")
+            return "mixed"
+        is_short = self.cost.tokens < self._settings.local_prefill_tokens
+        skips = is_short and self._decoders_can_serve and not self.is_pinned("prefill")
+        return "split" if self._can_split and not skips else "whole"
+
+    def _has_mixed_backend(self) -> bool:
+        """In any state, since one that is out of service may be back for a retry."""
+        return any(
+            each.role == "mixed"
+            and (not self.model or not each.models or self.model in each.models)
+            for each in self._view.backends.values()
+        )
+
+    def _demand(self, plan: Plan, prefill_load: int) -> Demand:
+        hints = self._hints
         return Demand(
             plan=plan,
             model=self.model,
             tokens=self.cost.tokens,
             prefill_load=prefill_load,
             decode_load=self.cost.decode,
-            excluded=self._serving(excluded),
-            failed=self._serving(failed),
-            avoided=self._serving(failed | suspicions.avoided),
             alone=self._allow_alone,
             heaviest=self._view.heaviest(self.model),
-            is_resumed=self._blame.was_admitted,
+            is_resumed=self.was_admitted,
             pinned=hints.pinned,
             wanted=hints.wanted,
             session=hints.session,
@@ -139,22 +176,28 @@ class Placer:
             priority=hints.priority,
         )
 
-    async def _take(self, demand: Demand) -> bool:
-        if lease := await self._scheduler.ledger.reserve(demand, self._watchdog.watch_queue):
+    async def _take(self, demand: Demand, given_up: set[str], is_last_attempt: bool) -> bool:
+        def still_suits(charges: Charges) -> bool:
+            """A backend that has begun to fail has a slot for every waiter, one after another."""
+            known = demand.avoided
+            self.avoidance.apply_to(demand, given_up, is_last_attempt)
+            newly_avoided = set(demand.avoided).difference(known)
+            # A replica of an older release takes the plan `mixed` for any decoder.
+            is_wrong = demand.plan == "mixed" and charges["decode"].role != "mixed"
+            return not is_wrong and newly_avoided.isdisjoint(
+                each.backend for each in charges.values()
+            )
+
+        self.avoidance.apply_to(demand, given_up, is_last_attempt)
+        ledger = self._scheduler.ledger
+        if lease := await ledger.reserve(demand, self._watchdog.watch_queue, still_suits):
             self._leases.append(lease)
-            self._blame.was_admitted = True
+            self.was_admitted = True
         return lease is not None
 
     def _needed(self) -> str:
         if self._hints.pinned:
             return "pinned"
-        return "decode" if self._allow_alone or self._plan == "whole" else "prefill or decode"
-
-    def _serving(self, addresses: set[str]) -> list[str]:
-        """The others are in no pool, and would only make every reservation longer."""
-        backends = self._view.backends
-        if not addresses:
-            return []
-        return sorted(
-            each for each in addresses if each in backends and backends[each].state == "serving"
-        )
+        if self._plan == "split" and not self._allow_alone:
+            return "prefill or decode"
+        return "mixed" if self._plan == "mixed" else "decode"

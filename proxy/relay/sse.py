@@ -6,6 +6,7 @@ from proxy.relay.failure import Failure, Fault
 
 MAX_EVENT_BYTES = 64 * 1024**2
 DONE_EVENT = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class Framer:
@@ -33,6 +34,14 @@ def split_events(events: bytes) -> Iterator[bytes]:
     for end in _ends_in(events, 0):
         yield events[start:end]
         start = end
+
+
+def split_off_comments(events: bytes) -> tuple[bytes, bytes]:
+    """The other events, and those that hold nothing but comments."""
+    parts: tuple[list[bytes], list[bytes]] = ([], [])
+    for event in split_events(events):
+        parts[all(line.startswith(b":") for line in event.splitlines() if line)].append(event)
+    return b"".join(parts[False]), b"".join(parts[True])
 
 
 def _ends_in(data: bytes | bytearray, start: int) -> Iterator[int]:

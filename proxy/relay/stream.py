@@ -1,5 +1,6 @@
 """Moves a decoder's events into the answer, and the answer on to the client."""
 
+import asyncio
 from collections.abc import Callable
 
 from proxy.aliases import Headers
@@ -7,21 +8,43 @@ from proxy.relay import headers, sse
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.reply import Reply
 from proxy.relay.watchdog import NO_LIMIT, Watch
 from proxy.upstream.connection import Connection
 
 # After the last event, the end of the HTTP body is awaited only so that the connection is reused.
 LINGER_SECONDS = 0.5
+CHECKS_PER_KEEP_ALIVE = 4
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
 class EventStream:
     def __init__(self, answer: Answer, client: Client, own_headers: Callable[[], Headers]) -> None:
-        self._engines_headers: Headers = []
+        self._engines_headers = _EVENT_STREAM
         self._answer = answer
+        self._request = answer.request  # as the client made it
         self._client = client
         self._own_headers = own_headers
+        # Apart from the answer, since they are no output: the request can still start again.
+        self._comments = b""
+        self._writing = asyncio.Lock()
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._request.route.generates and self._request.body.get("stream", False, bool)
+
+    def keep_alive(self, seconds: float | None) -> asyncio.Task[None] | None:
+        """Starts sending a comment whenever the client has had nothing for this long."""
+        return (
+            asyncio.create_task(self._keep_alive(seconds)) if seconds and self._is_wanted else None
+        )
+
+    def take_reply(self, reply: Reply) -> None:
+        if self._client.status:
+            raise Failure(Fault.ERROR, 502, "the engine did not stream its answer")
+        self._answer.take_reply(reply)
 
     async def relay(
         self,
@@ -36,14 +59,18 @@ class EventStream:
 
         def take(chunk: bytes) -> bool:
             """Returns False where there is more to do than one write that need not wait."""
-            events = framer.feed(chunk)
+            events, comments = framer.feed(chunk), b""
+            if events.startswith(b":") or b"\n:" in events:
+                events, comments = sse.split_off_comments(events)
             if events:
                 answer.take_events(events)
+            if comments and self._is_wanted and not answer.is_complete:
+                self._comments += comments
             if not (events and answer.has_token):
-                return True
-            if b"data:" in events:  # a comment only shows that the engine's HTTP server is alive
+                return not self._comments
+            if b"data:" in events:  # other lines only show that the engine's HTTP server is alive
                 watch.seconds_left = stall_timeout
-            if is_first or answer.is_complete or not (shortcut and shortcut.can_stream):
+            if is_first or comments or answer.is_complete or not (shortcut and shortcut.can_stream):
                 return False
             if answer.unsent:
                 answer.last_sent, answer.unsent = answer.unsent, b""
@@ -51,7 +78,7 @@ class EventStream:
             return True
 
         while await connection.pump(take):
-            if is_first:
+            if is_first and answer.has_token:
                 is_first = False
                 watch.expect_tokens(stall_timeout)
                 on_first_token()
@@ -66,16 +93,31 @@ class EventStream:
 
     async def flush(self) -> None:
         """Sends what is ready. A write is all or nothing, so a cancelled one is just repeated."""
-        answer, client = self._answer, self._client
+        answer = self._answer
         if answer.whole:
-            await client.reply(answer.whole, self._own_headers())
-        elif answer.unsent:
-            is_written = False
-            if not client.status:
-                head = [*self._engines_headers, *_STREAM_HEADERS, *self._own_headers()]
-                is_written = not answer.is_complete and client.try_stream(head, answer.unsent)
-                if not is_written:
-                    await client.start(200, head)
-            if not is_written:
-                await (client.end if answer.is_complete else client.write)(answer.unsent)
-            answer.last_sent, answer.unsent = answer.unsent, b""
+            await self._client.reply(answer.whole, self._own_headers())
+        elif answer.unsent or self._comments:
+            async with self._writing:
+                await self._write(self._comments + answer.unsent, is_last=answer.is_complete)
+            answer.last_sent = answer.unsent or answer.last_sent
+            answer.unsent = self._comments = b""
+
+    async def _write(self, data: bytes, is_last: bool) -> None:
+        client = self._client
+        if not client.status:
+            head = [*self._engines_headers, *_STREAM_HEADERS, *self._own_headers()]
+            if not is_last and client.try_stream(head, data):
+                return
+            await client.start(200, head)
+        await (client.end if is_last else client.write)(data)
+
+    async def _keep_alive(self, seconds: float) -> None:
+        answer, silent_checks, last_sent = self._answer, 0, b""
+        while True:
+            await asyncio.sleep(seconds / CHECKS_PER_KEEP_ALIVE)
+            silent_checks = silent_checks + 1 if answer.last_sent is last_sent else 0
+            last_sent = answer.last_sent
+            async with self._writing:
+                if silent_checks == CHECKS_PER_KEEP_ALIVE and not answer.is_complete:
+                    silent_checks = 0
+                    await self._write(sse.KEEP_ALIVE, is_last=False)

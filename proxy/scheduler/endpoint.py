@@ -28,6 +28,14 @@ class RedisUnusable(RedisUnavailable):
     """Waiting will not help: the password, the permissions or the server are wrong."""
 
 
+class RedisFull(RedisUnavailable):
+    """It has reached its maxmemory."""
+
+
+class ScriptError(RedisUnavailable):
+    """A bug of ours failed this one call. Redis itself is well, and the link stays open."""
+
+
 class Endpoint:
     def __init__(self, url: str, timeout: float) -> None:
         # redis-py's default retries would run a script that timed out ten more times.

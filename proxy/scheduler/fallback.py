@@ -49,7 +49,10 @@ class Fallback:
         decoder = self._least_loaded(answering, "decode")
         if decoder.role == "mixed" or not offer.prefilling:
             return {"decode": _charge(decoder, demand.decode_load + demand.prefill_load)}
-        prefiller = self._least_loaded(_partners(decoder, prefillers, is_paired), "prefill")
+        partners = _partners(decoder, prefillers, is_paired)
+        unpaired = demand.unpaired.get(decoder.address, ())
+        partners = [each for each in partners if each.address not in unpaired] or partners
+        prefiller = self._least_loaded(partners, "prefill")
         return {
             "prefill": _charge(prefiller, demand.prefill_load),
             "decode": _charge(decoder, demand.decode_load),
@@ -65,6 +68,8 @@ class Fallback:
             return preferred or _field(demand, "decode", pool, demand.excluded)
 
         decoders, mixed = serving("decode"), serving("mixed")
+        if demand.plan == "mixed":
+            return Offer(answering(mixed))
         if demand.plan != "split":
             return Offer(answering(decoders + mixed if demand.plan == "whole" else decoders))
         is_pinned = "prefill" in demand.pinned

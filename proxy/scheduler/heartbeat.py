@@ -24,6 +24,10 @@ BEATS_PER_TTL = 6
 RECONNECT_SECONDS = 0.2
 # A burst of events is answered by one heartbeat, not by one each.
 MIN_BEAT_SECONDS = 0.02
+# A Redis that is nearly full or too slow lets a replica join, and then fails it. Each join adds
+# to its work, so after a stay shorter than this the wait before the next one grows.
+STABLE_SECONDS = 2
+MAX_REJOIN_SECONDS = 4
 
 
 class Heartbeat:
@@ -44,17 +48,21 @@ class Heartbeat:
         self._grants = asyncio.Event()
         self._is_leaving = False
         self._logged: RedisUnavailable | None = None
+        self._rejoin_seconds = MIN_BEAT_SECONDS
 
     async def run(self) -> None:
         while not self._is_leaving:
             try:
                 async with self._link.opened(), Tasks() as tasks:
                     await self.join()
+                    tasks.start(self._settle_in())
                     tasks.start(self._beat_regularly())
                     tasks.start(self._collect_grants())
                     tasks.start(self._listen())
                     tasks.start(self._leave_old_primary())
                     self._go_degraded(await self._link.wait_closed())
+                await asyncio.sleep(self._rejoin_seconds)
+                self._rejoin_seconds = min(4 * self._rejoin_seconds, MAX_REJOIN_SECONDS)
             except RedisUnavailable as problem:
                 self._go_degraded(problem)
                 await asyncio.sleep(RECONNECT_SECONDS)
@@ -62,7 +70,6 @@ class Heartbeat:
                 logger.exception("the state in Redis cannot be read")
                 self._go_degraded(RedisUnavailable("its state cannot be read"))
                 await asyncio.sleep(self._interval * BEATS_PER_TTL)
-            await asyncio.sleep(MIN_BEAT_SECONDS)
 
     async def join(self) -> None:
         self._ledger.waiters.wake_all()  # so that they queue in Redis, after this call
@@ -83,11 +90,8 @@ class Heartbeat:
             leases=self._ledger.held,
         )
         self._view.update(whole_view)
-        self._view.is_live, self._logged = True, None
+        self._view.is_live = True
         self.has_tried.set()
-        logger.info(
-            "replica %s shares load in Redis at %s", self._link.replica, self._link.endpoint
-        )
 
     async def beat(self) -> None:
         gate = self._view.gate
@@ -119,6 +123,14 @@ class Heartbeat:
             await self._link.call("leave")
         self._link.close(RedisUnavailable("this replica has left"))
 
+    async def _settle_in(self) -> None:
+        """An outage is over only once a stay has lasted, or each short one would be logged."""
+        if self._logged:
+            await asyncio.sleep(STABLE_SECONDS)
+        link = self._link
+        logger.info("replica %s shares load in Redis at %s", link.replica, link.endpoint)
+        self._logged, self._rejoin_seconds = None, MIN_BEAT_SECONDS
+
     async def _beat_regularly(self) -> None:
         try:
             while True:
@@ -130,9 +142,9 @@ class Heartbeat:
             self._link.close(RedisUnavailable(str(problem)))
 
     async def _collect_grants(self) -> None:
-        with contextlib.suppress(RedisUnavailable):
-            while await self._grants.wait():
-                self._grants.clear()
+        while await self._grants.wait():
+            self._grants.clear()
+            with contextlib.suppress(RedisUnavailable):
                 await self._ledger.collect()
 
     async def _listen(self) -> None:

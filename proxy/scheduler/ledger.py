@@ -27,6 +27,9 @@ from proxy.scheduler.waiters import Waiters
 # Makes the block in which a request waits in the queue, which may end the wait by raising.
 Patience = Callable[[], contextlib.AbstractContextManager[object]]
 
+# Whether a lease that was long in coming still suits its demand. If not, it updates the demand.
+Review = Callable[[Charges], bool]
+
 _decode_charges = msgspec.json.Decoder(Charges).decode
 _PRIME = 67108859
 
@@ -59,7 +62,10 @@ class Ledger:
         self._ids = itertools.count(1)
 
     async def reserve(
-        self, demand: Demand, patience: Patience = contextlib.nullcontext
+        self,
+        demand: Demand,
+        patience: Patience = contextlib.nullcontext,
+        review: Review | None = None,
     ) -> Lease | None:
         """Returns None if nothing can serve the demand, and may raise QueueFull."""
         lease_id = str(next(self._ids))
@@ -67,9 +73,13 @@ class Ledger:
             if waiting := await self._ask(lease_id, demand, is_accepted=demand.is_resumed):
                 with patience():
                     while waiting:
-                        await waiting
+                        if not await waiting:
+                            waiting = self._ask_fallback(lease_id, demand, is_accepted=True)
+                            continue
                         if lease_id in self.held:
-                            break
+                            if not review or review(self.held[lease_id]):
+                                break
+                            self.release(lease_id)
                         # The demand has changed, or Redis has gone or come back: the id is void.
                         self.pending.discard(lease_id)
                         lease_id = str(next(self._ids))
@@ -82,8 +92,13 @@ class Ledger:
 
     async def collect(self) -> None:
         """Fetches what Redis has granted to this replica's waiters."""
-        for lease_id, granted in record_of(await self._link.call("collect")).items():
-            if lease_id in self.pending:
+        for name, granted in record_of(await self._link.call("collect")).items():
+            lease_id, has_failed, _ = name.partition(" error")
+            if has_failed:
+                self._link.note_error(granted)
+                self._withdraw(lease_id)
+                self.waiters.wake(lease_id, can_use_redis=False)
+            elif lease_id in self.pending:
                 self._hold(lease_id, _decode_charges(granted))
                 self.waiters.wake(lease_id)
 
@@ -111,9 +126,9 @@ class Ledger:
                 self.fallback.count(charge, -1)
             self.admit_local()
 
-    def forgive(self, address: str) -> None:
-        """Has the waiters that shun a backend ask again, now that it has passed a probe."""
-        for lease_id, demand in self.waiters.avoiding(address).items():
+    def forgive(self, address: str, at_most: int | None = None) -> None:
+        """Has the waiters that shun a backend ask again, now that it may be tried."""
+        for lease_id, demand in itertools.islice(self.waiters.avoiding(address).items(), at_most):
             for shunned in (demand.avoided, demand.failed, demand.excluded):
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)
@@ -130,13 +145,13 @@ class Ledger:
 
     async def _ask(
         self, lease_id: str, demand: Demand, is_accepted: bool
-    ) -> asyncio.Future[None] | None:
+    ) -> asyncio.Future[bool] | None:
         """Gets a lease, or finds that there is none to get, or returns what to wait for."""
         self.pending.add(lease_id)
         try:
             result = await self._link.ask(Reserve(lease_id, demand))
         except RedisUnavailable:
-            self.pending.discard(lease_id)
+            self._withdraw(lease_id)
             return self._ask_fallback(lease_id, demand, is_accepted)
         if isinstance(result, str):
             self._hold(lease_id, _decode_charges(result))
@@ -148,9 +163,15 @@ class Ledger:
             raise QueueFull
         return None
 
+    def _withdraw(self, lease_id: str) -> None:
+        """Undoes what a failed step may have left. The next heartbeat enters a lease made here."""
+        if lease_id in self.pending:
+            self.pending.remove(lease_id)
+            self._link.tell(Release(lease_id))
+
     def _ask_fallback(
         self, lease_id: str, demand: Demand, is_accepted: bool
-    ) -> asyncio.Future[None] | None:
+    ) -> asyncio.Future[bool] | None:
         placed = self.fallback.place(demand)
         if isinstance(placed, dict):
             self._hold(lease_id, placed)

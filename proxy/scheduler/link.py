@@ -2,13 +2,15 @@
 
 Calls run in the order in which they were made, and those of one event-loop turn share a write.
 The steps of requests among them share a script, too.
-Nothing is ever sent twice: any error or timeout closes the link, and the next `join` puts
-Redis right from what the replica knows.
+Nothing is ever sent twice: a timeout or a refusal by Redis closes the link, and the next `join`
+puts Redis right from what the replica knows. A script's own error fails only its call or step.
 """
 
 import asyncio
 import contextlib
+import logging
 import re
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -19,10 +21,18 @@ import redis
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
 
-from proxy.scheduler.endpoint import Endpoint, RedisUnavailable, RedisUnusable
+from proxy.scheduler.endpoint import (
+    Endpoint,
+    RedisFull,
+    RedisUnavailable,
+    RedisUnusable,
+    ScriptError,
+)
 from proxy.scheduler.placement import Step
 from proxy.scheduler.scripts import read_scripts
 from proxy.tasks import Tasks, ticks
+
+logger = logging.getLogger(__name__)
 
 # Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
 OPENING_TIMEOUTS = 4
@@ -30,6 +40,9 @@ MAX_STEPS_IN_A_SCRIPT = 100  # so that other replicas get their turn
 
 # A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
 _LASTING = re.compile(r"FORMAT |DB index|cluster mode|ACL failure|can't (access|run)")
+# Redis refuses the call, or any write, for now.
+_PASSING = re.compile(r"FENCED|maxmemory|read only|good replicas|MISCONF|No matching script")
+BUG_LOG_SECONDS = 1  # between two lines, since each request may hit the same bug
 
 Reply = asyncio.Future[Any] | None  # None if nobody waits for it
 
@@ -51,7 +64,7 @@ class Link:
         self._unanswered: deque[tuple[float, Reply | list[Reply]]] = deque()
         self._steps: list[Step] = []
         self._step_replies: list[Reply] = []
-        self._clock = 0.0
+        self._clock = self._next_bug_line = 0.0
 
     def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
         """Queues the call at once; awaiting it gives the result or RedisUnavailable."""
@@ -101,6 +114,17 @@ class Link:
             for reply in replies if isinstance(replies, list) else [replies]:
                 if reply and not reply.done():
                     reply.set_exception(type(problem)(str(problem)))
+
+    def note_error(self, text: str) -> ScriptError:
+        """Counts an error in a script, unless it is Redis's refusal, which closes the link."""
+        if _PASSING.search(text) or _LASTING.search(text):
+            self.close(_problem_of(text))
+        else:
+            self.script_errors += 1
+            if time.monotonic() >= self._next_bug_line:
+                self._next_bug_line = time.monotonic() + BUG_LOG_SECONDS
+                logger.error("a script failed, which is a bug in pd-proxy: %s", text)
+        return ScriptError(text)
 
     async def wait_closed(self) -> RedisUnavailable:
         await self._closed.wait()
@@ -170,15 +194,38 @@ class Link:
     async def _read(self, connection: AbstractConnection) -> None:
         with self._closing_on_error():
             while True:
-                result = await connection.read_response(disconnect_on_error=False)
+                try:
+                    result = await connection.read_response(disconnect_on_error=False)
+                except redis.ResponseError as error:
+                    if "script:" not in str(error):  # it was not raised in one
+                        raise
+                    result = self.note_error(str(error))
+                if not self._problem:
+                    self._answer(result)
                 if self._problem:
                     return
-                _, replies = self._unanswered.popleft()
-                if not isinstance(replies, list):
-                    replies, result = [replies], [result]
-                for reply, its_result in zip(replies, result, strict=True):
-                    if reply and not reply.done():
-                        reply.set_result(its_result)
+
+    def _answer(self, result: Any) -> None:
+        _, replies = self._unanswered[0]
+        if not isinstance(replies, list):
+            replies, result = [replies], [result]
+        elif isinstance(result, ScriptError):
+            result = [result] * len(replies)
+        else:
+            result = [
+                self.note_error(each[1]) if isinstance(each, list) and each[0] == "error" else each
+                for each in result
+            ]
+        if self._problem:
+            return
+        self._unanswered.popleft()
+        for reply, its_result in zip(replies, result, strict=True):
+            if not reply or reply.done():
+                continue
+            if isinstance(its_result, ScriptError):
+                reply.set_exception(ScriptError(str(its_result)))
+            else:
+                reply.set_result(its_result)
 
     async def _enforce_timeout(self) -> None:
         async for elapsed in ticks(self._timeout / 5):
@@ -204,7 +251,16 @@ def explained() -> Iterator[None]:
         raise RedisUnusable("the user or password in --redis-url is wrong or missing") from None
     except TimeoutError:
         raise RedisUnavailable("no answer while connecting") from None
+    except NoPermissionError as problem:
+        raise RedisUnusable(str(problem)) from None
     except (redis.RedisError, OSError) as problem:
-        text = str(problem)
-        is_lasting = isinstance(problem, NoPermissionError) or _LASTING.search(text)
-        raise (RedisUnusable if is_lasting else RedisUnavailable)(text) from None
+        raise _problem_of(str(problem)) from None
+
+
+def _problem_of(text: str) -> RedisUnavailable:
+    if "maxmemory" in text:
+        return RedisFull(
+            "it is out of memory; raise its maxmemory, "
+            "or lower --prefix-index-size and --max-sessions"
+        )
+    return (RedisUnusable if _LASTING.search(text) else RedisUnavailable)(text)

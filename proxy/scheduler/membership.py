@@ -85,13 +85,19 @@ class Membership:
         await self._change("drain", addresses=names, intent="serve", reason="")
 
     async def report_health(
-        self, address: str, problem: str | None, models: tuple[str, ...] | None = None
+        self,
+        address: str,
+        problem: str | None,
+        models: tuple[str, ...] | None = None,
+        owned_by: str | None = None,
     ) -> None:
         listed = None if models is None else msgspec.json.encode(models).decode()
         try:
-            await self._link.call("report_health", address=address, problem=problem, models=listed)
+            await self._link.call(
+                "report_health", address=address, problem=problem, models=listed, owned_by=owned_by
+            )
         except RedisUnavailable:
-            self._view.assume_health(address, problem is None, models)
+            self._view.assume_health(address, problem is None, models, owned_by)
             self._ledger.admit_local()
 
     def report_load(self, address: str, reading: Reading) -> None:

@@ -10,8 +10,9 @@ from proxy.settings import Settings
 Leg = Literal["prefill", "decode"]
 # split: a prefiller and a decoder, or one mixed backend
 # whole: one decoder or mixed backend, which prefills by itself
+# mixed: one mixed backend, where decoders must not prefill
 # decode: one decoder, for a prefill that is done
-Plan = Literal["split", "whole", "decode"]
+Plan = Literal["split", "whole", "mixed", "decode"]
 
 
 class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,6 +50,7 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     """In Lua, a field that has its default is nil."""
 
     plan: Plan
+    tokens: int
     prefill_load: int
     decode_load: int
     alone: bool  # whether a decoder may serve a split request when no prefiller is left
@@ -57,6 +59,7 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     excluded: list[str] = []  # must not be chosen
     failed: list[str] = []  # those, and what is reason enough for a session to move
     avoided: list[str] = []  # all those, and what to choose only when no other is left
+    unpaired: dict[str, list[str]] = {}  # decoder -> prefillers to avoid together with it
     pinned: dict[Leg, str] = {}  # these or none
     wanted: dict[Leg, str] = {}  # these, while they serve
     heaviest: dict[Leg, float] = {}  # weight among the candidates, where their weights differ
@@ -65,7 +68,6 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     follows: str | None = None  # the request id of the reply before, if its client chose it
     reply: str | None = None  # the request id of this one, likewise
 
-    tokens: int = 0
     marks: list[str] = []  # hashes of prefixes of the prompt
     lengths: list[int] = []  # of those prefixes
     length: int = 0  # of the whole prompt

@@ -8,6 +8,7 @@ from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
 from proxy.scheduler.membership import Membership
+from proxy.scheduler.outliers import Outliers
 from proxy.scheduler.placement import Rules
 from proxy.scheduler.pods import Pods
 from proxy.scheduler.suspicions import Suspicions
@@ -26,6 +27,7 @@ class Scheduler:
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
         self.view = View(settings.declared_backends())
         self.suspicions = Suspicions()
+        self.outliers = Outliers(self.suspicions.last_alive)
         self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.pods = Pods(self.link, self.heartbeat, self.view)

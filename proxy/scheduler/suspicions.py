@@ -14,7 +14,8 @@ class Suspicions:
         self.avoided: set[str] = set()  # chosen only when no other backend is left
         self.stalled: set[str] = set()  # must generate a token to be trusted again
         self.unreachable: set[str] = set()  # failed its probes: never chosen, nor waited for
-        self.errors: Counter[str] = Counter()
+        self.refuse_ids: set[str] = set()  # have refused a chat for asking for token ids
+        self.errors: Counter[str] = Counter()  # since its last answer
         self.last_alive: dict[str, float] = {}  # when a token or an answer last came from each
 
     def test(self, address: str) -> None:
@@ -37,3 +38,9 @@ class Suspicions:
     def clear(self, address: str) -> None:
         for doubts in (self.to_probe, self.avoided, self.stalled, self.unreachable):
             doubts.discard(address)
+
+    def forget(self, address: str) -> None:
+        self.clear(address)
+        self.refuse_ids.discard(address)
+        self.last_alive.pop(address, None)
+        del self.errors[address]

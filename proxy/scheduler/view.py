@@ -1,7 +1,10 @@
 """A replica's copy of the fleet's membership."""
 
 import dataclasses
+import itertools
 import logging
+import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -14,6 +17,10 @@ from proxy.scheduler.placement import Leg
 logger = logging.getLogger(__name__)
 
 Record = dict[str, str]
+
+# How long, and how many, the models of backends that have left are still known.
+DEPARTED_SECONDS = 3600
+MAX_DEPARTED_MODELS = 10_000
 
 
 def record_of(flat: Sequence[Any]) -> Record:
@@ -64,6 +71,8 @@ class View:
         # Until Redis has answered, the flags are all that is known.
         self.backends = {backend.address: backend for backend in declared}
         self.models: frozenset[str] = frozenset()
+        self._departed: dict[str, float] = {}  # model -> when a backend that had it left
+        self._prefill_models: frozenset[str] = frozenset()
         self.has_unlike_engines = False
         self.has_several_models = False  # adapters aside
         self.has_unlisted_models = False
@@ -85,6 +94,15 @@ class View:
             is_eligible = backend.state == "serving" and backend.role == role
             if is_eligible and (model is None or model in backend.models):
                 yield backend
+
+    def may_return(self, model: str) -> bool:
+        """For a model that no decoder lists: whether its decoders have merely left."""
+        has_left = time.monotonic() < self._departed.get(model, -math.inf) + DEPARTED_SECONDS
+        return has_left or model in self._prefill_models
+
+    def is_sglang(self, address: str) -> bool:
+        backend = self.backends.get(address)
+        return bool(backend and backend.is_sglang)
 
     def heaviest(self, model: str | None) -> dict[Leg, float]:
         """For the legs whose backends differ in weight."""
@@ -115,14 +133,22 @@ class View:
         self.memory.records = records if is_complete else self.memory.records | records
         self._replace(backends if is_complete else self.backends | backends)
 
-    def assume_health(self, address: str, is_up: bool, models: tuple[str, ...] | None) -> None:
+    def assume_health(
+        self, address: str, is_up: bool, models: tuple[str, ...] | None, owned_by: str | None
+    ) -> None:
         """Without Redis, this replica's own probes decide. The next `join` passes them on."""
         backend = self.backends.get(address)
         if not backend or backend.state not in ("waiting", "serving", "down"):
             return
         if is_up:
             models = backend.models if models is None else models
-            changed = msgspec.structs.replace(backend, state="serving", health="up", models=models)
+            changed = msgspec.structs.replace(
+                backend,
+                state="serving",
+                health="up",
+                models=models,
+                owned_by=owned_by or backend.owned_by,
+            )
         elif backend.state == "serving":
             changed = msgspec.structs.replace(backend, state="down", health="down")
         else:
@@ -139,6 +165,10 @@ class View:
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
         listings = [each.models for each in self.backends.values() if each.role != "prefill"]
         self.models = frozenset(model for listing in listings for model in listing)
+        prefillers = (each for each in self.backends.values() if each.role == "prefill")
+        self._prefill_models = frozenset(model for each in prefillers for model in each.models)
+        for address in before.keys() - self.backends.keys():
+            self._note_departure(before[address])
         self.has_several_models = len({listing[0] for listing in listings if listing}) > 1
         base_models = {each.models[0] for each in self.backends.values() if each.models}
         self.has_unlike_engines = len(base_models) > 1
@@ -156,3 +186,11 @@ class View:
             if address not in before or before[address].state != state:
                 level = logging.WARNING if state == "down" else logging.INFO
                 logger.log(level, "%s backend %s is %s", backend.role, address, state)
+
+    def _note_departure(self, backend: Backend) -> None:
+        for model in backend.models:
+            self._departed.pop(model, None)
+            self._departed[model] = time.monotonic()
+        surplus = max(0, len(self._departed) - MAX_DEPARTED_MODELS)
+        for model in list(itertools.islice(self._departed, surplus)):
+            del self._departed[model]

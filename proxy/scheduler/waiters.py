@@ -16,10 +16,10 @@ class _Local(NamedTuple):
 
 
 class Waiters:
-    """Waking one says nothing: it looks whether it has a lease, and otherwise asks again."""
+    """One that is woken looks whether it has a lease, and otherwise asks again."""
 
     def __init__(self) -> None:
-        self._futures: dict[str, asyncio.Future[None]] = {}
+        self._futures: dict[str, asyncio.Future[bool]] = {}
         self._demands: dict[str, Demand] = {}
         self._local: list[_Local] = []
 
@@ -32,12 +32,12 @@ class Waiters:
     def avoiding(self, address: str) -> dict[str, Demand]:
         return {id: demand for id, demand in self._demands.items() if address in demand.avoided}
 
-    def add(self, lease_id: str, demand: Demand) -> asyncio.Future[None]:
+    def add(self, lease_id: str, demand: Demand) -> asyncio.Future[bool]:
         self._demands[lease_id] = demand
         future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
         return future
 
-    def add_local(self, lease_id: str, demand: Demand) -> asyncio.Future[None]:
+    def add_local(self, lease_id: str, demand: Demand) -> asyncio.Future[bool]:
         if len(self._local) > 2 * len(self):
             self._forget_the_woken()
         order = (not demand.is_resumed, demand.priority, demand.arrived or "later", int(lease_id))
@@ -47,11 +47,11 @@ class Waiters:
         )
         return self.add(lease_id, demand)
 
-    def wake(self, lease_id: str) -> None:
+    def wake(self, lease_id: str, can_use_redis: bool = True) -> None:
         future = self._futures.pop(lease_id, None)
         self._demands.pop(lease_id, None)
         if future and not future.done():
-            future.set_result(None)
+            future.set_result(can_use_redis)
 
     def wake_all(self) -> None:
         for lease_id in [each.id for each in self._local] + list(self._futures):

@@ -83,7 +83,7 @@ class Trace:
             self.streaming = self.total - self._in_no_phase - sum(self.seconds.values())
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        self.enter(None)
+        self.enter(self._phase)
         queue, prefill, wait = self.seconds.values()
         headers = [
             (b"x-request-id", self.request_id),

@@ -37,10 +37,11 @@ class Chaos:
 
     async def start(self):
         self.redis = await Sentinelled().start(self.cluster)
-        engines = await asyncio.gather(*(self.cluster.engine() for _ in range(6)))
-        self.prefillers, self.decoders, self.spare = engines[:2], engines[2:5], engines[5]
-        self.drainable = engines[0], engines[2]
-        self.states = {engine.address: "serving" for engine in engines[:5]}
+        engines = await asyncio.gather(*(self.cluster.engine() for _ in range(7)))
+        self.prefillers, self.decoders, self.spare = engines[:3], engines[3:6], engines[6]
+        # These are also the ones that fall sick, so that a kill leaves one of each role working.
+        self.drainable = engines[0], engines[3]
+        self.states = {engine.address: "serving" for engine in engines[:6]}
         self.replicas = list(await asyncio.gather(*(self.start_replica() for _ in range(3))))
         self.url = (await self.cluster.nginx()).url
 
@@ -122,6 +123,30 @@ class Chaos:
         await asyncio.sleep(self.random.uniform(0, 3))
         group.append(await self.cluster.engine(port=victim.port))
 
+    async def refuse_requests(self):
+        await self.sicken(kind="status", status=self.random.choice([401, 403, 404, 500]))
+
+    async def overload_an_engine(self):
+        await self.sicken(kind="status", status=self.random.choice([429, 503]))
+
+    async def slow_an_engine(self):
+        await self.sicken(kind="slow", seconds=self.random.uniform(1, 8))
+
+    async def break_transfers(self):
+        peer = self.random.choice([None, *(engine.address for engine in self.prefillers)])
+        await self.sicken(self.drainable[1], kind="untransferable", peer=peer)
+
+    async def sicken(self, victim=None, **fault):
+        """It passes its probes, and stays sick through other faults until the next sickness."""
+        await self.heal()
+        victim = victim or self.random.choice(self.drainable)
+        url = f"http://{victim.address}/sim/faults"
+        (await self.cluster.http.post(url, json=fault | {"times": None})).raise_for_status()
+
+    async def heal(self):
+        for engine in self.drainable:
+            await self.cluster.http.delete(f"http://{engine.address}/sim/faults")
+
     async def restart_redis(self):
         primary = self.redis.primary
         primary.kill()
@@ -178,6 +203,10 @@ class Chaos:
             self.kill_a_replica,
             self.freeze_a_replica,
             self.kill_an_engine,
+            self.refuse_requests,
+            self.overload_an_engine,
+            self.slow_an_engine,
+            self.break_transfers,
             self.restart_redis,
             self.flush_redis,
             self.freeze_redis,
@@ -195,7 +224,7 @@ class Chaos:
                 await fault()
                 self.struck[fault.__name__] += 1
                 if time.monotonic() > deadline and len(self.struck) == len(faults):
-                    return
+                    return await self.heal()
 
     def load_is_exact(self):
         """Redis knows just the live replicas and their open streams, and load is their sum."""

@@ -161,6 +161,6 @@ async def test_an_engine_whose_queue_is_long_but_moves_is_not_wedged(fleet, step
             scope, receive, send
         )
 
-    engine, prober = await fleet.serve(busy), Prober(fleet.http, Settings(stall_timeout=0.1))
+    engine, prober = await fleet.serve(busy), Prober(fleet.http, Settings(stall_timeout=0.4), {})
     verdict = await prober.probe(Backend(engine.address, engine.url, "decode"), must_generate=True)
     assert verdict.problem == problem

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import json
+import socket
 
 import pytest
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat
@@ -118,6 +119,7 @@ async def test_cancelling_at_every_await_leaves_no_load(fleet, trouble, stream, 
         await fleet.decoders[0].kill()
     for point in itertools.count():
         replica.scheduler.suspicions.clear(fleet.decoders[0].address)
+        replica.scheduler.outliers.keep_only(())
         fleet.redis.client.hset(
             "pd:turns",
             "pd:pool:decode:sim",
@@ -189,3 +191,43 @@ async def test_an_unstreamed_request_with_a_long_body_ends_with_its_client(fleet
     await until(lambda: fleet.mixed[0].running)
     writer.close()
     await until(lambda: not fleet.mixed[0].running)
+
+
+async def open_without_reading(fleet, body):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", fleet.replicas[0].port))
+    data = json.dumps(body).encode()
+    client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(data))
+    client.sendall(data)
+    return client
+
+
+async def test_a_client_that_stops_reading_keeps_no_slot_once_its_engine_is_done(fleet):
+    event = b'data: {"text":"%s"}\n\n' % (b"x" * 65000)
+    answer = [event] * 80 + [b"data: [DONE]\n\n"]  # more than the kernel's buffers take
+    engine = await fleet.serve(
+        answering_posts(lambda: StreamingResponse(iter(answer), media_type="text/event-stream"))
+    )
+    fleet.mixed.append(engine)
+    await fleet.up(0, 0, flags="--max-inflight 1 --send-timeout 1h")
+    with await open_without_reading(fleet, chat(stream=True)):
+        await until(lambda: fleet.replicas[0].scheduler.outliers.last_answered)
+        assert (await fleet.ask(chat(stream=True))).content == b"".join(answer)
+        await fleet.idle()
+
+
+def answering_posts(make_response):
+    async def app(scope, receive, send):
+        await (make_response() if scope["method"] == "POST" else Response())(scope, receive, send)
+
+    return app
+
+
+async def test_a_client_that_takes_nothing_is_cut_off_and_its_engine_stopped(fleet):
+    await fleet.up(flags="--send-timeout 0.5")
+    body = chat(stream=True, max_tokens=100000, ignore_eos=True)
+    with await open_without_reading(fleet, body):
+        await until(lambda: fleet.decoders[0].running)
+        await until(lambda: not fleet.decoders[0].running)
+        await fleet.idle()

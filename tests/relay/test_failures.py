@@ -140,8 +140,6 @@ async def test_an_old_prefill_is_not_handed_to_another_decoder(fleet, monkeypatc
 async def test_a_prefiller_that_dies_between_the_legs_is_blamed_and_not_its_decoder(fleet, stream):
     await fleet.up(2, 1, flags=NO_PROBES)
     suspicions, decoder = fleet.replicas[0].scheduler.suspicions, fleet.decoders[0]
-    suspected, suspect = [], suspicions.suspect
-    suspicions.suspect = lambda name, **how: (suspected.append(name), suspect(name, **how))
     decoder.fail("freeze")
     body = chat(stream=stream)
     asking = fleet.later(fleet.ask(body))
@@ -150,7 +148,11 @@ async def test_a_prefiller_that_dies_between_the_legs_is_blamed_and_not_its_deco
     await dead.kill()
     decoder.heal()
     assert_right(await asking, body)
-    assert suspected == [dead.address]
+    await until(lambda: suspicions.avoided)
+    assert suspicions.avoided == {dead.address}
+    assert [each.backend for each in fleet.replicas[0].scheduler.outliers.ejections] == [
+        dead.address
+    ]
 
 
 async def test_with_no_prefiller_left_a_decoder_serves_alone(fleet):

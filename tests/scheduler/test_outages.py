@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import time
 
 import pytest
 
@@ -153,3 +154,19 @@ async def test_prefixes_keep_fleets_apart(fleet):
     await fleet.replica("--redis-prefix other", declare=False)
     assert (await fleet.ask(chat(), at=1)).status_code == 503
     assert (await fleet.get("/healthcheck")).json()["replicas"] == 1
+
+
+async def test_a_redis_that_keeps_failing_a_replica_is_joined_ever_less_often(fleet, caplog):
+    await fleet.up()
+    scheduler, began = fleet.replicas[0].scheduler, time.monotonic()
+    caplog.set_level(logging.INFO, "proxy.scheduler.heartbeat")
+    for _ in range(4):
+        with full(fleet.redis):
+            body = chat()
+            assert_right(await fleet.ask(body), body)
+            assert not scheduler.view.is_live
+        await until(lambda: scheduler.view.is_live)
+    assert time.monotonic() - began > 1.5
+    await until(lambda: "shares load" in caplog.text)
+    (outage, _) = caplog.messages
+    assert "out of memory; raise its maxmemory" in outage

@@ -6,7 +6,6 @@ import json
 import random
 
 import pytest
-import redis
 
 from proxy.address import parse_address
 from proxy.scheduler.membership import Refused
@@ -362,12 +361,16 @@ async def test_only_a_waiting_sleep_is_overtaken(start, any_redis):
             await sleeping
 
 
-async def test_an_error_in_a_step_leaves_the_load_of_those_before_it(start, any_redis):
+async def test_an_error_in_a_step_leaves_the_others_and_their_load(start, any_redis):
     replica = await start("--decode d1:1")
     demand = {"plan": "whole", "prefill_load": 1, "decode_load": 9}
-    steps = [{"step": "reserve", "id": "1", "demand": demand}, {"step": "unknown"}]
-    with pytest.raises(redis.ResponseError):
-        replica.link.run(("requests", replica.link.generation, json.dumps(steps)))
-    assert any_redis.load() == {"d1:1": 10}
+    steps = [
+        {"step": "reserve", "id": "1", "demand": demand},
+        {"step": "reserve", "id": "2", "demand": demand | {"decode_load": "much"}},
+        {"step": "reserve", "id": "3", "demand": demand},
+    ]
+    _, failed, _ = replica.link.run(("requests", replica.link.generation, json.dumps(steps)))
+    assert failed[0] == "error"
+    assert (any_redis.load(), set(replica.stored_leases())) == ({"d1:1": 20}, {"1", "3"})
     await replica.join()
     assert any_redis.is_idle()

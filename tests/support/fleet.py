@@ -6,6 +6,7 @@ import json
 from typing import NamedTuple
 
 import uvicorn
+from starlette.responses import Response
 
 from proxy.app import Replica
 from proxy.listener import listen
@@ -59,7 +60,7 @@ class SimEngine(Served):
     def __init__(self, **settings):
         super().__init__()
         self.settings = SimSettings(**{"prefill_time": 0, "token_time": 0.001, **settings})
-        self.seen = []
+        self.seen, self.poison = [], None
 
     async def start(self):
         self.engine = Engine(self.settings)
@@ -67,15 +68,22 @@ class SimEngine(Served):
 
         async def recording(scope, receive, send):
             async def tee():
+                if read:
+                    return read.pop()
                 message = await receive()
                 raw.extend(message.get("body", b""))
                 return message
 
-            raw = bytearray()
+            raw, read = bytearray(), []
             if scope["type"] == "http":
                 headers = {name.decode(): value.decode() for name, value in scope["headers"]}
                 self.seen.append(Seen(scope["path"], scope["query_string"], headers, raw))
-            await app(scope, tee, send)
+            if self.poison and scope.get("method") == "POST":
+                message = await tee()
+                if self.poison in raw:
+                    return await Response(status_code=500)(scope, receive, send)
+                read.append(message)
+            return await app(scope, tee, send)
 
         return await self.serve(uvicorn.Server(server_config(recording)))
 

@@ -121,7 +121,7 @@ class Stepped:
         await self.heartbeat.beat()
 
     async def reserve(self, plan="split", **fields):
-        loads = {"prefill_load": 10, "decode_load": 100, "alone": True}
+        loads = {"tokens": 0, "prefill_load": 10, "decode_load": 100, "alone": True}
         return await self.ledger.reserve(Demand(plan=plan, **(loads | fields)))
 
     async def fall_asleep(self):

@@ -21,8 +21,11 @@ class Prefill(NamedTuple):
 class Dialect:
     """The defaults are what vLLM's connectors share."""
 
-    takes_batches: ClassVar[bool] = False
+    takes_batches: ClassVar[bool] = False  # several prompts, in one request
     decoders_can_prefill: ClassVar[bool] = True
+    decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
+    survives_cancelled_prefill: ClassVar[bool] = True
+    streams_chat_ids: ClassVar[bool] = True
 
     def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
         self._settings = settings
@@ -30,6 +33,9 @@ class Dialect:
 
     async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
         raise NotImplementedError
+
+    def check_params(self, params: Params) -> None:
+        """Raises Failure if a prefiller's parameters must not be sent to a decoder."""
 
     def decode_body(self, request: Request, params: Params) -> Body:
         """With no parameters, the body for an engine that does both phases."""

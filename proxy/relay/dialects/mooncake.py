@@ -26,6 +26,9 @@ class _Engine(msgspec.Struct):
 class Mooncake(Dialect):
     """vLLM's MooncakeConnector: the legs meet under an id, by the prefiller's bootstrap server."""
 
+    # The prefiller would never tell the decoder, which then keeps its blocks for 480 s.
+    survives_cancelled_prefill = False
+
     def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
         super().__init__(settings, client)
         self._directories: dict[str, tuple[float, dict[str, _Engine]]] = {}

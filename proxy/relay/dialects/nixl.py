@@ -6,7 +6,7 @@ from proxy.scheduler.placement import Charge
 class Nixl(Dialect):
     """The prefiller answers with parameters, by which the decoder then pulls the KV.
 
-    Ascend's Mooncake connectors do the same. With a shared store, the answer has none.
+    With a shared store, the answer has none.
     """
 
     async def prefill(self, request: Request, prefiller: Charge) -> Prefill:

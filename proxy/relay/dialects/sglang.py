@@ -11,6 +11,7 @@ class Sglang(Dialect):
 
     takes_batches = True
     decoders_can_prefill = False
+    streams_chat_ids = False
 
     async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
         host, port = self._settings.bootstrap_of(prefiller.backend)

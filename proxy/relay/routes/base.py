@@ -36,10 +36,14 @@ class Route:
     def can_split(self, body: Body, *, batches: bool = False) -> bool:
         """Whether a decoder can answer from a prefiller's KV.
 
-        A transfer has none of the logprobs of its prompt, and one sequence unless the connector
-        takes `batches`.
+        A transfer has none of the logprobs of its prompt, and serves one choice. It has one
+        prompt, unless the connector takes `batches`.
         """
         return self.generates
+
+    def needs_one_engine(self, body: Body) -> bool:
+        """Whether it refers to something that only one engine has stored."""
+        return False
 
     def one_token(self, body: Body) -> Json:
         """The fields that make a prefiller stop after one token, and for its length.

@@ -35,14 +35,14 @@ class _WithChoices(Route):
         wants_prompt_logprobs = options.is_set("prompt_logprobs") or (
             options.is_set("echo") and options.is_set("logprobs")
         )
-        is_batch = (
+        has_several_choices = (
             options.is_set("n", besides=b"1")
             or options.is_set("best_of", besides=b"1")
             or options.is_set("use_beam_search")
-            or body.is_set("prompt_embeds")
-            or len(body.prompts()) > 1
         )
-        return not wants_prompt_logprobs and (batches or not is_batch)
+        if wants_prompt_logprobs or has_several_choices or body.is_set("prompt_embeds"):
+            return False
+        return batches or len(body.prompts()) <= 1
 
     def one_token(self, body: Body) -> Json:
         limits = {"max_tokens": 1, "min_tokens": 1}

@@ -32,8 +32,10 @@ class Responses(Route):
     usage_details = "input_tokens_details"
 
     def can_split(self, body: Body, *, batches: bool = False) -> bool:
-        # A stored response exists only on the engine that made it.
-        return not (body.is_set("previous_response_id") or body.is_set("background"))
+        return not (self.needs_one_engine(body) or body.is_set("background"))
+
+    def needs_one_engine(self, body: Body) -> bool:
+        return body.is_set("previous_response_id")
 
     def one_token(self, body: Body) -> Json:
         return {"max_output_tokens": 1, "ignore_eos": True, "store": False}
