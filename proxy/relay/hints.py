@@ -9,6 +9,7 @@ import xxhash
 from proxy.address import parse_address
 from proxy.relay.body import Body
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.prompt import setting_of
 from proxy.scheduler.placement import Leg
 from proxy.scheduler.view import View
 
@@ -43,7 +44,7 @@ def read_hints(headers: dict[bytes, bytes], body: Body, view: View, is_trusted: 
     hints = Hints()
     if session := headers.get(b"x-session-id"):
         # Two models have different backends, and would keep moving one binding.
-        hints.session = _hashed(b"%s\n%s" % (bytes(body.fields.get("model", b"")), session))
+        hints.session = _hashed(b"%s\n%s" % (setting_of(body, "model"), session))
     if request_id := headers.get(b"x-request-id"):
         _read_request_id(request_id, view, hints)
     if is_trusted:

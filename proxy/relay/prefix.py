@@ -9,17 +9,13 @@ import xxhash
 from msgspec import Raw
 
 from proxy.relay.body import Body
+from proxy.relay.prompt import pieces_of, salt_of
 
 # Lengths that grow by half: few marks cover any prompt, and all prompts share them.
 _LADDER = [round(512 * 1.5**step) for step in range(64)]
 MAX_RUNGS = 6
 MAX_TURNS = 2
 
-# Under another value of one of these, an engine finds nothing in its cache.
-_SALTS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
-# In the order in which a template puts them, wherever they stand in the body.
-_PREAMBLES = ("tools", "system", "instructions")
-_PROMPTS = ("messages", "input", "prompt", "token_ids")
 _BY_THE_MODEL = re.compile(rb'"role":\s*"assistant"')
 MAX_MESSAGES_SEARCHED = 64
 
@@ -31,21 +27,18 @@ class Marks(NamedTuple):
 
 
 def marks_of(body: Body) -> Marks:
-    fields, messages = body.fields, body.conversation.messages
-    names = _PREAMBLES if messages else _PREAMBLES + _PROMPTS
-    pieces = [fields[name] for name in names if name in fields] + messages
+    pieces, message_count = pieces_of(body)
     ends = list(itertools.accumulate(map(len, pieces)))
     if not ends:
         return Marks([], [], 0)
 
     top = bisect.bisect_left(_LADDER, ends[-1])
-    turns = map(ends.__getitem__, _turn_ends(messages))
+    turns = map(ends.__getitem__, _turn_ends(pieces[len(pieces) - message_count :]))
     lengths = sorted({*_LADDER[max(0, top - MAX_RUNGS) : top], *turns})
-    salt = b"\n".join([fields.get(name, b"") for name in _SALTS])
-    return Marks(_hashes_at(lengths, salt, pieces), lengths, ends[-1])
+    return Marks(_hashes_at(lengths, salt_of(body), pieces), lengths, ends[-1])
 
 
-def _turn_ends(messages: list[Raw]) -> list[int]:
+def _turn_ends(messages: list[bytes | Raw]) -> list[int]:
     """The messages that ended this prompt and those of the turns before, counted from the end.
 
     They tell apart conversations whose own part is small beside a shared system prompt.
@@ -60,7 +53,7 @@ def _turn_ends(messages: list[Raw]) -> list[int]:
     return found
 
 
-def _hashes_at(lengths: list[int], salt: bytes, pieces: list[Raw]) -> list[str]:
+def _hashes_at(lengths: list[int], salt: bytes, pieces: list[bytes | Raw]) -> list[str]:
     hashes: list[str] = []
     state, hashed, start = xxhash.xxh3_64(salt), 0, 0
     for piece in pieces:
