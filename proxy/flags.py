@@ -22,7 +22,20 @@ _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power
     for power, prefix in enumerate("kmg", 1)
-    for suffix in ("", "b", "ib")
+    for suffix in ("", "b", "i", "ib")
+}
+# What comes along when a key is copied from a header, a file or a template. Split at its spaces,
+# each word of it would be a valid key.
+_NOT_KEYS = {
+    "is blank": r"^[\s,]*$",
+    "starts with a header's name or scheme": (
+        r"(?i)(^|[\s,])(bearer|basic|token|authorization:?|x-api-key:?)([\s,]|$)"
+    ),
+    "holds a comment": r"\s(#|//)|^(#|//)\S*\s",
+    "holds a variable that was not expanded": r"\$\{.*\}|\$\(.*\)|(^|[\s,])\$[A-Z_]+([\s,]|$)",
+    "is in quotes": r"(^|[\s,])([\"'`]).*\2([\s,]|$)",
+    "is in brackets": r"(^|[\s,])(\[.*\]|\(.*\)|\{.*\}|<.*>)([\s,]|$)",
+    "holds a word of punctuation": r"(^|\s)[-:;=|]+\s|\s[-:;=|]+$",
 }
 
 
@@ -32,6 +45,7 @@ class Flag:
     parse: Callable[[str], Any]
     many: bool
     alias: str | None
+    other_variable: str | None
 
 
 def flag(
@@ -41,9 +55,11 @@ def flag(
     *,
     alias: str | None = None,
     secret: bool = False,
+    other_variable: str | None = None,
 ) -> Any:
     """Declares a field. A tuple default makes it a list, and False makes it a switch."""
-    spec = Flag(help, switch if default is False else parse, isinstance(default, tuple), alias)
+    parse = switch if default is False else parse
+    spec = Flag(help, parse, isinstance(default, tuple), alias, other_variable)
     return dataclasses.field(default=default, repr=not secret, metadata={"flag": spec})
 
 
@@ -104,12 +120,17 @@ def read_flags(
         source, text = flag_name(field.name), getattr(given, field.name)
         if text is None:
             source = prefix + field.name.upper()
-            text = environ.get(source, "").strip()
-            if not text:
+            if spec.other_variable and not environ.get(source):
+                source = spec.other_variable
+            text = environ.get(source, "")
+            if not (text if spec.parse is secret_key else text.strip()):
                 continue
+        text = text if isinstance(text, str) else " ".join(text)
         try:
+            if text and spec.parse is secret_key:
+                _refuse_what_is_no_key(text)
             if spec.many:
-                items = split_list(text if isinstance(text, str) else " ".join(text))
+                items = split_list(text)
                 # An empty item is still parsed, so that `--api-key "$UNSET"` is an error.
                 values[field.name] = tuple(map(spec.parse, items or [""]))
             else:
@@ -123,10 +144,10 @@ def switch(text: str) -> bool:
     return one_of(*_ON, *_OFF)(text) in _ON
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
+def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         for choice in choices:
-            if choice.lower() == text.lower():
+            if choice.lower() == synonyms.get(text.lower(), text).lower().replace("_", "-"):
                 return choice
         raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
 
@@ -172,3 +193,9 @@ def secret_key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a key is one or more ASCII characters, without spaces")
     return text
+
+
+def _refuse_what_is_no_key(text: str) -> None:
+    for problem, pattern in _NOT_KEYS.items():
+        if re.search(pattern, text.strip(), re.DOTALL):
+            raise ValueError(f"the value {problem}; give the key alone")

@@ -48,6 +48,14 @@ def _selector(text: str) -> str:
     return text
 
 
+def _origin(text: str) -> str:
+    """As a browser spells it, since the two are compared as text."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z-]+://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError(f"{text!r} is neither * nor an origin, such as https://chat.example.com")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 def _bootstrap_port(text: str) -> tuple[str, int]:
     prefiller, _, port = text.rpartition("=")
     return parse_address(prefiller).name if prefiller else "", port_number(port)
@@ -87,7 +95,7 @@ class Settings:
     log_level: str = flag(
         "INFO",
         "DEBUG, INFO, WARNING, ERROR or CRITICAL",
-        one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"),
+        one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", warn="WARNING", fatal="CRITICAL"),
     )
     log_format: str = flag("text", "text or json", one_of("text", "json"))
     slow_first_token: float = flag(5, "seconds to a first token that count as slow", seconds())
@@ -192,9 +200,15 @@ class Settings:
     api_key: tuple[str, ...] = flag((), "bearer keys for inference", secret_key, secret=True)
     admin_key: str | None = flag(None, "bearer key for admin routes", secret_key, secret=True)
     backend_api_key: str | None = flag(
-        None, "bearer key sent to engines (default: OPENAI_API_KEY)", secret_key, secret=True
+        None,
+        "bearer key sent to engines (default: OPENAI_API_KEY)",
+        secret_key,
+        secret=True,
+        other_variable="OPENAI_API_KEY",
     )
-    allowed_origins: tuple[str, ...] = flag((), "web pages that may call the inference routes")
+    allowed_origins: tuple[str, ...] = flag(
+        (), "web pages that may call the inference routes", _origin
+    )
     untrusted_clients: bool = flag(False, "ignore priorities and pins, and name no backend")
     admin_open: bool = flag(False, "without --admin-key, let any caller use admin routes")
     status_open: bool = flag(False, "let any caller read /status, /requests and /ui")
@@ -270,8 +284,6 @@ def read_settings(
         epilog,
     )
     parser.add_flags(Settings)
-    if not environ.get("PD_PROXY_BACKEND_API_KEY"):
-        environ = {**environ, "PD_PROXY_BACKEND_API_KEY": environ.get("OPENAI_API_KEY", "")}
     settings = read_flags(Settings, parser.parse(argv), environ)
     settings.declared_backends()  # so that a mistake in the lists stops the command here
     return settings
