@@ -17,8 +17,13 @@ from proxy.aliases import Headers
 EXTENSION = "pd_proxy.shortcut"
 # What a slow client has yet to take. Below this its engine is not held up, and can finish.
 MAX_UNSENT_BYTES = 4 * 1024**2
+MAX_HEAD_BYTES = 64 * 1024
 
 _CHUNK = b"%x\r\n%s\r\n"
+_HEAD_TOO_LARGE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n"
+    b"the request line and headers are over %d bytes\n" % MAX_HEAD_BYTES
+)
 
 
 class Shortcut:
@@ -81,12 +86,29 @@ class Shortcut:
 
 class ShortcutProtocol(HttpToolsProtocol):
     _shortcuts: tuple[Shortcut, ...] = ()
+    _head_room = MAX_HEAD_BYTES
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
 
+    def data_received(self, data: bytes) -> None:
+        """The parser would gather a header or a trailer of any length."""
+        while data and not self.transport.is_closing():
+            part, data = data[: self._head_room], data[self._head_room :]
+            self._head_room -= len(part)
+            super().data_received(part)
+            if not self._head_room:
+                if not self.cycle or self.cycle.response_complete:
+                    self.transport.write(_HEAD_TOO_LARGE)
+                self.transport.close()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_room = MAX_HEAD_BYTES
+        super().on_body(body)
+
     def on_headers_complete(self) -> None:
+        self._head_room = MAX_HEAD_BYTES
         super().on_headers_complete()
         shortcut = Shortcut(self.cycle)
         # The one under way, and those that are pipelined behind it.

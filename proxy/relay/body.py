@@ -1,6 +1,7 @@
 """A request's JSON body. Only its top level is parsed, so each value travels byte for byte."""
 
 import codecs
+import itertools
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,8 +18,11 @@ TRANSFER_PARAMS = "kv_transfer_params"
 MAX_INSPECTED_ITEMS = 50_000
 MAX_INSPECTED_COMMAS = 2 * MAX_INSPECTED_ITEMS  # a message has two
 MAX_COPIED_BYTES = 32 * 1024
+# Decoding takes time and memory for each element, and nobody else is served meanwhile.
+MAX_FIELDS = 1000
+MAX_OPTION_BYTES = 1024**2
 
-_decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_few_fields = msgspec.json.Decoder(Fields).decode
 _encode = msgspec.json.Encoder().encode
 _UNSET = (b"null", b"false")
 _MAX_SPELLING_BYTES = 16
@@ -32,6 +36,24 @@ def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:
         return default if raw is None else msgspec.json.decode(raw, type=shape, strict=False)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return default
+
+
+class _Name(str):
+    """A type that the decoder does not know, so that it calls us for each field."""
+
+
+def _decode_fields(text: Raw | bytes | bytearray | memoryview) -> Fields:
+    if len(text) <= MAX_FIELDS * len(b'"":0,'):
+        return _decode_few_fields(text)
+    names = itertools.count(1)
+
+    def count(_: type, name: str) -> _Name:
+        if next(names) > MAX_FIELDS:
+            raise Failure(Fault.REJECTED, 400, f"the request has over {MAX_FIELDS} fields")
+        return _Name(name)
+
+    fields = msgspec.json.decode(text, type=dict[_Name, Raw], dec_hook=count)
+    return {str(name): raw for name, raw in fields.items()}
 
 
 class Body:
@@ -66,7 +88,19 @@ class Body:
         return self._conversation
 
     def get(self, name: str, default: T, shape: Any) -> T:
-        return decode_or(default, self.fields[name], shape) if name in self.fields else default
+        """An option's value. A prompt may be far larger, and is read from `fields`."""
+        if (raw := self.fields.get(name)) is None:
+            return default
+        if len(raw) > MAX_OPTION_BYTES:
+            raise Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
+        return decode_or(default, raw, shape)
+
+    def inner(self, name: str) -> "Body":
+        """The object in a field, or an empty one."""
+        try:
+            return Body(_decode_fields(self.fields[name]) if name in self.fields else {})
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return Body({})
 
     def is_set(self, name: str, besides: bytes = b"null") -> bool:
         raw = self.fields.get(name)

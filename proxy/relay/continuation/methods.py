@@ -150,7 +150,7 @@ def _extend_prompt(body: Body, text: str, is_echoed: bool) -> Body | None:
 
 
 def _extend_chat(body: Body, text: str, is_echoed: bool) -> Body | None:
-    messages: list[Any] = body.get("messages", [], list[Raw])
+    messages: list[Any] = decode_or([], body.fields.get("messages"), list[Raw])
     last: Fields = decode_or({}, messages[-1], Fields)
     is_assistants = decode_or("", last.get("role"), str) == "assistant"
     content: str | list[Json] = decode_or([], last.get("content"), str | list[Json])

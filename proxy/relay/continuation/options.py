@@ -21,12 +21,11 @@ def can_continue(request: Request) -> bool:
     body = request.body
     if not body.is_set("stream") and 0 < (_limit_in(body) or 0) <= MAX_RESTARTED_TOKENS:
         return False
-    response_format: Json = body.get("response_format", {}, Json)
     return (
         isinstance(request.route, Completions)
         and request.route.can_split(body)
         and not any(map(body.is_set, _GRAMMARS & body.fields.keys()))
-        and response_format.get("type", "text") == "text"
+        and body.inner("response_format").get("type", "text", Any) == "text"
         and body.get("tool_choice", None, Any) in (None, "none", "auto")
     )
 

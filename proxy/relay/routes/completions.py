@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from proxy.aliases import Json
-from proxy.relay.body import Body, Fields, decode_or
+from proxy.relay.body import Body, decode_or
 from proxy.relay.routes.base import Kind, Route, error_event_failure, interruption
 
 _UNUSUAL = frozenset(("prompt_logprobs", "echo", "n", "best_of", "use_beam_search"))
@@ -73,7 +73,7 @@ class Generate(_WithChoices):
     """vLLM's token route, which keeps its options in `sampling_params`."""
 
     def sampling(self, body: Body) -> Body:
-        return Body(body.get("sampling_params", {}, Fields))
+        return body.inner("sampling_params")
 
     def one_token(self, body: Body) -> Json:
         return {"sampling_params": self.sampling(body).changed(max_tokens=1, min_tokens=1).fields}

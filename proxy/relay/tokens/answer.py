@@ -146,6 +146,6 @@ class TokenAnswer(Answer):
             return
         if least := body.get("min_tokens", 0, int):
             limits["min_tokens"] = max(0, least - len(told))
-        prompt: list[int] = body.get("prompt", [], list[int])
+        prompt: list[int] = decode_or([], body.fields["prompt"], list[int])
         self.request = self._first._replace(body=body.changed(prompt=prompt + told, **limits))
         self._begin_attempt()

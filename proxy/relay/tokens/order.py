@@ -9,6 +9,7 @@ from proxy.relay.body import Body
 from proxy.relay.failure import Failure, Fault
 
 MAX_STOP_STRINGS = 256
+MAX_TOKEN_IDS = 2_000_000
 
 TokenId = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -17,6 +18,7 @@ Finite = Annotated[float, msgspec.Meta(ge=-1e308, le=1e308)]
 StopString = Annotated[str, msgspec.Meta(min_length=1)]
 StopStrings = Annotated[list[StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)]
 
+_NULL = msgspec.Raw(b"null")
 _PASSED_ON = ("model", "priority", "cache_salt")
 # Dynamo's other fields are notes for its own pipeline. These would change the answer.
 _OTHER_PROMPTS = ("batch_token_ids", "multi_modal_data", "prompt_embeds")
@@ -55,9 +57,12 @@ class Order(msgspec.Struct):
 
     @classmethod
     def read(cls, body: Body) -> "Order":
-        given = {name: raw for name, raw in body.fields.items() if raw != msgspec.Raw(b"null")}
+        known = [(name, body.fields.get(name, _NULL)) for name in cls.__struct_fields__]
+        given = Body({name: raw for name, raw in known if raw != _NULL}).encode()
+        if given.count(b",") > MAX_TOKEN_IDS:
+            raise Failure(Fault.REJECTED, 400, f"the request has over {MAX_TOKEN_IDS} token ids")
         try:
-            order = msgspec.json.decode(Body(given).encode(), type=cls, strict=False)
+            order = msgspec.json.decode(given, type=cls, strict=False)
         except (ValueError, msgspec.DecodeError, RecursionError) as problem:
             raise Failure(Fault.REJECTED, 400, str(problem)) from None
         _refuse_unknown_options(body)
