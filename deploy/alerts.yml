@@ -28,6 +28,27 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail. See `pd-proxy requests`."
 
+      - alert: PdProxyRequestsRefused
+        expr: pd_fleet_problem{problem="requests-refused"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Engines answer 401, 403 or 404, and nothing else. Check their keys and models.
+
+      - alert: PdProxyRequestsStall
+        expr: pd_fleet_problem{problem="requests-stall"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests wait at a backend that sends nothing. See `pd-proxy status`.
+
+      - alert: PdProxyQueueFull
+        expr: avg_over_time(pd_fleet_problem{problem="queue-full"}[2m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: The queue keeps filling up, and requests then get 429.
+
       - alert: PdProxySlowFirstToken
         expr: >-
           histogram_quantile(0.95,
@@ -43,6 +64,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} backend {{ $labels.pod }} fails its probes.
+
+      - alert: PdProxyBackendEjected
+        expr: pd_fleet_backend_ejected == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} backend {{ $labels.pod }} fails requests that its peers answer.
+
+      - alert: PdProxyBackendNotUp
+        expr: pd_fleet_backend_state{state=~"waiting|unready"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} backend {{ $labels.pod }} does not come up.
 
       - alert: PdProxyWithoutPrefiller
         expr: pd_fleet_without_prefiller == 1
@@ -70,3 +105,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica crashed or froze, and the others returned its load.
+
+      - alert: PdProxyScriptErrors
+        expr: sum(increase(pd_proxy_script_errors_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A Lua script failed, which is a bug in pd-proxy. The replica's log has the error.

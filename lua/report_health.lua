@@ -43,6 +43,7 @@ local is_overdue = health == 'unknown' and backend.by_api == '1' and backend.by_
   and now() >= tonumber(backend.wait_until)
 if is_overdue and all_fail then
   backend.by_api, backend.stamp = '0', tostring(next_version())
+  backend.failing = cjson.encode(failing)
   save_backend(backend, 'drop')
 elseif changed or health ~= backend.health or (models and models ~= backend.models) then
   if health == 'down' then

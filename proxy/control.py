@@ -116,7 +116,7 @@ def _parser(command: str) -> Parser:
 def _show_status(api: Api, watch: bool, as_json: bool) -> None:
     while True:
         try:
-            status = api.call("GET", "/status", "backends")
+            status = api.call("GET", "/status?quick" if watch else "/status", "backends")
             text = json.dumps(status, indent=None if watch else 2) if as_json else render(status)
         except CommandError as problem:
             if not watch:

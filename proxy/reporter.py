@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections import deque
 
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.relay.watchdog import Watchdog
-from proxy.scheduler.journal import Journal
+from proxy.scheduler.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Journal, Outcomes
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.telemetry.recorder import Pulse, Recorder
@@ -27,7 +28,10 @@ class Reporter:
         self._scheduler = scheduler
         self._journal = journal
         self._discovery = discovery
-        self._reclaimed = 0
+        self._script_errors = 0
+        # One entry for each report.
+        self._pulses: deque[Pulse] = deque(maxlen=OUTCOME_SECONDS)
+        self._reclaimed = deque([0], maxlen=LOST_REPLICA_SECONDS)
 
     async def run(self) -> None:
         try:
@@ -40,9 +44,11 @@ class Reporter:
 
     def _report(self) -> None:
         recorder, view = self._recorder, self._scheduler.view
-        reclaimed = self._scheduler.heartbeat.reclaimed
-        recorder.tally.reclaimed += reclaimed - self._reclaimed
-        self._reclaimed = reclaimed
+        # A worker's tally goes on from that of the one that it replaces.
+        self._reclaimed.append(self._scheduler.heartbeat.reclaimed)
+        recorder.tally.reclaimed += self._reclaimed[-1] - self._reclaimed[-2]
+        recorder.tally.script_errors += self._scheduler.link.script_errors - self._script_errors
+        self._script_errors = self._scheduler.link.script_errors
         recorder.tally.without_redis = int(not view.is_live)
         recorder.tally.without_discovery = int(bool(self._discovery.problems))
         recorder.tally.keep_only(view.backends)
@@ -53,3 +59,17 @@ class Reporter:
             counts = pulse.first_token.counts
             self._journal.report(pulse.requests, pulse.failures, counts, recorder.notable)
             recorder.notable.clear()
+        self._pulses.append(pulse)
+        self._journal.report_outcomes(self._outcomes())
+
+    def _outcomes(self) -> Outcomes:
+        pulses, too_long = self._pulses, self._settings.slow_first_token
+        return Outcomes(
+            answered=sum(each.answers for each in pulses),
+            failed=sum(each.failures for each in pulses),
+            refused=sum(each.refusals for each in pulses),
+            cause=next((each.cause for each in reversed(pulses) if each.cause), ""),
+            silent=dict(self._watchdog.count_silent(too_long, unstreamed=False)),
+            unstreamed=dict(self._watchdog.count_silent(too_long, unstreamed=True)),
+            lost_replicas=self._reclaimed[-1] - self._reclaimed[0],
+        )

@@ -91,6 +91,21 @@ local function unlist(address)
   return load
 end
 
+-- Why an event happened, for people. Nil if its name says it all.
+local function cause_of(backend, event)
+  local cause = ''
+  if event == 'health' or event == 'drop' then
+    cause = select(2, next(cjson.decode(backend.failing)))
+  elseif event == 'eject' then
+    cause = select(2, next(cjson.decode(backend.ejected)))
+  elseif event == 'pod' then
+    cause = backend.pod_problem
+  elseif backend.intent == 'drain' then
+    cause = backend.reason
+  end
+  return cause ~= '' and cause or nil
+end
+
 local function save_backend(backend, event)
   local address, was_removed = backend.address, backend.state == 'removed'
   local load, version = unlist(address), next_version()
@@ -115,7 +130,7 @@ local function save_backend(backend, event)
 
   local news = { backend = address, role = backend.role, state = backend.state, version = version }
   if event then
-    news.event = event
+    news.event, news.cause = event, cause_of(backend, event)
     publish(news)
   end
   if backend.state == 'removed' and not was_removed then

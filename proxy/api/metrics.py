@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.query import is_on
-from proxy.api.status import verdict
+from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.backend import Backend, State
 from proxy.fleet.scrape import scrape
 from proxy.scheduler.journal import Journal
@@ -29,6 +29,8 @@ from proxy.telemetry.workers import Workers
 logger = logging.getLogger(__name__)
 
 _STATES = [state for state in get_args(State) if state != "removed"]
+# The others are one replica's, and have metrics of their own.
+_PROBLEMS = [code for code in get_args(Code) if code not in ("no-redis", "discovery-fails")]
 
 
 class Metrics:
@@ -56,7 +58,8 @@ class Metrics:
         fleet = await self._scheduler.membership.snapshot()
         labels = labels_of([entry.backend for entry in fleet.backends])
         own = await expose(replica_families(tally, labels))
-        shared = await expose(_fleet_families(fleet, labels, self._queue_size))
+        verdict = judge(fleet, await self._journal.outcomes(), self._queue_size)
+        shared = await expose(_fleet_families(fleet, verdict, labels, self._queue_size))
         return _Parts(own + shared + engines)
 
     async def _engines(self) -> list[bytes]:
@@ -105,7 +108,9 @@ def labels_of(backends: Sequence[Backend]) -> Labels:
     }
 
 
-def _fleet_families(fleet: Snapshot, labels: Labels, queue_size: int) -> Iterator[Metric]:
+def _fleet_families(
+    fleet: Snapshot, verdict: Verdict, labels: Labels, queue_size: int
+) -> Iterator[Metric]:
     def gauge(name: str, text: str, *label_names: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"pd_fleet_{name}", text, labels=label_names)
 
@@ -115,15 +120,20 @@ def _fleet_families(fleet: Snapshot, labels: Labels, queue_size: int) -> Iterato
     states = gauge("backend_state", "1 for the state that it is in.", *BACKEND_LABELS, "state")
     load = gauge("backend_load", "Estimated ms of prefill, or tokens of decode.", *BACKEND_LABELS)
     requests = gauge("backend_requests", "Requests in flight.", *BACKEND_LABELS)
+    ejected = gauge("backend_ejected", "1 while a replica has ejected it.", *BACKEND_LABELS)
     for entry in fleet.backends:
         values = labels[entry.backend.address]
         for state in _STATES:
             states.add_metric([*values, state], state == entry.backend.state)
         load.add_metric(values, entry.load)
         requests.add_metric(values, entry.inflight)
+        ejected.add_metric(values, bool(entry.backend.ejected))
+    problems = gauge("problem", "1 while the status reports it.", "problem")
+    for code in _PROBLEMS:
+        problems.add_metric([code], any(each.code == code for each in verdict.problems))
 
-    yield states
-    is_degraded = "no-prefiller" in verdict(fleet)["degraded"]
+    yield from (states, ejected, problems)
+    is_degraded = "no-prefiller" in degraded(fleet)
     yield single("without_prefiller", "1 while decoders serve and no prefiller does.", is_degraded)
     yield single("asleep", "1 while it is asleep or falling asleep.", fleet.sleep != "awake")
     yield single("queue_size", "Requests that may wait.", queue_size)

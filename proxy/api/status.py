@@ -1,20 +1,26 @@
 """The routes that say how a replica and its fleet are."""
 
 import asyncio
+import contextlib
 import dataclasses
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth
+from proxy.api.query import is_on
+from proxy.api.verdict import add_up, degraded, judge, serving_roles
 from proxy.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
-from proxy.scheduler.journal import Journal
+from proxy.scheduler.journal import OUTCOME_SECONDS, Journal
 from proxy.scheduler.membership import BackendLoad, Snapshot
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
+
+QUICK_SECONDS = 0.3
 
 
 @dataclasses.dataclass
@@ -61,7 +67,7 @@ class Status:
             "queued": fleet.queued,
             "replicas": len(fleet.replicas),
         }
-        return JSONResponse(verdict(fleet) | counts | totals)
+        return JSONResponse(_degradation(fleet) | counts | totals)
 
     async def health(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
@@ -72,7 +78,7 @@ class Status:
             for backend in backends
             if backend.state != "serving"
         ] + sorted(unplaced.items())
-        serving = _serving_roles(fleet)
+        serving = serving_roles(fleet)
         can_prefill = "prefill" in serving or not self._require_prefiller
         if not unready and ("mixed" in serving or ("decode" in serving and can_prefill)):
             return Response()
@@ -87,22 +93,27 @@ class Status:
     async def list_endpoints(self, request: Request) -> Response:
         fleet = await self._scheduler.membership.snapshot()
         nodes = {f"{role}_nodes": list(map(_node, members(fleet, role))) for role in ROLES}
-        return JSONResponse(verdict(fleet) | nodes)
+        return JSONResponse(_degradation(fleet) | nodes)
 
     async def status(self, request: Request) -> Response:
         self._auth.check_status(request)
         fleet = await self._scheduler.membership.snapshot()
+        outcomes = await self._journal.outcomes()
+        verdict = judge(fleet, outcomes, self._queue_size, self._discovery.problems)
+        timeout = QUICK_SECONDS if is_on(request, "quick") else None
         details = {
+            "verdict": msgspec.to_builtins(verdict),
+            "recent": add_up(outcomes) | {"seconds": OUTCOME_SECONDS},
             "replica": self._scheduler.replica,
             "recovering": fleet.is_recovering,
             "discovery_problems": self._discovery.problems,
             "request_num": _count_requests(fleet),
             "queue": {"waiting": fleet.queued, "size": self._queue_size},
             "sleep": fleet.sleep,
-            "backends": await describe(fleet.backends, self._prober),
+            "backends": await describe(fleet.backends, self._prober, timeout),
             "replicas": [replica._asdict() for replica in fleet.replicas],
         }
-        return JSONResponse(verdict(fleet) | details)
+        return JSONResponse(_degradation(fleet) | details)
 
 
 def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
@@ -114,7 +125,9 @@ def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
     ]
 
 
-async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str, Any]]:
+async def describe(
+    entries: list[BackendLoad], prober: Prober, timeout: float | None = None
+) -> list[dict[str, Any]]:
     async def describe_one(entry: BackendLoad) -> dict[str, Any]:
         backend = entry.backend
         sources = {"flags": backend.by_flags, "api": backend.by_api, "pod": backend.by_kubernetes}
@@ -127,6 +140,7 @@ async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str,
             "inflight": entry.inflight,
             "declared_by": [source for source, declares in sources.items() if declares],
             "failing": backend.failing,
+            "ejected": backend.ejected,
             "engine": entry.reading
             and {
                 "running": entry.reading.running,
@@ -139,25 +153,19 @@ async def describe(entries: list[BackendLoad], prober: Prober) -> list[dict[str,
         }
         if backend.state == "drained":
             # A replica that is cut off from Redis may still be using it.
-            count = await prober.count_requests(backend)
+            count = None
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    count = await prober.count_requests(backend)
             description |= {"engine_requests": count, "confirmed": count == 0}
         return description
 
     return list(await asyncio.gather(*map(describe_one, entries)))
 
 
-def verdict(fleet: Snapshot) -> dict[str, Any]:
-    serving = _serving_roles(fleet)
-    missing = {
-        "no-redis": not fleet.is_shared,
-        "no-prefiller": "decode" in serving and not serving & {"prefill", "mixed"},
-    }
-    reasons = [reason for reason, applies in missing.items() if applies]
+def _degradation(fleet: Snapshot) -> dict[str, Any]:
+    reasons = degraded(fleet)
     return {"status": "degraded" if reasons else "ok", "degraded": reasons}
-
-
-def _serving_roles(fleet: Snapshot) -> set[Role]:
-    return {entry.backend.role for entry in fleet.backends if entry.backend.state == "serving"}
 
 
 def _count_requests(fleet: Snapshot) -> int:
@@ -168,6 +176,7 @@ def _node(entry: BackendLoad) -> dict[str, Any]:
     host, _, port = entry.backend.address.rpartition(":")
     return {
         "endpoint": entry.backend.address,
+        "url": entry.backend.url,
         "host": host.strip("[]"),
         "port": int(port),
         "active_tokens": entry.load,

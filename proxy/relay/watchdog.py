@@ -77,7 +77,7 @@ class Watchdog:
         watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 
-    def count_silent(self, seconds: float) -> Counter[str]:
+    def count_silent(self, seconds: float, *, unstreamed: bool) -> Counter[str]:
         """By backend, the requests that have waited this long while it sent nobody anything."""
         since, last_alive = time.monotonic() - seconds, self._suspicions.last_alive
         return Counter(
@@ -85,6 +85,7 @@ class Watchdog:
             for watch in self._watches
             if watch.backend
             and watch.seconds_left < NO_LIMIT
+            and bool(watch.renewal) == unstreamed
             and max(watch.began, last_alive.get(watch.backend, 0)) < since
         )
 

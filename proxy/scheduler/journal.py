@@ -6,11 +6,28 @@ from typing import NamedTuple
 import msgspec
 
 from proxy.aliases import Json
+from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.link import Link
 
 MAX_REQUESTS = 1000
 STEP_SECONDS = 5
 STEPS = 120
+OUTCOME_SECONDS = 30
+LOST_REPLICA_SECONDS = 300
+OUTCOMES_TTL_MS = 3000  # they are reported every second
+
+
+class Outcomes(msgspec.Struct, omit_defaults=True):
+    """How one replica's requests have gone in the last OUTCOME_SECONDS."""
+
+    answered: int = 0
+    failed: int = 0
+    refused: int = 0  # by engines, with 401, 403 or 404
+    cause: str = ""  # of the latest failure
+    # By backend, the requests that are waiting long while it sends nothing.
+    silent: dict[str, int] = {}
+    unstreamed: dict[str, int] = {}  # the same, of those that expect nothing before their end
+    lost_replicas: int = 0  # whose load this one returned in the last LOST_REPLICA_SECONDS
 
 
 class Step(NamedTuple):
@@ -21,10 +38,25 @@ class Step(NamedTuple):
 
 
 class Journal:
-    """The reads raise RedisUnavailable, and give requests and events newest first."""
+    """Requests and events come newest first. Reading them raises RedisUnavailable."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._own_outcomes = Outcomes()
+
+    def report_outcomes(self, outcomes: Outcomes) -> None:
+        if outcomes != Outcomes() or outcomes != self._own_outcomes:
+            text = msgspec.json.encode(outcomes).decode()
+            self._link.send("report_outcomes", outcomes=text, ttl=OUTCOMES_TTL_MS)
+        self._own_outcomes = outcomes
+
+    async def outcomes(self) -> list[Outcomes]:
+        """Of all replicas, or without Redis of this one."""
+        try:
+            stored = await self._link.call("read_outcomes")
+        except RedisUnavailable:
+            return [self._own_outcomes]
+        return [msgspec.json.decode(each, type=Outcomes) for each in stored]
 
     def report(
         self, requests: int, failures: int, first_token: Sequence[int], notable: Iterable[Json]

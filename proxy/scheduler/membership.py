@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from proxy.address import Address
 from proxy.backend import Backend, Reading, Role
@@ -13,6 +14,7 @@ from proxy.scheduler.endpoint import RedisUnavailable
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
+from proxy.scheduler.outliers import Outliers
 from proxy.scheduler.view import Record, Sleep, View, backend_of, record_of
 
 
@@ -46,7 +48,10 @@ class Snapshot(NamedTuple):
 class Membership:
     """The changes raise Refused, or RedisUnavailable rather than be known to one replica only."""
 
-    def __init__(self, link: Link, heartbeat: Heartbeat, ledger: Ledger, view: View) -> None:
+    def __init__(
+        self, link: Link, heartbeat: Heartbeat, ledger: Ledger, view: View, outliers: Outliers
+    ) -> None:
+        self._outliers = outliers
         self._link = link
         self._heartbeat = heartbeat
         self._ledger = ledger
@@ -127,15 +132,21 @@ class Membership:
             flat_records, rows, is_recovering, queued, sleep = await self._link.call("status")
         except RedisUnavailable:
             return self._own_snapshot()
-        backends = [_load_of(record_of(flat)) for flat in flat_records]
-        backends.sort(key=lambda entry: entry.backend.address)
         replicas = sorted(Replica(*row) for row in rows)
+        ids = {each.id for each in replicas}
+        backends = [_load_of(record_of(flat), ids) for flat in flat_records]
+        backends.sort(key=lambda entry: entry.backend.address)
         return Snapshot(backends, replicas, True, bool(is_recovering), queued, sleep)
 
     def _own_snapshot(self) -> Snapshot:
         inflight = self._ledger.inflight()
+        causes = {name: {self._link.replica: why} for name, why in self._outliers.causes().items()}
         backends = [
-            BackendLoad(backend, self._ledger.fallback.load[address], inflight[address])
+            BackendLoad(
+                replace(backend, ejected=causes.get(address, {})),
+                self._ledger.fallback.load[address],
+                inflight[address],
+            )
             for address, backend in sorted(self._view.backends.items())
         ]
         this = Replica(self._link.replica, self._heartbeat.description, len(self._ledger.held))
@@ -150,10 +161,12 @@ class Membership:
         await self._heartbeat.beat()
 
 
-def _load_of(record: Record) -> BackendLoad:
+def _load_of(record: Record, replicas: set[str]) -> BackendLoad:
+    backend = backend_of(record)
+    ejected = {replica: why for replica, why in backend.ejected.items() if replica in replicas}
     reading = msgspec.json.decode(record.get("reading", "{}"), type=Reading, strict=False)
     return BackendLoad(
-        backend_of(record),
+        replace(backend, ejected=ejected),
         int(record["load"]),
         int(record["inflight"]),
         None if reading.running is None else reading,

@@ -32,7 +32,9 @@ class Scheduler:
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.pods = Pods(self.link, self.heartbeat, self.view)
         self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
-        self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
+        self.membership = Membership(
+            self.link, self.heartbeat, self.ledger, self.view, self.outliers
+        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

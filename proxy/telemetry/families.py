@@ -30,6 +30,7 @@ _COUNTERS = {
     "predicted_tokens": ("predicted_prompt_tokens", "Prompt tokens placed by a cache prediction."),
     "predicted_hits": ("predicted_cached_tokens", "Those of them expected to be in the cache."),
     "reclaimed": ("reclaimed_replicas", "Dead replicas whose load this one returned."),
+    "script_errors": ("script_errors", "Errors in a Lua script. Each is a bug in pd-proxy."),
 }
 
 

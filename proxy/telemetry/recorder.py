@@ -9,17 +9,20 @@ import msgspec
 
 from proxy.settings import Settings
 from proxy.telemetry.tally import Histogram, Tally
-from proxy.telemetry.trace import FAILURES, Trace
+from proxy.telemetry.trace import ANSWERS, FAILURES, Trace
 
 # Between two reports. In a storm of failures, the newest are as good as any.
 MAX_UNREPORTED = 100
 
 
 class Pulse(msgspec.Struct):
-    """The traffic since the last report, for the status page's charts."""
+    """The traffic since the last report, for the status page and the verdict."""
 
     requests: int = 0
+    answers: int = 0
     failures: int = 0
+    refusals: int = 0
+    cause: str = ""  # of the latest failure
     first_token: Histogram = msgspec.field(default_factory=Histogram)
 
 
@@ -35,6 +38,8 @@ class Recorder:
         tally, outcome = self.tally, trace.outcome
         tally.outcomes[outcome] += 1
         self.pulse.requests += 1
+        self.pulse.answers += outcome in ANSWERS
+        self.pulse.refusals += trace.is_refused and outcome not in FAILURES
         if trace.attempts:
             self._count_times(trace)
         if trace.cached_share is not None:
@@ -48,7 +53,9 @@ class Recorder:
         if is_failed or is_retried or is_slow:
             tally.retries += trace.retries
             tally.continuations += trace.continuations
-            self.pulse.failures += is_failed
+            if is_failed:
+                self.pulse.failures += 1
+                self.pulse.cause = trace.cause or outcome
             reasons = {"slow": is_slow, "retried": is_retried, "failed": is_failed}
             why = [reason for reason, applies in reasons.items() if applies]
             self.notable.append({"time": round(time.time(), 3), "why": why} | trace.fields(status))
@@ -62,7 +69,7 @@ class Recorder:
             for address in (attempt.prefill, attempt.decode):
                 if address:
                     tally.of(address).first_token.observe(waited)
-        if trace.outcome in ("ok", "degraded"):
+        if trace.outcome in ANSWERS:
             if seconds["prefill"]:
                 tally.prefill.observe(seconds["prefill"])
             tally.decode.observe(seconds["decoder_wait"] + trace.streaming)

@@ -9,12 +9,6 @@ from proxy.backend import ROLES
 BAR_WIDTH = 20
 
 
-_DEGRADED = {
-    "no-redis": "Redis is unavailable, so these figures are one replica's",
-    "no-prefiller": "no prefiller is serving",
-}
-
-
 def progress_of(backend: Json) -> str:
     """A backend's state, with what it is waiting for."""
     note = _note(backend)
@@ -41,11 +35,13 @@ def render(status: Json) -> str:
         (each["id"], each["leases"], each["description"] or "silent") for each in status["replicas"]
     ]
     counts = f"{status['request_num']} requests in flight, {status['queue']['waiting']} queued"
-    lines = [f"{status['status']}: {counts}"]
+    # A replica of an older release gives no verdict.
+    verdict = status.get("verdict") or {"headline": status["status"], "problems": []}
+    notes = [each["text"] for each in verdict["problems"]] or status["degraded"]
+    lines = [f"{verdict['headline']}: {counts}"]
     if status["sleep"] != "awake":
         lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
-    lines += [f"  {_DEGRADED.get(reason, reason)}" for reason in status["degraded"]]
-    lines += [f"  discovery: {problem}" for problem in status.get("discovery_problems", ())]
+    lines += [f"  {_printable(note)}" for note in notes]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
     lines += [
@@ -78,6 +74,8 @@ def _note(backend: Json) -> str:
         return f"{inflight} in flight" if inflight else "waiting for all replicas to report"
     if backend["state"] == "drained":
         count = backend["engine_requests"]
+        if count is None and backend["failing"]:
+            return f"not confirmed: the engine {next(iter(backend['failing'].values()))}"
         if count is None:
             return "not confirmed: the engine does not report its requests"
         return f"not confirmed: the engine still has {count}" if count else "confirmed"
@@ -85,6 +83,8 @@ def _note(backend: Json) -> str:
         return f"{backend['pod']}: {backend['pod_problem']}"
     if failing := backend["failing"]:
         return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
+    if ejected := backend.get("ejected"):
+        return f"ejected by {len(ejected)} of the replicas: {next(iter(ejected.values()))}"
     return ""
 
 

@@ -66,6 +66,7 @@ class Tally(msgspec.Struct):
     predicted_tokens: int = 0
     predicted_hits: float = 0
     reclaimed: int = 0
+    script_errors: int = 0
     # The processes that are, at present.
     without_redis: int = 0
     without_discovery: int = 0

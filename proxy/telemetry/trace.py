@@ -13,6 +13,7 @@ MAX_LOGGED_ATTEMPTS = 32
 
 Phase = Literal["queue", "prefill", "decoder_wait"]
 Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnected"]
+ANSWERS = ("ok", "degraded")
 FAILURES = ("failed", "broken")
 
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
@@ -45,7 +46,7 @@ class Trace:
         self.first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
         self.streaming = self.total = self._in_no_phase = 0.0
         self.outcome: Outcome = "failed"
-        self._cause: str | None = None
+        self.cause: str | None = None
         self._started = self._phase_started = time.perf_counter()
         self._phase: Phase | None = None
         self.seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
@@ -69,7 +70,7 @@ class Trace:
             self._in_no_phase = waited - sum(self.seconds.values())
 
     def finish(self, outcome: Outcome, cause: str | None = None) -> None:
-        self.outcome, self._cause = outcome, cause
+        self.outcome, self.cause = outcome, cause
         if self.attempts and not self.attempts[-1].cause:
             self.attempts[-1].cause = outcome
 
@@ -111,7 +112,7 @@ class Trace:
             "path": self.path,
             "model": self.model and self.model[:MAX_LOGGED_CHARACTERS],
             "outcome": self.outcome,
-            **({"cause": self._cause} if self._cause else {}),
+            **({"cause": self.cause} if self.cause else {}),
             "status": status or None,
             "tokens": self.output_tokens or None,
             **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},

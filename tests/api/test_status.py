@@ -21,6 +21,7 @@ async def test_the_status_routes_describe_the_whole_fleet(fleet):
     assert listed["decode_nodes"] == [
         {
             "endpoint": decoder,
+            "url": f"http://{decoder}",
             "host": "127.0.0.1",
             "port": fleet.decoders[0].port,
             "active_tokens": fleet.redis.load()[decoder],

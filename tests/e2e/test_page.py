@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -75,9 +76,10 @@ async def test_a_drain_shows_as_it_happens(fleet, page):
     await expect(row.locator(".pill")).to_have_text("drained")
     await expect(row).to_contain_text("the engine confirms")
     await expect(page.locator("#events tr").nth(1)).to_contain_text(f"drained{busy}")
+    await expect(page.locator("#events tr").nth(1)).to_contain_text("new driver")
 
     asked = {(each.method, each.url.removeprefix(fleet.replicas[0].url)) for each in sent}
-    assert asked == {("GET", "/ui"), ("GET", "/status"), ("GET", "/activity")}
+    assert asked == {("GET", "/ui"), ("GET", "/status?quick"), ("GET", "/activity")}
 
 
 async def test_it_draws_another_replicas_traffic_and_shows_names_as_text(fleet, page):
@@ -108,6 +110,8 @@ async def test_behind_nginx_it_takes_the_admin_key_or_the_documented_step(fleet,
     )
     cluster.dns.hosts.remove(opened.host)
     await page.goto((await cluster.nginx()).url + "/ui")
+    await expect(page.get_by_label("Admin key")).to_be_focused()
+    await expect(page.locator("#verdict .dim")).to_have_text("locked")
     for key, is_right in (("wrong é", False), ("root", True)):
         await page.get_by_label("Admin key").fill(key)
         await page.keyboard.press("Enter")
@@ -121,7 +125,7 @@ async def test_behind_nginx_it_takes_the_admin_key_or_the_documented_step(fleet,
     await expect(page.locator("main")).to_have_class("stale")
     await page.evaluate("sessionStorage.clear()")
     cluster.dns.hosts[:] = [opened.host]
-    await expect(page.locator("#verdict")).to_have_text("ok")
+    await expect(page.locator("#verdict")).to_have_text("replica lost")
 
 
 async def test_a_caller_who_is_refused_is_told_the_settings(fleet, page):
@@ -163,3 +167,64 @@ async def test_a_hundred_backends_fit_any_width_in_light_and_dark(fleet, page):
         assert (paper - ink if scheme == "light" else ink - paper) > 150
     await page.get_by_label("Filter the backends").fill("SERVING")
     await expect(page.locator(".backend")).to_have_count(2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "headline"),
+    [({"kind": "status", "status": 503}, "requests fail"), ({"kind": "stall"}, "requests stall")],
+)
+async def test_the_headline_is_red_while_no_decoder_answers(fleet, page, fault, headline):
+    await fleet.up(1, 2, replicas=2, flags="--slow-first-token 0.5")
+    await page.goto(fleet.replicas[0].url)
+    await expect(page.locator("#verdict .good")).to_have_text("ok")
+    for decoder in fleet.decoders:
+        decoder.fail(**fault, times=None)
+    for _ in range(4):
+        fleet.later(fleet.ask(chat(stream=True), at=1))
+    await expect(page.locator("#verdict .bad")).to_have_text(headline)
+
+
+async def test_through_nginx_it_shows_that_all_decoders_answer_401(fleet, cluster, page):
+    await fleet.up(1, 2, replicas=0)
+    flags = ["--redis-url", fleet.redis.url, "--status-open", "--prefill", fleet.prefillers[0].url]
+    replica = await cluster.replica(*flags, "--decode", *(each.url for each in fleet.decoders))
+    url = (await cluster.nginx()).url
+    await page.goto(url)
+    await expect(page).to_have_title("ok · pd-proxy")
+    await page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+    for decoder in fleet.decoders:
+        decoder.fail("status", status=401, times=None)
+    for _ in range(3):
+        await cluster.http.post(url + "/v1/chat/completions", json=chat())
+    await expect(page).to_have_title("requests fail · pd-proxy")
+    await expect(page.locator("#notices .bad")).to_contain_text("3 of 3 requests failed")
+    await expect(page.locator("#tiles")).to_contain_text("3 failed")
+
+    os.kill(replica.pid, signal.SIGSTOP)
+    try:
+        await expect(page.locator("main")).to_have_class("stale", timeout=8000)
+    finally:
+        os.kill(replica.pid, signal.SIGCONT)
+
+
+async def test_it_says_why_a_backend_is_out_also_on_a_phone(fleet, page):
+    await fleet.up(1, 3, flags="--probe-interval 0.1 --policy round-robin")
+    refusing, drained, _ = fleet.decoders
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(fleet.replicas[0].url + "/ui")
+    await fleet.post("/instances/drain", {"instances": drained.address})
+    await drained.kill()
+    refusing.fail("status", status=401, times=None)
+    for _ in range(2):
+        assert (await fleet.ask(chat())).is_success
+
+    await expect(page.locator(".backend", has_text=drained.address)).to_contain_text("unreachable")
+    row = page.locator(".backend", has_text=refusing.address)
+    await expect(row).to_contain_text(re.compile("ejected.*status 401"))
+    await expect(page.locator("#events")).to_contain_text(f"{refusing.address}ejectedstatus 401")
+    await expect(page.locator("#events")).to_contain_text("cannot be reached")
+    await expect(page.locator("#requests")).to_contain_text("status 401")
+    await expect(page.locator("#requests").get_by_text("decoder wait").first).to_be_visible()
+    await expect(page.locator("#first-token title").first).to_contain_text("–, –")
+    overflowing = "nodes => nodes.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert await page.locator("html, .cut, .scroll, td").evaluate_all(overflowing) == 0

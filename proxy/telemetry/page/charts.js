@@ -81,7 +81,7 @@ function chart(box, points, series, format) {
   }));
   const tips = points.map((point, index) => svg(
     "rect", { x: x(index) - step / 2, y: top, width: Math.max(step, 0), height: Math.max(bottom - top, 0) },
-    svg("title", {}, `${clock(point.time)}: ${series.map(([, field]) => format(point[field] ?? 0)).join(", ")}`),
+    svg("title", {}, `${clock(point.time)}: ${series.map(([, field]) => format(point[field])).join(", ")}`),
   ));
   return svg("svg", { role: "img" }, grid, times, lines.reverse(), tips);
 }

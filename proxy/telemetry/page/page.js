@@ -1,5 +1,6 @@
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
+const STALE_SECONDS = 3;
 const MIN_POINTS = 24;
 const MANY_BACKENDS = 8;
 const ROLES = { prefill: "Prefill", decode: "Decode", mixed: "Mixed" };
@@ -7,11 +8,10 @@ const PHASES = ["queue", "prefill", "decoder_wait", "streaming"];
 const ENDINGS = ["ok", "failed", "broken"]; // of an attempt, when it has no cause of its own
 const TONES = {
   serving: "good", draining: "warn", tainted: "warn", unready: "warn", waiting: "warn", down: "bad",
-  slow: "warn", retried: "first", failed: "bad",
+  failing: "bad", ejected: "bad", unreachable: "bad", slow: "warn", retried: "first", failed: "bad",
+  ok: "good", warning: "warn", critical: "bad",
 };
 const NOTICES = {
-  "no-redis": "Redis is unavailable. Requests go on, but these figures are one replica's.",
-  "no-prefiller": "No prefiller is serving.",
   falling_asleep: "The fleet is falling asleep. New requests wait in the queue.",
   asleep: "The fleet is asleep. Requests wait in the queue.",
   recovering: "Redis is new or was silent, so drains wait until all replicas are back.",
@@ -21,15 +21,22 @@ const byId = (id) => document.getElementById(id);
 const show = (id, ...children) => morph(byId(id), children.flat().filter(Boolean));
 const pill = (word) => html("span", `pill ${TONES[word] ?? "dim"}`, word);
 const nameOf = (backend) => backend.pod || backend.address;
+const causesOf = (byReplica) => Object.values(byReplica ?? {});
+const stateOf = (backend) => (backend.state === "serving" && causesOf(backend.ejected).length ? "ejected" : backend.state);
+const isServing = (backend) => stateOf(backend) === "serving";
 
 // The last good reply of each route, and what has gone wrong since.
-const feeds = { status: {}, activity: {} };
+const feeds = { status: { url: "status?quick" }, activity: { url: "activity" } };
 
 async function refresh(route) {
   const key = sessionStorage.getItem("key");
   const feed = feeds[route];
+  const late = setTimeout(() => {
+    feed.problem = "no answer";
+    render();
+  }, STALE_SECONDS * 1000 - POLL_MS);
   try {
-    const reply = await fetch(route, {
+    const reply = await fetch(feed.url, {
       headers: key ? { authorization: `Bearer ${key}` } : {},
       signal: AbortSignal.timeout(TIMEOUT_MS),
       cache: "no-store",
@@ -39,12 +46,14 @@ async function refresh(route) {
   } catch {
     feed.problem = "no answer";
   }
+  clearTimeout(late);
   render();
 }
 
 async function follow(route) {
   for (;;) {
-    if (!document.hidden) await refresh(route).catch(console.error);
+    // A hidden tab still shows the verdict, in its title.
+    if (route === "status" || !document.hidden) await refresh(route).catch(console.error);
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
 }
@@ -52,14 +61,17 @@ async function follow(route) {
 function render() {
   const { data: status, problem, time } = feeds.status;
   const main = document.querySelector("main");
+  const isLoginNew = byId("login").hidden && problem === 401;
   byId("login").hidden = problem !== 401;
+  if (isLoginNew) byId("key").focus();
   main.hidden = !status;
   main.classList.toggle("stale", Boolean(problem));
-  const [verdict, tone] = problem ? ["not connected", "bad"] : verdictOf(status);
-  document.title = `${verdict} · pd-proxy`;
-  show("verdict", html("span", `pill ${tone}`, verdict));
-  const notices = problem ? [trouble(problem)] : noticesOf(status);
-  show("notices", notices.map((text) => text && html("p", "card notice warn", text)));
+  const { headline, level, problems } = verdictOf(status, problem);
+  document.title = `${headline} · pd-proxy`;
+  show("verdict", html("span", `pill ${TONES[level] ?? "dim"}`, headline));
+  const others = problem ? [trouble(problem)] : [NOTICES[status?.sleep], status?.recovering && NOTICES.recovering];
+  show("notices", [...problems, ...others.map((text) => ({ text, level: "warning" }))].map((each) =>
+    each.text && html("p", `card notice ${TONES[each.level]}`, each.text)));
   if (!status) return;
 
   const activity = feeds.activity.problem ? null : feeds.activity.data;
@@ -73,23 +85,12 @@ function render() {
   else for (const id of ["rate", "first-token", "requests", "events"]) show(id, html("span", "dim", "Not available"));
 }
 
-function verdictOf(status) {
-  if (!status) return ["connecting", "dim"];
-  const down = status.backends.filter((each) => each.state === "down").length;
-  if (status.sleep !== "awake") return [status.sleep.replace("_", " "), "dim"];
-  if (!status.backends.some((each) => each.state === "serving" && each.role !== "prefill")) return ["cannot serve", "bad"];
-  if (status.status !== "ok") return [status.status, "warn"];
-  return down ? [`${down} down`, "warn"] : ["ok", "good"];
-}
-
-function noticesOf(status) {
-  if (!status) return [];
-  const others = [status.sleep, status.recovering && "recovering"];
-  return [
-    ...status.degraded.map((reason) => NOTICES[reason] ?? reason),
-    ...others.map((each) => NOTICES[each]),
-    ...status.discovery_problems.map((problem) => `Pod discovery: ${problem}`),
-  ];
+function verdictOf(status, problem) {
+  const plain = (headline, level) => ({ headline, level, problems: [] });
+  if (problem === 401 || problem === 403) return plain("locked");
+  if (problem) return plain("not connected", "critical");
+  if (!status) return plain("connecting");
+  return status.verdict ?? plain(status.status); // a replica of an older release gives none
 }
 
 function trouble(problem) {
@@ -105,14 +106,15 @@ function tiles(status, traffic) {
   const tile = (title, value, note, tone = "") =>
     html("div", "card", html("span", "dim", title), html("b", tone, value), html("span", "dim", note));
   const last = traffic.at(-1);
-  const serving = status.backends.filter((each) => each.state === "serving").length;
+  const serving = status.backends.filter(isServing).length;
   const silent = status.replicas.filter((each) => each.description === null).length;
   const total = status.backends.length;
+  const { failed, refused, seconds } = status.recent ?? {};
+  const lately = `${count(failed ?? 0)} failed${refused ? `, ${count(refused)} refused` : ""} in ${seconds} s`;
   return [
-    tile("Requests per second", last ? rate(last.requests_per_second) : "–",
-      last && `${rate(last.failures_per_second)} failed`, last?.failures_per_second ? "bad" : ""),
+    tile("Requests per second", last ? rate(last.requests_per_second) : "–", seconds && lately, failed ? "bad" : ""),
     tile("Median first token", duration(last?.first_token_p50 ?? null),
-      `95% within ${duration(last?.first_token_p95 ?? null)}`),
+      `95% within ${duration(last?.first_token_p95 ?? null)}, estimated`),
     tile("In flight", count(status.request_num), "requests"),
     tile("Queue", count(status.queue.waiting), `of ${count(status.queue.size)} places`,
       status.queue.waiting ? "warn" : ""),
@@ -123,16 +125,16 @@ function tiles(status, traffic) {
 
 function backends(all, filter) {
   const matches = (each) =>
-    [each.pod, each.address, each.group, each.state, each.role, ...each.models].join(" ").toLowerCase().includes(filter);
+    [each.pod, each.address, each.group, stateOf(each), each.role, ...each.models].join(" ").toLowerCase().includes(filter);
   const groups = Object.entries(ROLES).flatMap(([role, title]) => {
     const members = all.filter((each) => each.role === role);
     // Those that need a look come first. Load does not reorder, or no row would stay put.
     const shown = members.filter(matches).sort((a, b) =>
-      (a.state === "serving") - (b.state === "serving") || nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }));
+      isServing(a) - isServing(b) || nameOf(a).localeCompare(nameOf(b), "en", { numeric: true }));
     if (!shown.length) return [];
     // Prefill and decode load have different units, so each role has its own scale.
     const peak = Math.max(1, ...members.map((each) => each.load));
-    const serving = members.filter((each) => each.state === "serving").length;
+    const serving = members.filter(isServing).length;
     const summary = ` ${serving} of ${members.length} serving · load in ${role === "prefill" ? "ms of work" : "tokens"}`;
     return html("div", all.length > MANY_BACKENDS ? "many" : "",
       html("h3", "", title, html("span", "dim", summary)),
@@ -152,25 +154,33 @@ function backendRow(backend, peak, hasRoom) {
     engine?.excess && `${engine.excess} not ours`,
   ].filter(Boolean).join(" · ");
   const note = [backend.reason, backend.pod_problem, progressOf(backend), hasRoom && details].filter(Boolean).join(" · ");
+  const isUnreachable = backend.state.startsWith("drain") && causesOf(backend.failing).length > 0;
   return html("div", "backend",
     titled(`${nameOf(backend)}\n${details}`, html("span", "cut", html("bdi", "", nameOf(backend)))),
-    pill(backend.state),
+    pill(stateOf(backend)),
     bar([backend.role === "prefill" ? "second" : "first", backend.load / peak]),
     html("span", "number", count(backend.load)),
     html("span", "number dim", `${backend.inflight} req`),
-    note && html("span", "note dim", note));
+    note && html("span", "note dim", isUnreachable && [pill("unreachable"), " "], note));
 }
 
 function progressOf(backend) {
+  const [failing, ejected] = [causesOf(backend.failing), causesOf(backend.ejected)];
   if (backend.state === "draining" || backend.state === "tainted") {
     return backend.inflight ? `waiting for ${backend.inflight} in flight` : "waiting for all replicas to report";
   }
-  if (backend.state === "drained") {
+  if (backend.state === "drained" && !failing.length) {
     if (backend.confirmed) return "the engine confirms that it is idle";
     return `not confirmed: the engine ${backend.engine_requests ? `still has ${backend.engine_requests}` : "does not say"}`;
   }
-  const problems = Object.values(backend.failing);
+  const problems = failing.length ? failing : ejected;
   return problems.length > 0 && `${problems[0]}, for ${problems.length} of the replicas`;
+}
+
+// A backend stays in service until every replica has failed to reach it.
+function stateAfter({ event, state, cause }) {
+  if (state !== "serving" || !cause) return state;
+  return event === "eject" ? "ejected" : "failing";
 }
 
 function renderActivity({ traffic: all, events, requests }, status) {
@@ -180,19 +190,19 @@ function renderActivity({ traffic: all, events, requests }, status) {
   const names = new Map(status.backends.map((each) => [each.address, nameOf(each)]));
   const named = (address) => names.get(address) ?? address;
   const rates = traffic.map((point) => ({ ...point, failures_per_second: point.failures_per_second || null }));
-  show("rate", chart(byId("rate"), rates, [["bad", "failures_per_second"], ["first", "requests_per_second"]], rate));
+  show("rate", chart(byId("rate"), rates, [["bad", "failures_per_second"], ["first", "requests_per_second"]], (value) => rate(value ?? 0)));
   show("first-token", chart(byId("first-token"), traffic, [["first", "first_token_p50"], ["second", "first_token_p95"]], duration));
-  show("events", table(["Time", "Event", "Of", "Then"], events.map((each) => [
+  show("events", table(["Time", "Event", "Of", "Then", "Cause"], events.map((each) => [
     clock(each.time), each.event, named(each.backend) ?? (each.replica ? `replica ${each.replica}` : "the fleet"),
-    each.state ? pill(each.state) : "",
+    each.state ? pill(stateAfter(each)) : "", each.cause ?? "",
   ]), "None yet"));
   show("requests", table(["Ended", "Id", "Why", "Took", "Where the time went", "First tried", "Cause"], requests.map((each) => {
     const spent = PHASES.map((phase) => [phase, each[`${phase}_ms`] ?? 0]);
+    const phases = spent.map(([phase, ms]) => `${phase.replace("_", " ")} ${duration(ms / 1000)}`).join(" · ");
     const telling = each.attempts[0] ?? {}; // the first to go wrong, or the only one
     return [
       clock(each.time), each.id, each.why.map(pill), duration(each.total_ms / 1000),
-      titled(spent.map(([phase, ms]) => `${phase}: ${duration(ms / 1000)}`).join("\n"),
-        bar(...spent.map(([phase, ms]) => [phase, ms / (each.total_ms || 1)]))),
+      [titled(phases, bar(...spent.map(([phase, ms]) => [phase, ms / (each.total_ms || 1)]))), html("span", "narrow dim", phases)],
       [telling.prefill, telling.decode].filter(Boolean).map(named).join(" → "),
       [...new Set([telling.cause, each.cause])].filter((cause) => cause && !ENDINGS.includes(cause)).join("; "),
     ];

@@ -1,0 +1,169 @@
+"""One judgement of the fleet, shared by /status, the page, the command and the alerts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from proxy.backend import Backend, Role
+from proxy.scheduler.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
+from proxy.scheduler.membership import Snapshot
+
+Level = Literal["ok", "paused", "warning", "critical"]
+Code = Literal[
+    "cannot-serve",
+    "requests-fail",
+    "requests-refused",
+    "requests-stall",
+    "queue-full",
+    "no-redis",
+    "no-prefiller",
+    "backend-down",
+    "backend-ejected",
+    "backend-not-up",
+    "replica-lost",
+    "discovery-fails",
+]
+
+WARNING_SHARE, CRITICAL_SHARE = 0.01, 0.5  # of requests that fail
+MAX_NAMED = 3
+
+_DEGRADED: dict[Code, str] = {
+    "no-redis": "Redis is unavailable, so these figures are one replica's",
+    "no-prefiller": "no prefiller is serving",
+}
+
+
+class Problem(msgspec.Struct):
+    code: Code
+    level: Level
+    headline: str
+    text: str
+
+
+class Verdict(msgspec.Struct):
+    level: Level
+    headline: str
+    problems: list[Problem]  # the worst first
+
+
+def judge(
+    fleet: Snapshot, outcomes: Sequence[Outcomes], queue_size: int, discovery: Sequence[str] = ()
+) -> Verdict:
+    is_awake = fleet.sleep == "awake"
+    problems = [*_of_outcomes(outcomes)]
+    if is_awake:
+        if not serving_roles(fleet) - {"prefill"}:
+            text = "no decoder or mixed backend is serving"
+            problems.insert(0, Problem("cannot-serve", "critical", "cannot serve", text))
+        problems += _of_silence(fleet, outcomes)
+    if 0 < queue_size <= fleet.queued:
+        text = f"all {queue_size} places in the queue are taken, so new requests get 429"
+        problems.append(Problem("queue-full", "critical", "queue full", text))
+    problems += [Problem(code, "warning", "degraded", _DEGRADED[code]) for code in degraded(fleet)]
+    problems += _of_backends([entry.backend for entry in fleet.backends])
+    problems += _of_replicas(fleet, outcomes)
+    problems += [
+        Problem("discovery-fails", "warning", "discovery fails", f"discovery: {each}")
+        for each in discovery
+    ]
+    problems.sort(key=lambda each: each.level != "critical")
+    if problems and (is_awake or problems[0].level == "critical"):
+        return Verdict(problems[0].level, problems[0].headline, problems)
+    if not is_awake:
+        return Verdict("paused", fleet.sleep.replace("_", " "), problems)
+    return Verdict("ok", "ok", [])
+
+
+def degraded(fleet: Snapshot) -> list[Code]:
+    """What the fleet serves without."""
+    serving = serving_roles(fleet)
+    missing: dict[Code, bool] = {
+        "no-redis": not fleet.is_shared,
+        "no-prefiller": "decode" in serving and not serving & {"prefill", "mixed"},
+    }
+    return [code for code, applies in missing.items() if applies]
+
+
+def serving_roles(fleet: Snapshot) -> set[Role]:
+    return {entry.backend.role for entry in fleet.backends if entry.backend.state == "serving"}
+
+
+def add_up(outcomes: Sequence[Outcomes]) -> dict[str, int]:
+    names = ("answered", "failed", "refused")
+    return {name: sum(getattr(each, name) for each in outcomes) for name in names}
+
+
+def _of_outcomes(outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+    answered, failed, refused = add_up(outcomes).values()
+    lately = f"in the last {OUTCOME_SECONDS} s"
+    if failed > WARNING_SHARE * (total := answered + failed):
+        cause = max(outcomes, key=lambda each: each.failed).cause
+        level: Level = "critical" if failed >= CRITICAL_SHARE * total else "warning"
+        text = f"{failed} of {total} requests failed {lately}, the latest with: {cause}"
+        yield Problem("requests-fail", level, "requests fail", text)
+    # While others are answered, it is one client's key or route that is wrong.
+    if refused and not answered:
+        text = f"engines refused {refused} with 401, 403 or 404 {lately}, and answered none"
+        yield Problem("requests-refused", "critical", "requests refused", text)
+
+
+def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+    stalled: Counter[str] = Counter()
+    for entry in fleet.backends:
+        address, is_moving = entry.backend.address, entry.reading and entry.reading.is_moving
+        for each in () if is_moving else outcomes:
+            stalled[address] += each.silent.get(address, 0)
+            # An unstreamed answer is silent anyway, so only the engine's counters can tell.
+            stalled[address] += each.unstreamed.get(address, 0) if is_moving is False else 0
+    if not (stalled := +stalled):
+        return
+    has_working = any(
+        each.state == "serving" and each.role != "prefill" and each.address not in stalled
+        for each in (entry.backend for entry in fleet.backends)
+    )
+    text = f"nothing comes from {_named(list(stalled))}, while {stalled.total()} wait there"
+    yield Problem(
+        "requests-stall", "warning" if has_working else "critical", "requests stall", text
+    )
+
+
+def _of_backends(backends: Sequence[Backend]) -> Iterator[Problem]:
+    kinds: list[tuple[Code, str, list[str]]] = [
+        ("backend-down", "down", [_why(b, b.failing) for b in backends if b.state == "down"]),
+        (
+            "backend-ejected",
+            "ejected",
+            [_why(b, b.ejected) for b in backends if b.state == "serving" and b.ejected],
+        ),
+        (
+            "backend-not-up",
+            "not up",
+            [
+                _why(b, b.failing)
+                for b in backends
+                if b.state == "unready" or (b.state == "waiting" and b.failing)
+            ],
+        ),
+    ]
+    for code, word, names in kinds:
+        if names:
+            yield Problem(code, "warning", f"{len(names)} {word}", f"{word}: {_named(names)}")
+
+
+def _of_replicas(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+    lost = sum(each.description is None for each in fleet.replicas)
+    if lost := lost + sum(each.lost_replicas for each in outcomes):
+        text = f"{lost} of the replicas crashed or froze in the last {LOST_REPLICA_SECONDS} s"
+        yield Problem("replica-lost", "warning", "replica lost", text)
+
+
+def _why(backend: Backend, causes: dict[str, str]) -> str:
+    cause = backend.pod_problem or next(iter(causes.values()), backend.state)
+    return f"{backend.pod or backend.address} ({cause})"
+
+
+def _named(names: Sequence[str]) -> str:
+    others = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {others} more" if others > 0 else "")
