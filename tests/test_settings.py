@@ -51,6 +51,38 @@ def test_times_and_sizes_take_units():
     assert settings.max_body_size == 2 * 1024**2
 
 
+def test_values_may_be_spelt_as_other_programs_do():
+    line = "--policy round_robin --log-level warn --max-body-size 64Mi"
+    settings = read_settings([*line.split(), "--allowed-origins", "HTTPS://A.example:443/"], {})
+    assert (settings.policy, settings.log_level) == ("round-robin", "WARNING")
+    assert (settings.max_body_size, settings.allowed_origins) == (2**26, ("https://a.example",))
+
+
+@pytest.mark.parametrize("variable", ["PD_PROXY_API_KEY", "PD_PROXY_ADMIN_KEY", "OPENAI_API_KEY"])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (" ", "blank"),
+        ("Bearer hunter2", "scheme"),
+        ("hunter2 # prod key", "comment"),
+        ('"hunter2"', "quotes"),
+        ('["hunter2","other"]', "brackets"),
+        ("<hunter2>", "brackets"),
+        ("${hunter2}", "variable"),
+        ("- hunter2", "punctuation"),
+    ],
+)
+def test_what_is_plainly_no_key_is_refused(variable, value, cause):
+    with pytest.raises(UsageError, match=f"{variable}.*{cause}") as caught:
+        read_settings([], {variable: value})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_keys_keep_their_punctuation():
+    keys = ("sk-a_b.c", "dG9rZW4+/==", "p#ss$word", "token123")
+    assert read_settings([], {"PD_PROXY_API_KEY": ", ".join(keys) + "\r"}).api_key == keys
+
+
 def test_the_backend_key_defaults_to_openais_variable():
     assert read_settings([], {"OPENAI_API_KEY": "a"}).backend_api_key == "a"
     assert read_settings(["--backend-api-key", "b"], {"OPENAI_API_KEY": "a"}).backend_api_key == "b"
@@ -72,6 +104,7 @@ def test_the_backend_key_defaults_to_openais_variable():
         (["--api-key", "k", "serve"], "argument 3 belongs to no flag"),
         (["--bootstrap-port", "a:1=x"], "--bootstrap-port: 'x' is not a whole number"),
         (["--admin-key", ""], "--admin-key: a key is one or more"),
+        (["--allowed-origins", "a.example"], "neither * nor an origin"),
         (["--redis-prefix", "a b"], "--redis-prefix"),
     ],
 )

@@ -20,7 +20,7 @@ _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
     "prefill, and one KV transfer cannot serve several choices or prompts, beam search, "
-    "prompt_embeds, the logprobs of a prompt or a stored response"
+    "prompt_embeds, the logprobs of a prompt, a stored response, or /v1/messages on SGLang"
 )
 
 
@@ -41,7 +41,7 @@ class Placer:
         self._settings = settings
         self._watchdog = watchdog
         self._hints = request.hints
-        can_split = request.route.can_split(request.body, batches=dialect.takes_batches)
+        can_split = dialect.can_split(request)
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
         self._decoders_can_serve = dialect.decoders_can_prefill or not request.route.generates

@@ -30,7 +30,26 @@ def _messages(size):
     return prompts.conversation(turn * (size // len(turn)) + b'{"role":"user","content":"Why?"}')
 
 
-SHAPES = {"text": prompts.chat, "image": _image, "token-ids": _token_ids, "messages": _messages}
+def _with_fields(fields):
+    request = prompts.chat(100)
+    return request._replace(body=b"{" + fields + request.body[1:])
+
+
+def _fields(size):
+    return _with_fields(b"".join(b'"%08d":0,' % number for number in range(size // 13)))
+
+
+def _option(size):
+    return _with_fields(b'"tool_choice":[%b[]],' % (b"[]," * (size // 3)))
+
+
+def _header(size):
+    return prompts.chat(100)._replace(session="x" * size)
+
+
+SERVED = {"text": prompts.chat, "image": _image, "token-ids": _token_ids, "messages": _messages}
+PAST_THE_LIMITS = {"fields": _fields, "option": _option, "header": _header}
+SHAPES = SERVED | PAST_THE_LIMITS
 
 
 def add_options(parser):
@@ -58,6 +77,8 @@ async def _measure(options, target, shape):
         stall, alone = await _longest_delay(watched, rig.client.ask(request))
         peak_alone = rig.peak_memory()
         burst_stall, burst = await _longest_delay(watched, _burst(rig, request, options.at_once))
+        large = [alone, *burst]
+        refused = [call for call in large if shape in PAST_THE_LIMITS and call.problem]
         return {
             "Stall without it, ms": noise * 1e3,
             "Stall with one, ms": stall * 1e3,
@@ -65,7 +86,10 @@ async def _measure(options, target, shape):
             "Idle, MiB": idle / MIB,
             "Peak with one, MiB": peak_alone / MIB,
             f"Peak with {options.at_once}, MiB": rig.peak_memory() / MIB,
-            "Failed": load.count_failures(call.problem for call in [alone, *burst, *watched]),
+            "Refused": len(refused),
+            "Failed": load.count_failures(
+                call.problem for call in [*large, *watched] if call not in refused
+            ),
         }
 
 

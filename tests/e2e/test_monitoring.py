@@ -95,11 +95,12 @@ async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cl
     ):
         await until(lambda query=query: prometheus.says(query))
     await prometheus.check_shipped_queries()
-    assert not await prometheus.alerts()
+    assert await prometheus.alerts() <= {"PdProxyRequestsStall"}
 
     replicas[1].kill_group()
     cluster.dns.hosts.remove(replicas[1].host)
     await is_slow
+    await until(lambda: alerts_include("RequestsStall"))
     await recorded.kill()
     await fleet.prefillers[0].kill()
     assert (await slow).is_success
@@ -126,6 +127,35 @@ async def test_an_alert_notices_that_the_pods_cannot_be_listed(fleet, cluster, t
         return "PdProxyDiscoveryFails" in await prometheus.alerts()
 
     await until(is_noticed, 20)
+
+
+async def test_alerts_notice_engines_that_half_work_a_full_queue_and_a_bug(fleet, cluster):
+    await fleet.up(0, 0, mixed=2, replicas=0)
+    flags = ["--redis-url", fleet.redis.url, "--max-inflight", "1", "--queue-size", "1"]
+    replica = await cluster.replica(*flags, "--mixed", *(e.url for e in fleet.mixed), "127.0.0.1:1")
+    prometheus = await Prometheus().start(cluster, (await cluster.nginx()).url)
+
+    async def is_noticed(name):
+        return f"PdProxy{name}" in await prometheus.alerts()
+
+    def ask(**fields):
+        return fleet.later(cluster.http.post(replica.url + CHAT, json=chat(**fields)))
+
+    await until(lambda: is_noticed("BackendNotUp"), 20)
+    for engine in fleet.mixed:
+        engine.fail("status", status=401, times=None)
+    await ask()
+    await until(lambda: is_noticed("RequestsRefused"))
+    fleet.mixed[0].heal()
+    await asyncio.gather(ask(), ask())
+    await until(lambda: is_noticed("BackendEjected"))
+    fleet.mixed[1].heal()
+    for _ in range(4):
+        ask(max_tokens=100000, ignore_eos=True)
+    await until(lambda: is_noticed("QueueFull"))
+    fleet.redis.client.set("pd:recent:traffic", "of the wrong type")
+    ask(model="other")
+    await until(lambda: is_noticed("ScriptErrors"))
 
 
 async def test_it_all_works_on_the_embedded_stand_in_for_redis(fleet, cluster):

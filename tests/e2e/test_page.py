@@ -225,6 +225,8 @@ async def test_it_says_why_a_backend_is_out_also_on_a_phone(fleet, page):
     await expect(page.locator("#events")).to_contain_text("cannot be reached")
     await expect(page.locator("#requests")).to_contain_text("status 401")
     await expect(page.locator("#requests").get_by_text("decoder wait").first).to_be_visible()
-    await expect(page.locator("#first-token title").first).to_contain_text("–, –")
+    await expect(page.locator("#first-token title").first).to_contain_text(
+        "\N{EN DASH}, \N{EN DASH}"
+    )
     overflowing = "nodes => nodes.filter(each => each.scrollWidth > each.clientWidth).length"
     assert await page.locator("html, .cut, .scroll, td").evaluate_all(overflowing) == 0

@@ -164,3 +164,15 @@ async def test_an_engine_whose_queue_is_long_but_moves_is_not_wedged(fleet, step
     engine, prober = await fleet.serve(busy), Prober(fleet.http, Settings(stall_timeout=0.4), {})
     verdict = await prober.probe(Backend(engine.address, engine.url, "decode"), must_generate=True)
     assert verdict.problem == problem
+
+
+async def test_an_engine_that_streams_is_alive_however_slow_its_health_route(fleet):
+    await fleet.up(flags="--probe-interval 0.05 --probe-timeout 0.4", token_time=0.01)
+    decoder = fleet.decoders[0]
+    stream, _ = await fleet.hold()
+    decoder.seen.clear()
+    decoder.fail("slow_health", seconds=60, times=None)
+    await until(lambda: sum(seen.path == "/health" for seen in decoder.seen) > 3)
+    assert_right(await fleet.ask(body := chat()), body)
+    assert not stream.done()
+    assert (await fleet.get("/health")).is_success

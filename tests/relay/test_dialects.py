@@ -1,4 +1,4 @@
-"""The connectors whose legs run at once."""
+"""The connectors besides NIXL, on engines that are as strict as the real ones."""
 
 import pytest
 
@@ -6,14 +6,16 @@ from tests.support.basics import free_port, until
 from tests.support.requests import assert_right, chat, completion, expected, text_of
 
 at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang"])
+cannot_prefill = pytest.mark.parametrize("connector", ["ascend", "sglang"])
 either_way = pytest.mark.parametrize("stream", [False, True])
 
 
-async def up(fleet, connector, p=1, d=1, flags="", **settings):
+async def up(fleet, connector, p=1, d=1, mixed=0, flags="", **settings):
     for _ in range(p):
         fleet.prefillers.append(await fleet.engine(connector=connector, role="prefill", **settings))
     ports = " ".join(f"{each.address}={each.port}" for each in fleet.prefillers)
     flags = f"--connector {connector} --bootstrap-port {ports} {flags}"
+    fleet.mixed += [await fleet.engine(connector=connector, role="mixed") for _ in range(mixed)]
     await fleet.up(0, d, flags=flags, connector=connector)
 
 
@@ -67,9 +69,21 @@ async def test_an_interrupted_answer_is_continued(fleet, connector, make):
     assert fleet.decoders[0].requests[-1].body["max_tokens"] < body["max_tokens"]
 
 
-@at_once
-async def test_leaving_cancels_both_legs(fleet, connector):
-    await up(fleet, connector, prefill_time=60)
+async def test_on_mooncake_the_prefill_outlasts_a_client_that_leaves(fleet):
+    await up(fleet, "mooncake", prefill_time=1)
+    prefiller, decoder = fleet.prefillers[0], fleet.decoders[0]
+    asking = fleet.later(fleet.ask(chat()))
+    await until(lambda: prefiller.running and decoder.running)
+    asking.cancel()
+    await until(lambda: not fleet.redis.load()[decoder.address])
+    assert prefiller.running
+    assert fleet.redis.load()[prefiller.address]
+    await fleet.idle()
+    await until(lambda: not (prefiller.running or decoder.running or decoder.held))
+
+
+async def test_on_sglang_leaving_cancels_both_legs(fleet):
+    await up(fleet, "sglang", prefill_time=60)
     prefiller, decoder = fleet.prefillers[0], fleet.decoders[0]
     asking = fleet.later(fleet.ask(chat()))
     await until(lambda: prefiller.running and decoder.running)
@@ -105,3 +119,62 @@ async def test_an_sglang_decoder_is_never_left_alone(fleet):
     await fleet.up(0, 1, flags="--connector sglang", connector="sglang")
     assert (await fleet.ask(chat())).status_code == 503
     assert not fleet.decoders[0].requests
+
+
+@pytest.mark.parametrize("api_key", [None, "hides-the-cards"])
+async def test_a_mixed_sglang_engine_streams_chats_without_any_flag(fleet, api_key):
+    await fleet.up(0, 0, mixed=1, connector="sglang", role="mixed", api_key=api_key)
+    for _ in range(2):
+        body = chat(stream=True)
+        assert_right(await fleet.ask(body, headers={"authorization": f"Bearer {api_key}"}), body)
+    assert len(fleet.mixed[0].requests) == (3 if api_key else 2)
+
+
+@cannot_prefill
+async def test_what_one_transfer_cannot_serve_goes_to_a_mixed_backend(fleet, connector):
+    await up(fleet, connector, mixed=1)
+    for _ in range(3):
+        assert len((await fleet.ask(chat(n=2))).json()["choices"]) == 2
+    assert not (fleet.decoders[0].requests or fleet.prefillers[0].requests)
+
+
+@cannot_prefill
+async def test_without_a_mixed_backend_the_error_names_the_cause(fleet, connector):
+    await up(fleet, connector)
+    response = await fleet.ask(chat(n=2))
+    assert response.status_code == 400
+    assert "needs a mixed backend" in response.text
+    assert not fleet.decoders[0].requests
+
+
+async def test_sglang_serves_anthropics_route_on_a_mixed_backend(fleet):
+    await up(fleet, "sglang", mixed=1)
+    for _ in range(3):
+        response = await fleet.post("/v1/messages", chat())
+        assert response.is_success
+        assert response.headers["x-decode-backend"] == fleet.mixed[0].address
+
+
+async def test_sglang_takes_an_adapter_after_its_base_and_flushes_its_cache(fleet):
+    await fleet.up(0, 0, mixed=1, connector="sglang", role="mixed", adapters=("tuned",))
+    assert (await fleet.ask(chat(model="sim:tuned"))).is_success
+    assert (await fleet.post("/reset_prefix_cache")).is_success
+    assert "/flush_cache" in [seen.path for seen in fleet.mixed[0].seen]
+
+
+@either_way
+@pytest.mark.parametrize("trouble", ["none", "dead prefiller", "cut", "stall", "short prompt"])
+async def test_an_ascend_decoder_never_prefills(fleet, trouble, stream):
+    flags = "--stall-timeout 0.3" + " --local-prefill-tokens 1000" * (trouble == "short prompt")
+    await up(fleet, "ascend", d=2, flags=flags)
+    if trouble == "dead prefiller":
+        await fleet.prefillers[0].kill()
+    elif trouble in ("cut", "stall"):
+        fleet.share_faults(fleet.decoders).fail(trouble, after=4)
+    response = await fleet.ask(body := chat(stream=stream, max_tokens=20))
+    if trouble == "dead prefiller":
+        assert response.status_code == 503
+    else:
+        assert_right(response, body)
+    await until(lambda: not fleet.replicas[0].scheduler.suspicions.stalled)
+    assert not any(each.engine.is_dead for each in fleet.decoders)

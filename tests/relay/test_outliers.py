@@ -193,3 +193,24 @@ async def test_a_burst_of_retries_is_free_while_an_engine_works(fleet):
         sick.fail("status", status=503, times=None)
     for body, reply in zip(bodies, await asyncio.gather(*asking), strict=True):
         assert_right(reply, body)
+
+
+async def test_decoders_that_cannot_pull_kv_cost_few_prefills(fleet):
+    await fleet.up(2, 4)
+    for sick in fleet.decoders[:2]:
+        sick.fail("untransferable", times=None)
+    answered = await answer(fleet, 150, max_tokens=4)
+    assert chats(*fleet.prefillers) < 1.3 * answered
+
+
+async def test_a_pair_that_cannot_transfer_is_kept_apart_and_both_go_on_serving(fleet):
+    await fleet.up(2, 2)
+    prefiller, decoder = fleet.prefillers[0], fleet.decoders[0]
+    decoder.fail("untransferable", peer=prefiller.address, times=None)
+    pins = {"x-openfuyao-prefill-pod-address-port": prefiller.address}
+    for _ in range(30):
+        assert_right(await fleet.ask(body := chat(max_tokens=2), headers=pins), body)
+    assert chats(prefiller) < 40
+    before = chats(decoder)
+    await answer(fleet, 200, max_tokens=2)
+    assert chats(decoder) > before + 10

@@ -13,6 +13,7 @@ from proxy.scheduler.gatekeeper import Gatekeeper
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.membership import Membership
+from proxy.scheduler.outliers import Outliers
 from proxy.scheduler.placement import Demand, Rules
 from proxy.scheduler.scripts import read_scripts
 from proxy.scheduler.view import View
@@ -101,7 +102,9 @@ class Stepped:
         self.ledger = Ledger(self.link, self.view, Rules.of(settings))
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
-        self.membership = Membership(self.link, self.heartbeat, self.ledger, self.view)
+        self.membership = Membership(
+            self.link, self.heartbeat, self.ledger, self.view, Outliers({})
+        )
 
     async def join(self):
         self.link.open()

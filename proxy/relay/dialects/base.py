@@ -21,7 +21,6 @@ class Prefill(NamedTuple):
 class Dialect:
     """The defaults are what vLLM's connectors share."""
 
-    takes_batches: ClassVar[bool] = False  # several prompts, in one request
     decoders_can_prefill: ClassVar[bool] = True
     decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
     survives_cancelled_prefill: ClassVar[bool] = True
@@ -33,6 +32,10 @@ class Dialect:
 
     async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
         raise NotImplementedError
+
+    def can_split(self, request: Request) -> bool:
+        """Whether one transfer can serve the request."""
+        return request.route.can_split(request.body)
 
     def check_params(self, params: Params) -> None:
         """Raises Failure if a prefiller's parameters must not be sent to a decoder."""

@@ -9,9 +9,13 @@ from proxy.scheduler.placement import Charge
 class Sglang(Dialect):
     """Both engines get the same body at once, and meet in a room of the bootstrap server."""
 
-    takes_batches = True
     decoders_can_prefill = False
     streams_chat_ids = False
+
+    def can_split(self, request: Request) -> bool:
+        # Its Anthropic route drops the bootstrap fields.
+        route = request.route
+        return route.path != "/v1/messages" and route.can_split(request.body, batches=True)
 
     async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
         host, port = self._settings.bootstrap_of(prefiller.backend)
