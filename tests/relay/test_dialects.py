@@ -165,7 +165,8 @@ async def test_sglang_takes_an_adapter_after_its_base_and_flushes_its_cache(flee
 @either_way
 @pytest.mark.parametrize("trouble", ["none", "dead prefiller", "cut", "stall", "short prompt"])
 async def test_an_ascend_decoder_never_prefills(fleet, trouble, stream):
-    flags = "--stall-timeout 0.3" + " --local-prefill-tokens 1000" * (trouble == "short prompt")
+    flags = "--stall-timeout 0.3 --first-token-timeout 0.5 --probe-interval 0.1"
+    flags += " --local-prefill-tokens 1000" * (trouble == "short prompt")
     await up(fleet, "ascend", d=2, flags=flags)
     if trouble == "dead prefiller":
         await fleet.prefillers[0].kill()

@@ -207,10 +207,6 @@ async def test_a_pair_that_cannot_transfer_is_kept_apart_and_both_go_on_serving(
     await fleet.up(2, 2)
     prefiller, decoder = fleet.prefillers[0], fleet.decoders[0]
     decoder.fail("untransferable", peer=prefiller.address, times=None)
-    pins = {"x-openfuyao-prefill-pod-address-port": prefiller.address}
-    for _ in range(30):
-        assert_right(await fleet.ask(body := chat(max_tokens=2), headers=pins), body)
-    assert chats(prefiller) < 40
-    before = chats(decoder)
-    await answer(fleet, 200, max_tokens=2)
-    assert chats(decoder) > before + 10
+    answered = await answer(fleet, 300, max_tokens=2)
+    assert chats(*fleet.prefillers) < 1.1 * answered
+    assert min(chats(prefiller), chats(decoder)) > answered / 10
