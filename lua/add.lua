@@ -4,8 +4,8 @@
 -- Input:  role, backends [{address, url}], optional group and weight
 --         wait  milliseconds after which one that never answered a probe is dropped
 -- Result: the reason for refusing, or nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local FROM_POD = {
   'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen', 'group',

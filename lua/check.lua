@@ -2,6 +2,6 @@
 --
 -- Input:  format
 -- Result: nil
---include format
+--include lib/format
 
 return nil

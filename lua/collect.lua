@@ -2,8 +2,8 @@
 --
 -- Input:  none
 -- Result: a flat list of ids and leases as JSON; or of 'ID error' and its text, where granting failed
---include fence
---include admit
+--include lib/fence
+--include lib/queue/admit
 
 if is_unsettled then
   admit()

@@ -6,8 +6,8 @@
 --         force   whether the last serving backends of a role, for any model, may be drained
 --         timeout  optional: milliseconds after which the replicas move its requests away
 -- Result: the reason for refusing, or nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local addresses, intent, reason, force = input.addresses, input.intent, input.reason, input.force
 local timeout = input.timeout

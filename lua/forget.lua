@@ -2,8 +2,8 @@
 --
 -- Input:  addresses
 -- Result: nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 for _, address in ipairs(input.addresses) do
   local backend = read_backend(address)

@@ -6,14 +6,14 @@
 --         version           of the caller's view
 --         digest            of the ids of the caller's leases, but for those in `pending`
 --         pending           ids whose reservation the caller has yet to hear of
--- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/view.lua)}
---include fence
---include admit
---include adopt
---include deregister
---include gate
---include pods
---include view
+-- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/fleet/view.lua)}
+--include lib/fence
+--include lib/queue/admit
+--include lib/fleet/adopt
+--include lib/fleet/deregister
+--include lib/fleet/gate
+--include lib/fleet/pods
+--include lib/fleet/view
 
 local ttl, description, version = input.ttl, input.description, input.version
 local digest, pending = input.digest, set_of(input.pending)

@@ -7,17 +7,17 @@
 --         rules        its Rules, as JSON text
 --         view         {version, forgotten_at, records, gate}, as last read from Redis
 --         declared     [{address, url, role, group, weight}], from the replica's flags
---         reports      on the pods that it discovers; see lib/reports.lua
+--         reports      on the pods that it discovers; see lib/fleet/reports.lua
 --         reached      address -> models (JSON text), for the backends that it believes are up
 --         leases       id -> lease
--- Result: the whole view; see lib/view.lua
---include format
---include adopt
---include lease
---include reports
---include restore
---include view
---include waiter
+-- Result: the whole view; see lib/fleet/view.lua
+--include lib/format
+--include lib/fleet/adopt
+--include lib/queue/lease
+--include lib/fleet/reports
+--include lib/fleet/restore
+--include lib/fleet/view
+--include lib/queue/waiter
 
 local format, ttl, description = input.format, input.ttl, input.description
 local view, declared, reached, leases = input.view, input.declared, input.reached, input.leases

@@ -3,9 +3,9 @@
 --
 -- Input:  none
 -- Result: nil
---include fence
---include admit
---include deregister
+--include lib/fence
+--include lib/queue/admit
+--include lib/fleet/deregister
 
 deregister(replica)
 admit()

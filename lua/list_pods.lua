@@ -2,7 +2,7 @@
 --
 -- Input:  none
 -- Result: for each selection, its pods as JSON text
---include selection
+--include lib/fleet/selection
 
 local lists = {}
 for i, name in ipairs(redis.call('HKEYS', key('selections'))) do

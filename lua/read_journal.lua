@@ -2,7 +2,7 @@
 --
 -- Input:  events, requests  optional: how many of the newest to read
 -- Result: {the time in milliseconds, the traffic's steps, events, requests}, each as JSON text
---include clock
+--include lib/clock
 
 local function newest(list, count)
   return count and redis.call('LRANGE', key('recent', list), 0, count - 1) or {}

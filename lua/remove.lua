@@ -3,8 +3,8 @@
 --
 -- Input:  addresses, and optionally the role that they must have
 -- Result: the reason for refusing, or nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local addresses, role = input.addresses, input.role
 

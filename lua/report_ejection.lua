@@ -3,8 +3,8 @@
 -- Input:  address
 --         cause  how it fails; absent once it is readmitted
 -- Result: nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local address, cause = input.address, input.cause
 

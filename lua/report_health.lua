@@ -6,8 +6,8 @@
 --         models   optional: what the engine serves, as JSON text
 --         owned_by optional: what its model cards say there
 -- Result: nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local address, problem, models = input.address, input.problem, input.models
 

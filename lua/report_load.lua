@@ -4,8 +4,8 @@
 -- Input:  address
 --         reading  the Reading of proxy/backend.py
 -- Result: nil
---include fence
---include backend
+--include lib/fence
+--include lib/fleet/backend
 
 local address, reading = input.address, input.reading
 

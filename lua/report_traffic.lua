@@ -6,7 +6,7 @@
 --         requests      JSON texts, oldest first
 --         max_requests  how many the list keeps
 -- Result: nil
---include clock
+--include lib/clock
 
 local counts, step, steps = input.counts, input.step, input.steps
 local requests, max_requests = input.requests, input.max_requests

@@ -3,7 +3,7 @@
 --
 -- Input:  a list of the inputs of lua/requests/, each with its `step`
 -- Result: their results; {'error', text} for a step that failed, which the others outlive
---include fence
+--include lib/fence
 --include requests/reserve
 --include requests/reduce
 --include requests/release

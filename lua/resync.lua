@@ -3,8 +3,8 @@
 -- Input:  leases   id -> lease
 --         pending  ids whose reservation the caller has yet to hear of; these stay as they are
 -- Result: nil
---include fence
---include admit
+--include lib/fence
+--include lib/queue/admit
 
 replace_leases(replica, input.leases, set_of(input.pending))
 admit()

@@ -7,10 +7,10 @@
 --         is_first      whether this call begins the command
 --         clears_cache  whether the engines will drop their prefix caches
 -- Result: 'waiting', 'asleep', or 'overtaken' by another command
---include fence
---include backend
---include gate
---include waiter
+--include lib/fence
+--include lib/fleet/backend
+--include lib/fleet/gate
+--include lib/queue/waiter
 
 local token, mode = input.token, input.mode
 local is_first, clears_cache = input.is_first, input.clears_cache

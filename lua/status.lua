@@ -3,7 +3,7 @@
 -- Input:  none
 -- Result: {backend records with `load` added, [{replica, description, leases}], 1 if recovering,
 --          requests in the queue, the gate's state}
---include clock
+--include lib/clock
 
 local backends, replicas = {}, {}
 for _, role in ipairs({ 'prefill', 'decode', 'mixed' }) do

@@ -4,8 +4,8 @@
 -- Input:  token  an `urgent` one takes the turn from a `patient` sleep that still waits for requests
 --         ttl    milliseconds for which the turn is kept; absent to end it
 -- Result: 1 if the turn is the token's
---include fence
---include rules
+--include lib/fence
+--include lib/config
 
 local token, ttl = input.token, input.ttl
 

@@ -3,9 +3,9 @@
 -- Input:  addresses, opens
 --         token  of the caller's turn. A probe has none, and counts only while the gate is open.
 -- Result: 1 if it counted
---include fence
---include admit
---include gate
+--include lib/fence
+--include lib/queue/admit
+--include lib/fleet/gate
 
 local addresses, opens = input.addresses, input.opens
 

@@ -1,7 +1,7 @@
 -- Finds the lowest score, with rotating ties. The cost does not grow with the size of a pool.
 -- A field is who may take a leg: the members of `pools`, less the addresses in `shunned`.
---include pool
---include standing
+--include lib/fleet/pool
+--include lib/fleet/stats
 
 local MAX_SKIPPED_TURNS = 32
 

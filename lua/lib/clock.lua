@@ -1,5 +1,5 @@
 -- Redis's time, the membership version, and the recovery window.
---include rules
+--include lib/config
 
 local function now()
   local time = redis.call('TIME')

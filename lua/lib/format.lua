@@ -1,5 +1,5 @@
 -- Ends the script if Redis holds state that the caller, whose format is in its input, may damage.
---include clock
+--include lib/clock
 
 if meta('format') > input.format then
   return redis.error_reply('FORMAT its state has format ' .. meta('format')

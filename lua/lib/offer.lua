@@ -1,7 +1,7 @@
 -- Which backends may take a demand. An offer is {answering, prefilling}: the field of the decode
 -- leg and, if a decoder would get a prefiller, that of the prefill leg.
---include choose
---include prefix
+--include lib/choose
+--include lib/affinity/prefixes
 
 -- A field of one, if the demand is pinned to a backend or can stay with the one that it wants.
 local function field_for(demand, leg, pools, shunned)

@@ -3,7 +3,7 @@
 --
 -- Input:  id, leg, load (0 ends the leg)
 -- Result: nil
---include admit
+--include lib/queue/admit
 
 local function reduce(call)
   local id, leg, load = call.id, call.leg, call.load

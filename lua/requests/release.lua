@@ -5,7 +5,7 @@
 --         will_return  whether the request is about to ask again, and so go before the queue;
 --                      if it does not, the next request or heartbeat gives its slot away
 -- Result: nil
---include admit
+--include lib/queue/admit
 
 local function release(call)
   local id, will_return = call.id, call.will_return

@@ -4,7 +4,7 @@
 --
 -- Input:  id, and demand: the Demand of proxy/scheduler/placement.py
 -- Result: the lease as JSON; {'queued', time of arrival}; {'full'}; or nil if nothing can serve it
---include admit
+--include lib/queue/admit
 
 local function reserve(call)
   local id, demand = call.id, call.demand

@@ -1,4 +1,4 @@
-"""Shares the pods that this replica has found. lua/lib/reports.lua weighs the reports."""
+"""Shares the pods that this replica has found. lua/lib/fleet/reports.lua weighs the reports."""
 
 import asyncio
 from collections.abc import Iterable

@@ -29,7 +29,6 @@ def _expand(path: Path, folder: Path, included: set[str]) -> str:
         if match[1] in included:
             return ""
         included.add(match[1])
-        name = match[1] if "/" in match[1] else f"lib/{match[1]}"
-        return _expand(folder / f"{name}.lua", folder, included)
+        return _expand(folder / f"{match[1]}.lua", folder, included)
 
     return _INCLUDE.sub(include_once, path.read_text(encoding="utf-8"))

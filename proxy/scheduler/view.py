@@ -119,7 +119,7 @@ class View:
         return [each for each in self.backends.values() if each.health != "unknown"]
 
     def update(self, changes: Sequence[Any]) -> None:
-        """Applies a result of lua/lib/view.lua."""
+        """Applies a result of lua/lib/fleet/view.lua."""
         version, forgotten_at, is_complete, flat_records, replicas, gate = changes
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)

@@ -1,7 +1,7 @@
 -- The sleep gate. While it is not `awake`, new requests wait in the queue.
 -- One command at a time works it: the one whose token is in `pd:sleeper`, a key with a TTL.
---include clock
---include rules
+--include lib/clock
+--include lib/config
 
 local function set_gate(state, mode, stamp)
   gate, gate_mode = state, mode

@@ -1,8 +1,8 @@
 -- Merges a replica's last view into Redis, which may have lost some of it. Where both have a
 -- record, the later command of an operator wins. Where one lacks it, `forgotten_at` tells
 -- whether that side has removed it or has never heard of it.
---include backend
---include gate
+--include lib/fleet/backend
+--include lib/fleet/gate
 
 local COMMANDED = {
   'url', 'role', 'group', 'weight', 'by_api', 'wait_until',

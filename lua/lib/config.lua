@@ -1,6 +1,6 @@
 -- What all replicas must agree on. `rules` is the Rules of proxy/scheduler/placement.py, and
 -- `gate` says whether the fleet is awake; see gate.lua.
---include call
+--include lib/call
 
 local stored_rules, gate, gate_mode, is_uncertain, is_unsettled = unpack(
   redis.call('HMGET', key('meta'), 'rules', 'gate', 'gate_mode', 'uncertain', 'unsettled'))

@@ -1,6 +1,6 @@
 -- The fleet follows the rules of the replica that started last, so a rolling restart changes
 -- them once. When that one is gone, the next to call takes its place.
---include backend
+--include lib/fleet/backend
 
 local function adopt_rules(given, is_starting)
   local author = redis.call('HGET', key('meta'), 'rules_by')

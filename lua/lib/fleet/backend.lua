@@ -1,8 +1,8 @@
 -- Backend records. All fields are strings. save_backend alone derives a state from the facts,
 -- and keeps the sorted sets and the subscribers in step with it.
---include clock
---include pool
---include standing
+--include lib/clock
+--include lib/fleet/pool
+--include lib/fleet/stats
 
 local function with_defaults(backend)
   local defaults = {

@@ -1,6 +1,6 @@
 -- A pool is a sorted set of the backends that may take a request. The policy decides the score,
 -- and the lowest is the best. A backend at its cap stays in its pools, scored FULL.
---include rules
+--include lib/config
 
 local FULL = 1e15
 

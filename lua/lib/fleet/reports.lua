@@ -4,7 +4,7 @@
 -- A report has a name and, once the selection has been listed:
 --   version, pods  the resourceVersion, and the pods at that moment as JSON text
 --   outdates       the newest version that the replica had heard of before it began its list
---include pods
+--include lib/fleet/pods
 
 -- Address -> pod_seen, for the selection's records that know of a later version than the report.
 local function records_ahead_of(report)

@@ -1,5 +1,5 @@
 -- What a replica needs to bring its view up to date.
---include clock
+--include lib/clock
 
 -- Returns {version, forgotten_at, complete, records, replicas, gate}. The records are those
 -- that changed after `version`, or all of them (complete = 1) if any was deleted since.

@@ -1,7 +1,7 @@
 -- Turns an offer that has room into a lease.
---include lease
---include offer
---include session
+--include lib/queue/lease
+--include lib/offer
+--include lib/affinity/sessions
 
 local function read_demand(demand)
   demand.pinned, demand.avoided = demand.pinned or {}, demand.avoided or {}

@@ -1,7 +1,7 @@
 -- The queue's bookkeeping. `queue` orders all waiters, by priority and then by their tickets,
 -- which begin with the time of arrival. Waiters that could use the same backends share a lane.
 -- The head of each lane is listed under what it awaits, so a release looks at no others.
---include call
+--include lib/call
 
 local RESUMED = '-1e18' -- the priority of a request that was admitted before
 

@@ -1,6 +1,6 @@
 -- Removes every trace of a replica, and returns its load.
---include lease
---include waiter
+--include lib/queue/lease
+--include lib/queue/waiter
 
 local function deregister(id)
   drop_waiters(id)

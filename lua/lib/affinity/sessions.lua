@@ -1,8 +1,8 @@
 -- Where a session was last, and where the reply to a client's own request id came from.
 -- An entry is: when it expires, the decoder, and the prefiller if there was one.
---include clock
---include recent
---include rules
+--include lib/clock
+--include lib/affinity/recent
+--include lib/config
 
 local function recall_from(name, id)
   local expires, decode, prefill =

@@ -1,7 +1,7 @@
 -- Makes the backend records follow the selections. Of a backend that the flags or the API
 -- declare too, only the pod's own fields are written.
---include backend
---include selection
+--include lib/fleet/backend
+--include lib/fleet/selection
 
 local function write_pod(backend, pod, version, event)
   local facts = {

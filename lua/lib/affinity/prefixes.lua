@@ -1,8 +1,8 @@
 -- Which backends probably have the start of a prompt in their cache. docs/scheduling.md explains
 -- the rules. A demand's `marks` are hashes of ever longer prefixes, which end at `lengths`.
 -- A mark's entry is its strain, and then for each holder: address, cache and tokens written.
---include choose
---include recent
+--include lib/choose
+--include lib/affinity/recent
 
 local MAX_HOLDERS = 4
 -- Load that is worth waiting behind: for a prefiller, per unit of load that its cache saves,

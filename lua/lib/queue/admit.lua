@@ -1,6 +1,6 @@
 -- Gives free slots to waiters, in order, and tells their replicas to collect them.
---include grant
---include waiter
+--include lib/queue/grant
+--include lib/queue/waiter
 
 -- Grants and moves in one script, so that Redis is never held up. `collect` goes on from there.
 local steps_left = 200

@@ -1,5 +1,5 @@
 -- The part of a backend's record that every request needs, read at most once in a script.
---include pool
+--include lib/fleet/pool
 
 local COUNTS = {
   inflight = 8, holding = 9, peak = 10, excess = 11, usual_load = 12, written = 14, capacity = 15,

@@ -2,7 +2,7 @@
 -- {backend, url, role, incarnation, load}, with `is_holding` once a prefill is done.
 -- Changes are tallied and then committed, so a backend is written once and never looks idle
 -- halfway through a script.
---include backend
+--include lib/fleet/backend
 
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do

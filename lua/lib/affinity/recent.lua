@@ -1,6 +1,6 @@
 -- A table of the most recently written entries: two hashes, of which the older is dropped
 -- whenever the newer has grown to half of the table's size.
---include call
+--include lib/call
 
 local function read_recent(name, fields)
   local values = redis.call('HMGET', key(name), unpack(fields))
