@@ -2,9 +2,9 @@
 -- load of dead replicas, drains the backends that no live replica declares any more, and marks
 -- the drains whose timeout has passed. Room that any change has made goes to the queue.
 --
--- Input:  ttl, description, rules  as for join
+-- Input:  ttl, description, config  as for join
 --         version           of the caller's view
---         digest            of the ids of the caller's leases, but for those in `pending`
+--         held              the ids of the caller's leases
 --         pending           ids whose reservation the caller has yet to hear of
 -- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/fleet/view.lua)}
 --include lib/fence
@@ -16,18 +16,17 @@
 --include lib/fleet/view
 
 local ttl, description, version = input.ttl, input.description, input.version
-local digest, pending = input.digest, set_of(input.pending)
+local held, pending = input.held, set_of(input.pending)
 
--- The same sum as in ledger.py. The prime keeps each product exact in a double.
-local function stored_digest()
-  local prime, sum = 67108859, 0
+local function has_same_leases()
+  local is_held, matches = set_of(held), 0
   for _, id in ipairs(redis.call('HKEYS', key('leases', replica))) do
-    if not pending[id] then
-      local mixed = (tonumber(id) % prime * 48271 + 11) % prime
-      sum = sum + mixed * mixed % prime * mixed % prime + 1
+    if not (is_held[id] or pending[id]) then
+      return false
     end
+    matches = matches + (is_held[id] and 1 or 0)
   end
-  return sum
+  return matches == #held
 end
 
 local function reclaim_dead_replicas()
@@ -81,7 +80,7 @@ if not is_recovering() and now() >= meta('sweep_after') then
   redis.call('HSET', key('meta'), 'sweep_after', now() + math.floor(ttl / 12))
   redis.call('HDEL', key('meta'), 'uncertain')
   is_uncertain, reclaimed = false, reclaim_dead_replicas()
-  adopt_rules(input.rules, false)
+  adopt_config(input.config, false)
   reopen_orphaned_gate()
   if redis.call('HDEL', key('meta'), 'review') == 1 then
     review_backends()
@@ -90,4 +89,4 @@ if not is_recovering() and now() >= meta('sweep_after') then
 elseif is_unsettled then
   admit()
 end
-return { stored_digest() == digest and 1 or 0, reclaimed, view_since(version) }
+return { has_same_leases() and 1 or 0, reclaimed, view_since(version) }

@@ -4,7 +4,7 @@
 -- Input:  format       the state format that the replica speaks
 --         ttl          milliseconds until the replica counts as dead
 --         description  text for people, kept in the heartbeat key
---         rules        its Rules, as JSON text
+--         config       the FleetConfig of its flags, as JSON text
 --         view         {version, forgotten_at, records, gate}, as last read from Redis
 --         declared     [{address, url, role, group, weight}], from the replica's flags
 --         reports      on the pods that it discovers; see lib/fleet/reports.lua
@@ -58,7 +58,7 @@ if view.version > meta('version') then
   start_recovery(ttl)
 end
 
-adopt_rules(input.rules, view.version == 0)
+adopt_config(input.config, view.version == 0)
 restore(view)
 for _, backend in ipairs(declared) do
   declare(backend)

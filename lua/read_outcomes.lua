@@ -2,7 +2,7 @@
 --
 -- Input:  none
 -- Result: the JSON text of each replica that has any
---include call
+--include lib/call
 
 local found = {}
 for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do

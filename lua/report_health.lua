@@ -1,5 +1,4 @@
--- Records one replica's probe. A backend is up while any replica reaches it, and down once all
--- have failed, so one replica's broken network takes nothing from the others.
+-- Records one replica's probe.
 --
 -- Input:  address
 --         problem  what the probe ran into; absent if it passed
@@ -32,13 +31,7 @@ for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
 end
 changed = changed or next(before) ~= nil -- the word of a replica that is gone no longer counts
 
-local health = backend.health
-if not problem then
-  health = 'up'
-elseif all_fail and health == 'up' then
-  health = 'down'
-end
-
+local health = health_after(backend.health, not problem, all_fail)
 local is_overdue = health == 'unknown' and backend.by_api == '1' and backend.by_flags == '0'
   and now() >= tonumber(backend.wait_until)
 if is_overdue and all_fail then

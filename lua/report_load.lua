@@ -35,6 +35,6 @@ if (reading.tokens_seen or 0) < (before.tokens_seen or 0) then -- it has restart
 end
 
 redis.call('HSET', key('backend', address), 'reading', cjson.encode(reading),
-  'excess', backend.excess, 'usual_load', backend.usual_load, 'peak', requests_on(backend),
+  'excess', backend.excess, 'usual_load', backend.usual_load, 'peak', backend.inflight - backend.holding,
   'capacity', reading.capacity or backend.capacity, 'cache', backend.cache)
-score_in_pools(backend, load)
+score_in_pools(stats_of(address))

@@ -3,6 +3,6 @@
 -- Input:  outcomes  as JSON text
 --         ttl       in milliseconds
 -- Result: nil
---include call
+--include lib/call
 
 redis.call('SET', key('outcomes', replica), input.outcomes, 'PX', input.ttl)

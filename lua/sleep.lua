@@ -22,7 +22,7 @@ local function is_busy(backends)
       return true
     end
   end
-  return is_unsettled or redis.call('ZCOUNT', key('queue'), RESUMED, RESUMED) > 0
+  return is_unsettled or redis.call('ZCOUNT', key('queue'), whole(RESUMED), whole(RESUMED)) > 0
 end
 
 local function is_quiet(backends)

@@ -7,6 +7,8 @@ import msgspec
 Role = Literal["prefill", "decode", "mixed"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
+Intent = Literal["serve", "drain", "remove"]  # the operator's last command
+Health = Literal["unknown", "up", "down"]
 State = Literal[
     "waiting", "serving", "down", "unready", "asleep", "draining", "drained", "tainted", "removed"
 ]
@@ -28,7 +30,8 @@ class Backend(msgspec.Struct, frozen=True):
     url: str
     role: Role
     state: State = "waiting"
-    health: Literal["unknown", "up", "down"] = "unknown"
+    health: Health = "unknown"
+    intent: Intent = "serve"
     models: tuple[str, ...] = ()
     owned_by: str = ""  # in its model cards, which is how an engine names its kind
     incarnation: str = ""

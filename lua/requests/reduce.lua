@@ -23,7 +23,7 @@ local function reduce(call)
   end
   redis.call('HSET', key('leases', replica), id, cjson.encode(lease))
   commit(changes)
-  if cap_of(charge.role) then
+  if cap_of(charge.role, config) then
     admit(changes)
   end
 end

@@ -49,7 +49,7 @@ class Placer:
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
         # A continuation keeps the marks of its first attempt, which the index knows.
-        is_cache_aware = settings.policy == "cache-aware" and request.route.generates
+        is_cache_aware = view.config.policy == "cache-aware" and request.route.generates
         self._marks = marks_of(request.body) if is_cache_aware else _NO_MARKS
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
@@ -98,7 +98,7 @@ class Placer:
         has_mixed = any(self._view.serving("mixed", self.model))
         demand = self._demand("decode", 0)
         prefiller = self._view.backends.get(self.prefiller.backend if self.prefiller else "")
-        if self._settings.pair_by_group and prefiller and not demand.pinned:
+        if self._view.config.pair_by_group and prefiller and not demand.pinned:
             demand.group = prefiller.group
         given_up = set(self.avoidance.failures if has_mixed else ())
         return await self._take(demand, given_up, is_last_attempt)
@@ -158,7 +158,7 @@ class Placer:
         )
 
     def _demand(self, plan: Plan, prefill_load: int) -> Demand:
-        hints = self._hints
+        hints, draw = self._hints, self._scheduler.weights.draw(self.model)
         return Demand(
             plan=plan,
             model=self.model,
@@ -166,7 +166,8 @@ class Placer:
             prefill_load=prefill_load,
             decode_load=self.cost.decode,
             alone=self._allow_alone,
-            heaviest=self._view.heaviest(self.model),
+            heaviest=draw.heaviest,
+            drawn=draw.drawn,
             is_resumed=self.was_admitted,
             pinned=hints.pinned,
             wanted=hints.wanted,

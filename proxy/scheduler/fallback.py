@@ -1,26 +1,24 @@
-"""Placement without Redis: lua/lib/offer.lua's rules, on the last view and this replica's load."""
+"""Placement without Redis: the same rules, on the last view and this replica's own load."""
 
 from collections import Counter
-from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from proxy.backend import Backend, Role
-from proxy.scheduler.placement import Charge, Charges, Demand, Leg, Rules
+from proxy.backend import Backend
+from proxy.scheduler.placement import Charge, Charges, Demand
+from proxy.scheduler.rules import Table
 from proxy.scheduler.view import View
 
 
-class Offer(NamedTuple):
-    answering: list[Backend]
-    prefilling: list[Backend] | None = None
-
-
 class Fallback:
-    def __init__(self, view: View, rules: Rules) -> None:
+    def __init__(self, view: View) -> None:
         self.load: Counter[str] = Counter()
         self._requests: Counter[str] = Counter()  # that count against a cap
         self._view = view
-        self._rules = rules
-        self._turns: Counter[Leg] = Counter()
+        # The backends as Lua has them. They are brought up to date only when they are needed.
+        self._copied: dict[str, Backend] | None = None
+        self._backends: Table = None
+        self._turns: Table = None
+        self._changed: set[str] = set()
 
     def count(self, charge: Charge, sign: int) -> None:
         address = charge.backend
@@ -28,96 +26,30 @@ class Fallback:
         self._requests[address] += 0 if charge.is_holding else sign
         if not self.load[address] and not self._requests[address]:
             del self.load[address], self._requests[address]
+        if self._copied and address in self._copied:
+            self._changed.add(address)
 
-    def place(self, demand: Demand) -> Charges | Literal["wait"] | None:
-        if not self._view.gate.lets_in(demand.is_resumed):
+    def place(self, request: Demand) -> Charges | Literal["wait"] | None:
+        view = self._view
+        if not view.lets_in(request.is_resumed):
             return "wait"
-        offer = self._best_offer(demand)
-        if not offer.answering:
-            return None
-        prefillers = list(filter(self._has_room, offer.prefilling or ()))
-        is_paired = self._is_paired(demand, offer)
-        answering = [
-            each
-            for each in filter(self._has_room, offer.answering)
-            if each.role == "mixed"
-            or not offer.prefilling
-            or _partners(each, prefillers, is_paired)
-        ]
-        if not answering:
-            return "wait"
-        decoder = self._least_loaded(answering, "decode")
-        if decoder.role == "mixed" or not offer.prefilling:
-            return {"decode": _charge(decoder, demand.decode_load + demand.prefill_load)}
-        partners = _partners(decoder, prefillers, is_paired)
-        unpaired = demand.unpaired.get(decoder.address, ())
-        partners = [each for each in partners if each.address not in unpaired] or partners
-        prefiller = self._least_loaded(partners, "prefill")
-        return {
-            "prefill": _charge(prefiller, demand.prefill_load),
-            "decode": _charge(decoder, demand.decode_load),
-        }
+        self._update_copy()
+        config = view.config.share_of(len(view.replicas))
+        return view.rules.place(request, config, self._backends, self._turns)
 
-    def _best_offer(self, demand: Demand) -> Offer:
-        def serving(role: Role) -> list[Backend]:
-            found = self._view.serving(role, demand.model)
-            return [each for each in found if demand.group in (None, each.group)]
-
-        def answering(pool: list[Backend]) -> list[Backend]:
-            preferred = _field(demand, "decode", pool, demand.avoided)
-            return preferred or _field(demand, "decode", pool, demand.excluded)
-
-        decoders, mixed = serving("decode"), serving("mixed")
-        if demand.plan == "mixed":
-            return Offer(answering(mixed))
-        if demand.plan != "split":
-            return Offer(answering(decoders + mixed if demand.plan == "whole" else decoders))
-        is_pinned = "prefill" in demand.pinned
-        for shunned in (demand.avoided, demand.excluded):
-            prefillers = _field(demand, "prefill", serving("prefill"), shunned)
-            is_paired = self._rules.pair_by_group and not demand.pinned
-            paired = [each for each in decoders if _partners(each, prefillers, is_paired)]
-            if prefillers and (found := answering(paired if is_pinned else paired + mixed)):
-                return Offer(found, prefillers)
-            if is_pinned:
-                return Offer([])
-            if found := _field(demand, "decode", mixed, shunned):
-                return Offer(found)
-        return Offer(answering(decoders) if demand.alone else [])
-
-    def _is_paired(self, demand: Demand, offer: Offer) -> bool:
-        """A pinned backend gets a partner from another group if its own has none."""
-        return self._rules.pair_by_group and (
-            not demand.pinned
-            or any(_partners(each, offer.prefilling or [], True) for each in offer.answering)
-        )
-
-    def _has_room(self, backend: Backend) -> bool:
-        cap = self._rules.cap_of(backend.role)
-        replicas = max(1, len(self._view.replicas))
-        return cap is None or self._requests[backend.address] < max(1, cap // replicas)
-
-    def _least_loaded(self, field: list[Backend], leg: Leg) -> Backend:
-        scores = [self.load[each.address] / each.weight for each in field]
-        lowest = min(scores)
-        tied = [each for each, score in zip(field, scores, strict=True) if score == lowest]
-        self._turns[leg] += len(tied) > 1
-        return tied[self._turns[leg] % len(tied)]
+    def _update_copy(self) -> None:
+        backends, table = self._view.backends, self._view.rules.table
+        if self._copied is not backends:
+            self._copied, self._changed = backends, set(backends)
+            self._backends = table({name: _stats_of(each) for name, each in backends.items()})
+            self._turns = table({})
+        while self._changed:
+            address = self._changed.pop()
+            stats = self._backends[address]
+            stats.load, stats.requests = self.load[address], self._requests[address]
 
 
-def _field(
-    demand: Demand, leg: Leg, pool: list[Backend], shunned: Collection[str]
-) -> list[Backend]:
-    pinned = demand.pinned.get(leg)
-    only = pinned or demand.wanted.get(leg)
-    is_shunned = only in (demand.excluded if pinned else demand.failed)
-    found = [each for each in pool if each.address == only and not is_shunned]
-    return found if found or pinned else [each for each in pool if each.address not in shunned]
-
-
-def _partners(decoder: Backend, prefillers: list[Backend], by_group: bool) -> list[Backend]:
-    return [each for each in prefillers if each.group == decoder.group] if by_group else prefillers
-
-
-def _charge(backend: Backend, load: int) -> Charge:
-    return Charge(backend.address, backend.url, backend.role, load)
+def _stats_of(backend: Backend) -> dict[str, object]:
+    names = ("address", "url", "role", "state", "group", "weight")
+    stats = {name: getattr(backend, name) for name in names}
+    return stats | {"models": dict.fromkeys(backend.models, True), "excess": 0, "usual_load": 0}

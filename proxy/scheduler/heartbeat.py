@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from proxy.config.fleet import FleetConfig
 from proxy.scheduler.endpoint import RedisUnavailable, RedisUnusable
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link, explained
-from proxy.scheduler.placement import Rules
 from proxy.scheduler.view import View
 from proxy.settings import Settings
 from proxy.tasks import Tasks, wait_at_most
@@ -41,7 +41,7 @@ class Heartbeat:
         self._ledger = ledger
         self._view = view
         self._declared = settings.declared_backends()
-        self._rules = msgspec.json.encode(Rules.of(settings)).decode()
+        self._proposed = msgspec.json.encode(FleetConfig.of(settings)).decode()
         self._interval = settings.replica_ttl / BEATS_PER_TTL
         self._ttl = round(settings.replica_ttl * 1000)
         self._news = asyncio.Event()
@@ -75,7 +75,7 @@ class Heartbeat:
         self._ledger.waiters.wake_all()  # so that they queue in Redis, after this call
         whole_view = await self._link.call(
             "join",
-            rules=self._rules,
+            config=self._proposed,
             ttl=self._ttl,
             description=self.description,
             format=FORMAT,
@@ -97,11 +97,11 @@ class Heartbeat:
         gate = self._view.gate
         leases_match, reclaimed, changes = await self._link.call(
             "heartbeat",
-            rules=self._rules,
+            config=self._proposed,
             ttl=self._ttl,
             description=self.description,
             version=self._view.memory.version,
-            digest=self._ledger.digest(),
+            held=list(self._ledger.held),
             pending=self._ledger.pending,
         )
         self._view.update(changes)

@@ -19,7 +19,6 @@ from proxy.scheduler.placement import (
     Reduce,
     Release,
     Reserve,
-    Rules,
 )
 from proxy.scheduler.view import View, record_of
 from proxy.scheduler.waiters import Waiters
@@ -31,7 +30,6 @@ Patience = Callable[[], contextlib.AbstractContextManager[object]]
 Review = Callable[[Charges], bool]
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
-_PRIME = 67108859
 
 
 class Lease:
@@ -51,14 +49,14 @@ class Lease:
 
 
 class Ledger:
-    def __init__(self, link: Link, view: View, rules: Rules) -> None:
+    def __init__(self, link: Link, view: View) -> None:
         self.held: dict[str, Charges] = {}
         # Redis may have a lease for these, which this replica has yet to hear of.
         self.pending: set[str] = set()
         self.waiters = Waiters()
-        self.fallback = Fallback(view, rules)
+        self.fallback = Fallback(view)
         self._link = link
-        self._queue_size = rules.queue_size
+        self._view = view
         self._ids = itertools.count(1)
 
     async def reserve(
@@ -139,10 +137,6 @@ class Ledger:
     def inflight(self) -> Counter[str]:
         return Counter(charge.backend for lease in self.held.values() for charge in lease.values())
 
-    def digest(self) -> int:
-        """The same sum as in lua/heartbeat.lua. Cubes, so that {1, 4} differs from {2, 3}."""
-        return sum(pow(int(lease_id) * 48271 + 11, 3, _PRIME) + 1 for lease_id in self.held)
-
     async def _ask(
         self, lease_id: str, demand: Demand, is_accepted: bool
     ) -> asyncio.Future[bool] | None:
@@ -177,9 +171,10 @@ class Ledger:
             self._hold(lease_id, placed)
         if placed != "wait" or demand.plan == "decode":
             return None
-        if not is_accepted and len(self.waiters) >= self._queue_size:
+        if not is_accepted and len(self.waiters) >= self._view.config.queue_size:
             raise QueueFull
-        return self.waiters.add_local(lease_id, demand)
+        order, lane = self._view.rules.queue_position(demand, self._view.config)
+        return self.waiters.add_local(lease_id, demand, order, lane)
 
     def _place_locally(self, lease_id: str, demand: Demand) -> bool:
         placed = self.fallback.place(demand)

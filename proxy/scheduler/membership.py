@@ -121,11 +121,11 @@ class Membership:
 
     async def lets_admitted_requests_in(self) -> bool:
         """After a wake-up, grants may arrive before the news. One refresh serves them all."""
-        if not self._view.gate.lets_in(is_resumed=True):
+        if not self._view.lets_in(is_resumed=True):
             if not self._refreshing or self._refreshing.done():
                 self._refreshing = asyncio.create_task(self.refresh())
             await asyncio.shield(self._refreshing)
-        return self._view.gate.lets_in(is_resumed=True)
+        return self._view.lets_in(is_resumed=True)
 
     async def snapshot(self) -> Snapshot:
         try:

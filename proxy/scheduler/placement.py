@@ -5,7 +5,6 @@ from typing import Literal
 import msgspec
 
 from proxy.backend import Role
-from proxy.settings import Settings
 
 Leg = Literal["prefill", "decode"]
 # split: a prefiller and a decoder, or one mixed backend
@@ -13,37 +12,6 @@ Leg = Literal["prefill", "decode"]
 # mixed: one mixed backend, where decoders must not prefill
 # decode: one decoder, for a prefill that is done
 Plan = Literal["split", "whole", "mixed", "decode"]
-
-
-class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The settings that hold for the whole fleet."""
-
-    policy: str
-    token_cost: float
-    queue_size: int
-    prefix_index_size: int
-    max_sessions: int
-    session_ttl: int  # milliseconds
-    pair_by_group: bool
-    max_inflight: int | None = None
-    max_prefill_inflight: int | None = None
-
-    @classmethod
-    def of(cls, settings: Settings) -> "Rules":
-        return cls(
-            settings.policy,
-            settings.prefill_token_cost,
-            settings.queue_size,
-            settings.prefix_index_size,
-            settings.max_sessions,
-            round(settings.session_ttl * 1000),
-            settings.pair_by_group,
-            settings.max_inflight,
-            settings.max_prefill_inflight,
-        )
-
-    def cap_of(self, role: Role) -> int | None:
-        return self.max_prefill_inflight if role == "prefill" else self.max_inflight
 
 
 class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -63,6 +31,7 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     pinned: dict[Leg, str] = {}  # these or none
     wanted: dict[Leg, str] = {}  # these, while they serve
     heaviest: dict[Leg, float] = {}  # weight among the candidates, where their weights differ
+    drawn: dict[Leg, str] = {}  # there, the backend whose turn it is by weight
 
     session: str | None = None  # a hash, as are the next two
     follows: str | None = None  # the request id of the reply before, if its client chose it
@@ -84,7 +53,7 @@ class Step(msgspec.Struct, tag_field="step", tag=str.lower, omit_defaults=True):
 
 
 class Reserve(Step):
-    demand: Demand
+    request: Demand
 
 
 class Reduce(Step):

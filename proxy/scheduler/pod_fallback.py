@@ -2,7 +2,7 @@
 
 import msgspec
 
-from proxy.backend import Backend, State
+from proxy.backend import Backend, Intent
 from proxy.pod import Pod
 from proxy.scheduler.view import View
 
@@ -21,37 +21,29 @@ def assume_pods(view: View, selection: str, pods: list[Pod]) -> None:
             if pod.problem and backend.pod_selection != selection:
                 continue
             backend = None
-        backends[address] = _with_pod(backend or _new_backend(view, pod), pod, selection)
+        backends[address] = view.rules.with_state(
+            msgspec.structs.replace(
+                backend or _new_backend(view, pod),
+                by_kubernetes=True,
+                pod=pod.name,
+                pod_uid=pod.uid,
+                pod_problem=pod.problem,
+                pod_selection=selection,
+            )
+        )
     view.assume(backends)
 
 
 def _new_backend(view: View, pod: Pod) -> Backend:
+    """An operator's command is about the pod, and moves with it to a new address."""
     intents = {
         record["intent"]
         for record in view.memory.records.values()
         if (record.get("pod_uid"), record["role"]) == (pod.uid, pod.role)
     }
-    state: State = (
-        "removed" if "remove" in intents else "drained" if "drain" in intents else "waiting"
-    )
-    return Backend(pod.address, f"http://{pod.address}", pod.role, state, group=pod.group)
+    intent: Intent = "remove" if "remove" in intents else "drain" if "drain" in intents else "serve"
+    return Backend(pod.address, f"http://{pod.address}", pod.role, intent=intent, group=pod.group)
 
 
 def _is_by_hand(backend: Backend) -> bool:
     return backend.by_flags or backend.by_api
-
-
-def _with_pod(backend: Backend, pod: Pod, selection: str) -> Backend:
-    by_health: dict[str, State] = {"unknown": "waiting", "up": "serving", "down": "down"}
-    state = backend.state
-    if state in ("unready", *by_health.values()):
-        state = "unready" if pod.problem else by_health[backend.health]
-    return msgspec.structs.replace(
-        backend,
-        state=state,
-        by_kubernetes=True,
-        pod=pod.name,
-        pod_uid=pod.uid,
-        pod_problem=pod.problem,
-        pod_selection=selection,
-    )

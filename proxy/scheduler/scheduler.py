@@ -9,10 +9,10 @@ from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
 from proxy.scheduler.membership import Membership
 from proxy.scheduler.outliers import Outliers
-from proxy.scheduler.placement import Rules
 from proxy.scheduler.pods import Pods
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
+from proxy.scheduler.weights import Weights
 from proxy.settings import Settings
 from proxy.tasks import Tasks
 
@@ -25,10 +25,11 @@ class Scheduler:
         self.replica = secrets.token_hex(6)
         endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
-        self.view = View(settings.declared_backends())
+        self.view = View(settings)
+        self.weights = Weights(self.view)
         self.suspicions = Suspicions()
         self.outliers = Outliers(self.suspicions.last_alive)
-        self.ledger = Ledger(self.link, self.view, Rules.of(settings))
+        self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.pods = Pods(self.link, self.heartbeat, self.view)
         self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 _INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel has them inside the package, and a checkout beside it.
+_FOLDER = _PACKAGE / "lua" if (_PACKAGE / "lua").is_dir() else _PACKAGE.parent / "lua"
 
 
 class Script(NamedTuple):
@@ -14,21 +17,21 @@ class Script(NamedTuple):
 
 
 def read_scripts() -> dict[str, Script]:
-    package = Path(__file__).resolve().parent.parent
-    # A wheel has them inside the package, and a checkout beside it.
-    folder = package / "lua" if (package / "lua").is_dir() else package.parent / "lua"
-    sources = {path.stem: _expand(path, folder, set()) for path in folder.glob("*.lua")}
+    sources = {path.stem: read_source(path.stem) for path in _FOLDER.glob("*.lua")}
     return {
         name: Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
         for name, source in sources.items()
     }
 
 
-def _expand(path: Path, folder: Path, included: set[str]) -> str:
-    def include_once(match: re.Match[str]) -> str:
-        if match[1] in included:
-            return ""
-        included.add(match[1])
-        return _expand(folder / f"{match[1]}.lua", folder, included)
+def read_source(name: str) -> str:
+    included: set[str] = set()
 
-    return _INCLUDE.sub(include_once, path.read_text(encoding="utf-8"))
+    def expand(name: str) -> str:
+        if name in included:
+            return ""
+        included.add(name)
+        text = (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
+        return _INCLUDE.sub(lambda match: expand(match[1]), text)
+
+    return expand(name)

@@ -1,4 +1,4 @@
-"""A replica's copy of the fleet's membership."""
+"""A replica's copy of the fleet's membership and config."""
 
 import dataclasses
 import itertools
@@ -11,8 +11,10 @@ from typing import Any, Literal
 import msgspec
 import xxhash
 
-from proxy.backend import ROLES, Backend, Role
-from proxy.scheduler.placement import Leg
+from proxy.backend import Backend, Role
+from proxy.config.fleet import FleetConfig
+from proxy.scheduler.rules import Rules
+from proxy.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +53,6 @@ class Gate(msgspec.Struct, frozen=True):
     def is_aborting(self) -> bool:
         return self.state != "awake" and self.mode == "abort"
 
-    def lets_in(self, is_resumed: bool) -> bool:
-        lets_finish = self.state == "falling_asleep" and self.mode == "wait"
-        return self.state == "awake" or (is_resumed and lets_finish)
-
 
 @dataclasses.dataclass
 class Memory:
@@ -67,16 +65,19 @@ class Memory:
 
 
 class View:
-    def __init__(self, declared: Sequence[Backend]) -> None:
+    def __init__(self, settings: Settings) -> None:
         # Until Redis has answered, the flags are all that is known.
-        self.backends = {backend.address: backend for backend in declared}
+        self.config = FleetConfig.of(settings)
+        # Replaced with each change, so whoever derives something from it can tell by `is`.
+        self.backends = {backend.address: backend for backend in settings.declared_backends()}
+        self.rules = Rules()
+        self._stored_config = ""
         self.models: frozenset[str] = frozenset()
         self._departed: dict[str, float] = {}  # model -> when a backend that had it left
         self._prefill_models: frozenset[str] = frozenset()
         self.has_unlike_engines = False
         self.has_several_models = False  # adapters aside
         self.has_unlisted_models = False
-        self._heaviest: dict[str | None, dict[Leg, float]] = {}
         self.tags: dict[str, bytes] = {}
         self.tagged: dict[bytes, str] = {}
         self.overdue: frozenset[str] = frozenset()
@@ -104,15 +105,8 @@ class View:
         backend = self.backends.get(address)
         return bool(backend and backend.is_sglang)
 
-    def heaviest(self, model: str | None) -> dict[Leg, float]:
-        """For the legs whose backends differ in weight."""
-        if model not in self._heaviest:
-            weights: dict[Leg, set[float]] = {"prefill": set(), "decode": set()}
-            for role in ROLES:
-                leg: Leg = "prefill" if role == "prefill" else "decode"
-                weights[leg] |= {backend.weight for backend in self.serving(role, model)}
-            self._heaviest[model] = {leg: max(its) for leg, its in weights.items() if len(its) > 1}
-        return self._heaviest[model]
+    def lets_in(self, is_resumed: bool) -> bool:
+        return self.rules.is_let_in(is_resumed, self.gate.state, self.gate.mode)
 
     def engines(self) -> list[Backend]:
         """Those that a command concerns. One that has never been up has served nothing of ours."""
@@ -120,7 +114,9 @@ class View:
 
     def update(self, changes: Sequence[Any]) -> None:
         """Applies a result of lua/lib/fleet/view.lua."""
-        version, forgotten_at, is_complete, flat_records, replicas, gate = changes
+        version, forgotten_at, is_complete, flat_records, replicas, gate, config = changes
+        if config and config != self._stored_config:
+            self.config, self._stored_config = self.config.replaced_by(config), config
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)
         if gate[0] and gate[0] != self.gate.state:
@@ -138,21 +134,16 @@ class View:
     ) -> None:
         """Without Redis, this replica's own probes decide. The next `join` passes them on."""
         backend = self.backends.get(address)
-        if not backend or backend.state not in ("waiting", "serving", "down"):
+        if not backend:
             return
-        if is_up:
-            models = backend.models if models is None else models
-            changed = msgspec.structs.replace(
+        changed = self.rules.with_state(
+            msgspec.structs.replace(
                 backend,
-                state="serving",
-                health="up",
-                models=models,
+                health=self.rules.health_after(backend, is_up),
+                models=backend.models if models is None else models,
                 owned_by=owned_by or backend.owned_by,
             )
-        elif backend.state == "serving":
-            changed = msgspec.structs.replace(backend, state="down", health="down")
-        else:
-            return
+        )
         if changed != backend:
             self._replace(self.backends | {address: changed})
 
@@ -175,7 +166,6 @@ class View:
         self.has_unlisted_models = any(
             each.health != "unknown" and not each.models for each in self.backends.values()
         )
-        self._heaviest.clear()
         self.tags = {address: tag_of(each) for address, each in self.backends.items()}
         self.tagged = {tag: address for address, tag in self.tags.items()}
         self.overdue = frozenset(

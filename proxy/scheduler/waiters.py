@@ -2,15 +2,15 @@
 
 import asyncio
 import bisect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy.scheduler.placement import Demand
 
 
 class _Local(NamedTuple):
-    order: tuple[bool, int, str, int]
-    lane: Hashable  # equal for demands that could use the same backends
+    order: tuple[float, str, int]
+    lane: str
     id: str
     demand: Demand
 
@@ -37,14 +37,13 @@ class Waiters:
         future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
         return future
 
-    def add_local(self, lease_id: str, demand: Demand) -> asyncio.Future[bool]:
+    def add_local(
+        self, lease_id: str, demand: Demand, order: float, lane: str
+    ) -> asyncio.Future[bool]:
         if len(self._local) > 2 * len(self):
             self._forget_the_woken()
-        order = (not demand.is_resumed, demand.priority, demand.arrived or "later", int(lease_id))
-        ties = tuple(map(tuple, (demand.pinned.items(), demand.wanted.items(), demand.avoided)))
-        bisect.insort(
-            self._local, _Local(order, (demand.plan, demand.model, ties), lease_id, demand)
-        )
+        place = (order, demand.arrived or "later", int(lease_id))
+        bisect.insort(self._local, _Local(place, lane, lease_id, demand))
         return self.add(lease_id, demand)
 
     def wake(self, lease_id: str, can_use_redis: bool = True) -> None:

@@ -204,7 +204,7 @@ async def test_an_idle_canary_gets_its_share_whatever_another_role_weighs(any_re
     flags = "--prefill p1:1 p2:1 --decode d1:1 d2:1 d3:1 --weight d3:1=0.1 p1:1=100 p2:1=100"
     replica, counts = await Stepped(any_redis, "a", flags).start(), Counter()
     for _ in range(210):
-        lease = await replica.reserve(heaviest=replica.view.heaviest(None))
+        lease = await replica.reserve(**replica.weights.draw(None)._asdict())
         counts.update((lease.prefill.backend, lease.decode.backend))
         lease.release()
     assert counts == {"p1:1": 105, "p2:1": 105, "d1:1": 100, "d2:1": 100, "d3:1": 10}

@@ -1,6 +1,6 @@
 """One table of rules, for both the Lua and the fallback that works without Redis."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -46,6 +46,7 @@ RULES = {
     "both kinds of fleet are used": (BOTH, {}, "p1 d1 m1"),
     "mixed backends need no prefiller": ("--mixed m1:1 m2:1", {}, "m1 m2"),
     "a whole request skips the prefiller": (BOTH, {"plan": "whole"}, "d1 m1"),
+    "or the decoders, if they cannot prefill": (BOTH, {"plan": "mixed"}, "m1"),
     "a finished prefill needs a decoder": (BOTH, {"plan": "decode"}, "d1"),
     "an avoided backend is passed over": (PD, {"avoided": "p1 d2"}, "p2 d1"),
     "avoiding never empties a pool": (PD, {"avoided": ALL_PD}, ALL_PD),
@@ -138,3 +139,43 @@ async def test_weight_scales_a_share(start):
 async def test_a_backend_that_prefills_by_itself_is_charged_for_both(start):
     lease = await (await start("--mixed m1:1")).reserve(prefill_load=7, decode_load=20)
     assert (lease.prefill, lease.decode.load) == (None, 27)
+
+
+@pytest.mark.parametrize("policy", ["cache-aware", "least-requests", "round-robin"])
+@pytest.mark.parametrize("clients", [1, 2, 4, 10, 22, 60])
+async def test_a_canary_gets_its_share_at_any_load(start, policy, clients):
+    replica = await start(f"--decode d1:1 d2:1 --weight d2:1=0.1 --policy {policy}")
+    running, counts = deque(), Counter()
+    for _ in range(220):
+        if len(running) == clients:
+            running.popleft().release()
+        running.append(await replica.reserve("whole", **replica.weights.draw(None)._asdict()))
+        counts[running[-1].decode.backend] += 1
+    assert 16 <= counts["d2:1"] <= 24
+
+
+async def test_a_weight_counts_beyond_the_shortlist(start):
+    decoders = " ".join(f"d{number}:1" for number in range(30))
+    replica = await start(f"--decode {decoders} heavy:1 --weight heavy:1=30")
+    counts = Counter()
+    for _ in range(120):
+        lease = await replica.reserve("whole", **replica.weights.draw(None)._asdict())
+        counts[lease.decode.backend] += 1
+        lease.release()
+    assert counts.pop("heavy:1") == 60
+    assert set(counts.values()) == {2}
+
+
+async def test_ties_rotate_over_more_backends_than_a_shortlist_has(start):
+    hosts = [f"{role}{number}" for role in "dm" for number in range(20)]
+    flags = " ".join(f"--{'decode' if host[0] == 'd' else 'mixed'} {host}:1" for host in hosts)
+    assert await chosen(await start(flags), 80, plan="whole") == dict.fromkeys(hosts, 2)
+
+
+async def test_a_decoder_is_kept_from_a_prefiller_that_it_cannot_pull_from(start):
+    replica, pairs = await start(PD), set()
+    for number in range(12):
+        lease = await replica.reserve(unpaired={"d1:1": ["p1:1"]}, prefill_load=7**number % 100)
+        pairs.add((lease.prefill.backend, lease.decode.backend))
+    assert {("p2:1", "d1:1"), ("p1:1", "d2:1")} <= pairs
+    assert ("p1:1", "d1:1") not in pairs

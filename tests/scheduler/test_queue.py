@@ -302,7 +302,7 @@ async def test_no_release_leaves_a_waiter_that_could_be_served(start, any_redis,
     def step():
         if len(live) < rng.randrange(1, 25):
             live.append(str(next(ids)))
-            return {"step": "reserve", "id": live[-1], "demand": demand()}
+            return {"step": "reserve", "id": live[-1], "request": demand()}
         if rng.random() < 0.5:
             return {"step": "reduce", "id": rng.choice(live), "leg": "prefill", "load": 3}
         return {"step": "release", "id": live.pop(rng.randrange(len(live)))}
@@ -365,9 +365,9 @@ async def test_an_error_in_a_step_leaves_the_others_and_their_load(start, any_re
     replica = await start("--decode d1:1")
     demand = {"plan": "whole", "prefill_load": 1, "decode_load": 9}
     steps = [
-        {"step": "reserve", "id": "1", "demand": demand},
-        {"step": "reserve", "id": "2", "demand": demand | {"decode_load": "much"}},
-        {"step": "reserve", "id": "3", "demand": demand},
+        {"step": "reserve", "id": "1", "request": demand},
+        {"step": "reserve", "id": "2", "request": demand | {"decode_load": "much"}},
+        {"step": "reserve", "id": "3", "request": demand},
     ]
     _, failed, _ = replica.link.run(("requests", replica.link.generation, json.dumps(steps)))
     assert failed[0] == "error"

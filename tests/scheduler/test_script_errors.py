@@ -65,8 +65,8 @@ async def test_a_bug_in_one_reservation_is_counted_and_costs_no_request(fleet, i
     await fleet.up(0, 0, mixed=1, replicas=2, flags="--max-inflight 2")
     ours, other = (replica.scheduler for replica in fleet.replicas)
     blockers = [await other.ledger.reserve(plain_demand()) for _ in range(2 * is_queued)]
-    # Marks without their lengths, which the script does arithmetic on.
-    faulty = fleet.later(ours.ledger.reserve(plain_demand(marks=["a"])))
+    # An id that is no text, which the script trips over as it grants the lease.
+    faulty = fleet.later(ours.ledger.reserve(plain_demand(reply=["a"])))
     asking = fleet.later(fleet.ask(body := chat(), at=1))
     if is_queued:
         await until(lambda: fleet.redis.client.zcard("pd:queue") == 2)

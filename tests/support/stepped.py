@@ -14,9 +14,10 @@ from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.membership import Membership
 from proxy.scheduler.outliers import Outliers
-from proxy.scheduler.placement import Demand, Rules
+from proxy.scheduler.placement import Demand
 from proxy.scheduler.scripts import read_scripts
 from proxy.scheduler.view import View
+from proxy.scheduler.weights import Weights
 from proxy.settings import read_settings
 
 SCRIPTS = read_scripts()
@@ -98,8 +99,9 @@ class Stepped:
         settings = read_settings(["--replica-ttl", "1h", *flags.split()], {})
         self.name, self.server = name, server
         self.link = SteppedLink(server.client, name)
-        self.view = View(settings.declared_backends())
-        self.ledger = Ledger(self.link, self.view, Rules.of(settings))
+        self.view = View(settings)
+        self.weights = Weights(self.view)
+        self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
         self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
         self.membership = Membership(
@@ -123,9 +125,12 @@ class Stepped:
         self.server.client.hset("pd:meta", mapping={"recovering_until": 0, "sweep_after": 0})
         await self.heartbeat.beat()
 
-    async def reserve(self, plan="split", **fields):
+    def request(self, plan="split", **fields):
         loads = {"tokens": 0, "prefill_load": 10, "decode_load": 100, "alone": True}
-        return await self.ledger.reserve(Demand(plan=plan, **(loads | fields)))
+        return Demand(plan=plan, **(loads | fields))
+
+    async def reserve(self, plan="split", **fields):
+        return await self.ledger.reserve(self.request(plan, **fields))
 
     async def fall_asleep(self):
         async with self.gatekeeper.turn(is_urgent=False) as token:

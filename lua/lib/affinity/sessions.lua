@@ -12,18 +12,16 @@ local function recall_from(name, id)
   end
 end
 
--- Fills in the backends that a demand wants to stay with.
-local function recall(demand)
-  demand.wanted = demand.session and recall_from('sessions', demand.session)
-    or demand.follows and recall_from('replies', demand.follows)
-    or demand.wanted
-    or {}
+-- The backends that a request wants to stay with, if Redis knows of any.
+local function recall_session(request)
+  return request.session and recall_from('sessions', request.session)
+    or request.follows and recall_from('replies', request.follows)
 end
 
-local function bind(demand, lease)
-  for name, id in pairs({ sessions = demand.session, replies = demand.reply }) do
-    local prefill = lease.prefill and lease.prefill.backend or demand.wanted.prefill or ''
-    local entry = whole(now() + rules.session_ttl) .. ' ' .. lease.decode.backend .. ' ' .. prefill
-    write_recent(name, { id, entry }, rules.max_sessions)
+local function bind_session(request, lease)
+  for name, id in pairs({ sessions = request.session, replies = request.reply }) do
+    local prefill = lease.prefill and lease.prefill.backend or request.wanted.prefill or ''
+    local entry = whole(now() + config.session_ttl) .. ' ' .. lease.decode.backend .. ' ' .. prefill
+    write_recent(name, { id, entry }, config.max_sessions)
   end
 end

@@ -1,22 +1,23 @@
--- The fleet follows the rules of the replica that started last, so a rolling restart changes
--- them once. When that one is gone, the next to call takes its place.
+-- The fleet follows the config of the replica that started last, so a rolling restart changes
+-- it once. When that one is gone, the next to call takes its place.
 --include lib/fleet/backend
 
-local function adopt_rules(given, is_starting)
+local function adopt_config(given, is_starting)
   local author = redis.call('HGET', key('meta'), 'rules_by')
   if author and not is_starting and redis.call('SISMEMBER', key('replicas'), author) == 1 then
     return
   end
   redis.call('HSET', key('meta'), 'rules', given, 'rules_by', replica)
-  if given ~= stored_rules then
-    local backends = all_backends()
+  if given ~= stored_config then
+    local addresses = redis.call('ZRANGE', key('backends'), 0, -1)
     unsettle()
-    for _, backend in ipairs(backends) do
-      leave_pools(backend)
+    for _, address in ipairs(addresses) do
+      leave_pools(stats_of(address))
+      forget_stats(address)
     end
-    rules, standings = cjson.decode(given), {}
-    for _, backend in ipairs(backends) do
-      score_in_pools(backend, load_of(backend))
+    config = cjson.decode(given)
+    for _, address in ipairs(addresses) do
+      score_in_pools(stats_of(address))
     end
   end
 end

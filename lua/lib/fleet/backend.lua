@@ -1,7 +1,7 @@
 -- Backend records. All fields are strings. save_backend alone derives a state from the facts,
 -- and keeps the sorted sets and the subscribers in step with it.
 --include lib/clock
---include lib/fleet/pool
+--include lib/fleet/state
 --include lib/fleet/stats
 
 local function with_defaults(backend)
@@ -40,34 +40,14 @@ local function new_backend(address, url, role)
   return with_defaults({ address = address, url = url, role = role, incarnation = incarnation })
 end
 
-local function is_declared_by_hand(backend)
-  return backend.by_flags == '1' or backend.by_api == '1'
-end
-
-local function is_declared(backend)
-  return is_declared_by_hand(backend) or backend.by_kubernetes == '1'
-end
-
 -- Whether the record stands for one pod, and `uid` for another that got the same address.
 local function is_another_pod(backend, uid)
   local own = backend.pod_uid
   return own ~= '' and (uid or '') ~= '' and own ~= uid and not is_declared_by_hand(backend)
 end
 
-local function state_of(backend)
-  local function is_idle()
-    return backend.inflight == '0' and not is_recovering()
-  end
-  if backend.intent == 'remove' or not is_declared(backend) then
-    return (backend.state == 'removed' or is_idle()) and 'removed' or 'tainted'
-  elseif backend.intent == 'drain' then
-    return is_idle() and 'drained' or 'draining'
-  elseif backend.pod_problem ~= '' then
-    return 'unready'
-  elseif backend.health ~= 'up' then
-    return backend.health == 'down' and 'down' or 'waiting'
-  end
-  return backend.asleep == '1' and 'asleep' or 'serving'
+local function state_now(backend)
+  return state_of(backend, backend.inflight == '0' and not is_recovering())
 end
 
 local function load_of(backend)
@@ -81,14 +61,13 @@ end
 
 -- Takes a backend out of every sorted set, and returns the load that it had.
 local function unlist(address)
-  local stored = read_backend(address)
-  if not stored then
-    return 0
+  local stored = stats_of(address)
+  forget_stats(address)
+  if stored.role then
+    leave_pools(stored)
+    redis.call('ZREM', key('load', stored.role), address)
   end
-  leave_pools(stored)
-  local load = load_of(stored)
-  redis.call('ZREM', key('load', stored.role), address)
-  return load
+  return stored.load
 end
 
 -- Why an event happened, for people. Nil if its name says it all.
@@ -109,7 +88,7 @@ end
 local function save_backend(backend, event)
   local address, was_removed = backend.address, backend.state == 'removed'
   local load, version = unlist(address), next_version()
-  backend.state, standings[address] = state_of(backend), nil
+  backend.state = state_now(backend)
 
   if backend.state == 'removed' and not is_declared(backend) then
     -- No tombstone is needed: this one time marks every older record that is missing as removed.
@@ -124,7 +103,7 @@ local function save_backend(backend, event)
   end
   if backend.state ~= 'removed' then
     redis.call('ZADD', key('load', backend.role), load, address)
-    score_in_pools(backend, load)
+    score_in_pools(stats_of(address))
     unsettle()
   end
 
@@ -141,7 +120,7 @@ end
 
 -- Ends a drain or a removal that has nothing left to wait for, or reopens a drain.
 local function settle(backend)
-  local state = state_of(backend)
+  local state = state_now(backend)
   if state ~= backend.state then
     save_backend(backend, state ~= 'removed' and state or nil)
   end

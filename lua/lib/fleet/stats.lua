@@ -1,25 +1,62 @@
--- The part of a backend's record that every request needs, read at most once in a script.
+-- The fleet in Redis, as the rules of lib/scheduling read it.
 --include lib/fleet/pool
+--include lib/scheduling/request
 
-local COUNTS = {
-  inflight = 8, holding = 9, peak = 10, excess = 11, usual_load = 12, written = 14, capacity = 15,
-}
-local standings = {}
+-- A backend's stats are the part of its record that requests need, read at most once in a script.
+local cached_stats = {}
 
-local function standing_of(address)
-  if not standings[address] then
-    local found = redis.call('HMGET', key('backend', address),
-      'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding',
-      'peak', 'excess', 'usual_load', 'cache', 'written', 'capacity')
-    local backend = {
-      address = address, incarnation = found[1], url = found[2], role = found[3], state = found[4],
-      models = found[5], group = found[6], cache = found[13],
-    }
-    for field, index in pairs(COUNTS) do
-      backend[field] = tonumber(found[index]) or 0
-    end
-    backend.weight, backend.pools = tonumber(found[7]), every_pool_of(backend)
-    standings[address] = backend
+local function read_stats(address)
+  local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
+    usual_load, cache, written, capacity = unpack(redis.call('HMGET', key('backend', address),
+    'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
+    'usual_load', 'cache', 'written', 'capacity'))
+  local backend = {
+    address = address, incarnation = incarnation, url = url, role = role, state = state,
+    models = as_set(cjson.decode(models or '[]')), group = group, weight = tonumber(weight),
+    load = role and tonumber(redis.call('ZSCORE', key('load', role), address)) or 0,
+    -- A prefiller that only holds a request's KV has room for another.
+    requests = (inflight or 0) - (holding or 0), holding = tonumber(holding) or 0,
+    peak = tonumber(peak) or 0, excess = tonumber(excess) or 0, usual_load = tonumber(usual_load) or 0,
+    cache = cache, written = tonumber(written) or 0, capacity = tonumber(capacity) or 0,
+  }
+  backend.pool_keys = pool_keys_as(role, backend)
+  return backend
+end
+
+local function stats_of(address)
+  cached_stats[address] = cached_stats[address] or read_stats(address)
+  return cached_stats[address]
+end
+
+-- For whoever changes a record, or the config.
+local function forget_stats(address)
+  cached_stats[address] = nil
+end
+
+local function key_of(pool)
+  pool.key = pool.key or pool_key(pool.role, pool.model, pool.group)
+  return pool.key
+end
+
+local fleet = { backend = stats_of }
+
+function fleet.range(pool, first, count)
+  local flat = redis.call('ZRANGE', key_of(pool), whole(first), whole(first + count - 1), 'WITHSCORES')
+  local members = {}
+  for i = 1, #flat / 2 do
+    members[i] = { address = flat[2 * i - 1], floor = tonumber(flat[2 * i]) }
   end
-  return standings[address]
+  return members
+end
+
+function fleet.count(pool, floor)
+  return redis.call('ZCOUNT', key_of(pool), score_text(floor), score_text(floor))
+end
+
+function fleet.turn(pool)
+  return tonumber(redis.call('HGET', key('turns'), key_of(pool))) or 0
+end
+
+function fleet.take_turn(pool, turn)
+  redis.call('HSET', key('turns'), key_of(pool), whole(turn))
 end

@@ -12,40 +12,30 @@ local function text_of(problem)
   return tostring(type(problem) == 'table' and problem.err or problem)
 end
 
-local function lane_of(demand)
-  return table.concat({
-    demand.plan, demand.alone and 'alone' or '', demand.is_resumed and 'resumed' or '',
-    demand.pinned.prefill or '', demand.pinned.decode or '',
-    demand.wanted.prefill or '', demand.wanted.decode or '',
-    table.concat(demand.avoided, ','), table.concat(demand.failed, ','),
-    table.concat(demand.excluded, ','), demand.model or '',
-  }, '|')
-end
-
--- What has to change before a demand can be granted: a backend, a pool, or the fleet. Also says
+-- What has to change before a request can be granted: a backend, a pool, or the fleet. Also says
 -- whether all others that await the same are sure to be stuck too.
-local function awaited_by(demand, offer)
-  local is_plain = not (next(demand.pinned) or demand.avoided[1])
-  if not is_let_in(demand) or (offer and is_free(offer)) then
+local function awaited_by(request, placement)
+  local is_plain = not (next(request.pinned) or request.avoided[1])
+  if not may_go_on(request) or (placement and has_room(placement)) then
     return GATE, true
-  elseif not offer then
-    return 'a backend for ' .. demand.plan .. ' ' .. (demand.model or ''), is_plain
-  elseif offer.is_one_of_many then
+  elseif not placement then
+    return 'a backend for ' .. request.plan .. ' ' .. (request.model or ''), is_plain
+  elseif placement.is_one_of_many then
     return ANY, false
   end
-  local full = offer.answering.score >= FULL and offer.answering or offer.prefilling
-  return full.only or full.pools[1], full.only or (is_plain and not next(demand.wanted))
+  local stuck = placement.decode.backend and placement.prefill or placement.decode
+  local is_like_all = stuck.tied_to or (is_plain and not next(request.wanted))
+  return stuck.tied_to or key_of(stuck.pools[1]), is_like_all and stuck.floor == FULL
 end
 
 local function awaited_of(freed)
   local awaited = { ANY }
   for address in pairs(freed) do
-    local backend = standing_of(address)
+    local backend = stats_of(address)
     local roles = backend.role == 'mixed' and { 'mixed', 'decode', 'prefill' } or { backend.role }
     awaited[#awaited + 1] = address
     for _, role in ipairs(roles) do
-      local like = setmetatable({ role = role }, { __index = backend })
-      for _, pool in ipairs(every_pool_of(like)) do
+      for _, pool in ipairs(pool_keys_as(role, backend)) do
         awaited[#awaited + 1] = pool
       end
     end
@@ -53,17 +43,13 @@ local function awaited_of(freed)
   return awaited
 end
 
-local function is_serving(address)
-  return standing_of(address).state == 'serving'
+local function is_serving_and_full(address)
+  return stats_of(address).state == 'serving' and is_full(stats_of(address), config)
 end
 
-local function is_full(address)
-  return is_serving(address) and score_of(standing_of(address), 0) >= FULL
-end
-
-local function has_room(freed)
+local function has_any_room(freed)
   for address in pairs(freed) do
-    if is_serving(address) and not is_full(address) then
+    if stats_of(address).state == 'serving' and not is_full(stats_of(address), config) then
       return true
     end
   end
@@ -88,17 +74,15 @@ end
 -- Grants a waiter its lease, or lists it under what it awaits now. Returns 'granted' or 'moved';
 -- or else 'stuck', and 'all stuck' if the others that await the same are sure to be.
 local function advance(waiter, awaited)
-  local demand = read_demand(cjson.decode(waiter.demand))
-  local offer = offer_for(demand)
-  local now_awaited, are_all_stuck = awaited_by(demand, offer)
-  if offer and can_take(offer) then
-    local lease = grant(waiter.owner, waiter.id, demand, offer)
+  local request, placement = try_to_place(cjson.decode(waiter.demand))
+  if can_grant(placement) then
+    local lease = grant(waiter.owner, waiter.id, request, placement)
     dequeue(waiter)
     redis.call('HSET', key('granted', waiter.owner), waiter.id, lease)
     write_commits()
     return 'granted'
   end
-  local lane = lane_of(demand)
+  local lane, now_awaited, are_all_stuck = lane_of(request), awaited_by(request, placement)
   if lane ~= waiter.lane then -- its session has been bound meanwhile
     leave_lane(waiter)
     enter_lane(waiter, lane, now_awaited)
@@ -121,9 +105,9 @@ local function admit(freed)
   end
   local heads, told = {}, {}
   for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', key('awaited'))) do
-    heads[awaited] = (freed or not is_full(awaited)) and head_at(awaited, 0) or nil
+    heads[awaited] = (freed or not is_serving_and_full(awaited)) and head_at(awaited, 0) or nil
   end
-  while next(heads) and (not freed or has_room(freed)) do
+  while next(heads) and (not freed or has_any_room(freed)) do
     if steps_left == 0 then
       unsettle()
       told[replica] = true

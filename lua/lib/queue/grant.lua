@@ -1,76 +1,45 @@
--- Turns an offer that has room into a lease.
---include lib/queue/lease
---include lib/offer
+-- Runs the rules of lib/scheduling on the fleet in Redis, and turns their placement into a lease.
+--include lib/affinity/prefixes
 --include lib/affinity/sessions
+--include lib/queue/lease
+--include lib/scheduling/charge
+--include lib/scheduling/place
 
-local function read_demand(demand)
-  demand.pinned, demand.avoided = demand.pinned or {}, demand.avoided or {}
-  demand.excluded, demand.failed = demand.excluded or {}, demand.failed or {}
-  demand.heaviest, demand.unpaired = demand.heaviest or {}, demand.unpaired or {}
-  demand.tokens = demand.tokens or 0 -- older replicas leave out a zero
-  recall(demand)
-  return demand
+local function may_go_on(request)
+  return is_let_in(request.is_resumed, gate or 'awake', gate_mode)
 end
 
-local function is_let_in(demand)
-  local lets_finish = gate == 'falling_asleep' and gate_mode == 'wait' and demand.is_resumed
-  return not gate or gate == 'awake' or lets_finish
-end
-
-local function offer_for(demand)
+-- Returns the request with what Redis knows of it, and its placement; none while it is not let in.
+local function try_to_place(json)
+  local request = read_request(json, config)
+  request.wanted = recall_session(request) or request.wanted
+  if not may_go_on(request) then
+    return request, nil
+  end
   write_commits()
-  return is_let_in(demand) and best_offer(demand)
+  request.prefix = request.prefix_hashes and look_up_prefix(request)
+  return request, place(fleet, request, config)
 end
 
 -- While Redis may lack some leases, nobody knows whether a capped backend has room.
-local function can_take(offer)
-  local is_capped = rules.max_inflight or (offer.prefilling and rules.max_prefill_inflight)
-  return is_free(offer) and not (is_capped and is_uncertain)
-end
-
--- Charges `load`, and the prefill of what the backend has not cached.
-local function charge_from(field, leg, demand, load)
-  local holder, strain = field.only, 0
-  if not holder then
-    holder, strain = best_holder(field, demand.hits, demand)
-  end
-  local backend = standing_of(holder or least_loaded(field, demand.heaviest[leg]))
-  local charge = {
-    backend = backend.address, url = backend.url, role = backend.role,
-    incarnation = backend.incarnation, load = load + demand.prefill_load,
-  }
-  if demand.marks and backend.role ~= 'decode' then
-    charge.cached = remember(backend.address, demand.hits, demand, strain)
-    local saved = math.floor(charge.cached * demand.tokens * rules.token_cost)
-    charge.load = math.max(load + 1, charge.load - saved)
-  end
-  return charge
-end
-
--- Leaves out the prefillers that a decoder cannot pull from, if others have room.
-local function partners_of(decoder, field, demand)
-  if field.only or not demand.unpaired[decoder] then
-    return field
-  end
-  local shunned = { unpack(demand.unpaired[decoder]) }
-  for address in pairs(field.shunned) do
-    shunned[#shunned + 1] = address
-  end
-  local partners = field_of(field.pools, shunned)
-  return partners and partners.score < FULL and partners or field
+local function can_grant(placement)
+  local is_capped = config.max_inflight or (placement and placement.prefill and config.max_prefill_inflight)
+  return placement and has_room(placement) and not (is_capped and is_uncertain)
 end
 
 -- Returns the lease as JSON.
-local function grant(owner, id, demand, offer)
-  demand.hits = demand.hits or look_up(demand)
-  local lease = { decode = charge_from(offer.answering, 'decode', demand, demand.decode_load) }
-  if offer.prefilling and lease.decode.role == 'decode' then
-    lease.decode.load = demand.decode_load
-    local partners = partners_of(lease.decode.backend, offer.prefilling, demand)
-    lease.prefill = charge_from(partners, 'prefill', demand, 0)
+local function grant(owner, id, request, placement)
+  local lease = lease_for(request, placement, config)
+  local granted, prefilling = cjson.encode(lease), placement.prefill or placement.decode
+  if request.prefix and prefilling.backend.role ~= 'decode' then
+    remember_prefix(request, prefilling)
   end
-  local granted = cjson.encode(lease)
-  bind(demand, lease)
+  for _, picked in ipairs({ placement.decode, placement.prefill }) do
+    if picked.turn then
+      fleet.take_turn(picked.pools[1], picked.turn)
+    end
+  end
+  bind_session(request, lease)
   redis.call('HSET', key('leases', owner), id, granted)
   commit(tally({}, lease, 1))
   return granted

@@ -6,7 +6,7 @@
 
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do
-    if standing_of(charge.backend).incarnation == charge.incarnation then
+    if stats_of(charge.backend).incarnation == charge.incarnation then
       local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0 }
       change.load, change.requests = change.load + sign * charge.load, change.requests + sign
       change.holding = change.holding + (charge.is_holding and sign or 0)
@@ -22,11 +22,11 @@ local unwritten = {}
 
 local function write_commits()
   for address, added in pairs(unwritten) do
-    local backend = standing_of(address)
-    redis.call('HSET', key('backend', address), 'inflight', whole(backend.inflight),
+    local backend = stats_of(address)
+    redis.call('HSET', key('backend', address), 'inflight', whole(backend.requests + backend.holding),
       'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written))
-    local load = redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
-    score_in_pools(backend, tonumber(load))
+    redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
+    score_in_pools(backend)
     if backend.state ~= 'serving' then
       settle(read_backend(address))
     end
@@ -37,10 +37,11 @@ end
 local function commit(changes)
   for address, change in pairs(changes) do
     if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 then
-      local backend = standing_of(address)
-      backend.inflight = backend.inflight + change.requests
+      local backend = stats_of(address)
+      backend.load = backend.load + change.load
+      backend.requests = backend.requests + change.requests - change.holding
       backend.holding = backend.holding + change.holding
-      backend.peak = math.max(backend.peak, requests_on(backend))
+      backend.peak = math.max(backend.peak, backend.requests)
       unwritten[address] = (unwritten[address] or 0) + change.load
     end
   end

@@ -1,9 +1,8 @@
--- The queue's bookkeeping. `queue` orders all waiters, by priority and then by their tickets,
+-- The queue's bookkeeping. `queue` orders all waiters, by their `order` and then by their tickets,
 -- which begin with the time of arrival. Waiters that could use the same backends share a lane.
 -- The head of each lane is listed under what it awaits, so a release looks at no others.
 --include lib/call
-
-local RESUMED = '-1e18' -- the priority of a request that was admitted before
+--include lib/scheduling/order
 
 local may_have_queue -- read at most once in a script
 
