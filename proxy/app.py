@@ -55,7 +55,7 @@ class Replica:
         self.settings = settings
         self.scheduler = scheduler = Scheduler(settings)
         self.readiness = Readiness()
-        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions, settings)
+        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions)
 
         transport = Transport()
         auth = Auth(settings)
@@ -67,7 +67,13 @@ class Replica:
         )
         dialect = DIALECTS[settings.connector](settings, client)
         last_alive = scheduler.suspicions.last_alive
-        prober = Prober(client, settings, last_alive, dialect.decoders_survive_prefill)
+        prober = Prober(
+            client,
+            scheduler.view,
+            settings.probe_timeout,
+            last_alive,
+            dialect.decoders_survive_prefill,
+        )
         self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
         self._discovery = Discovery(scheduler.pods, settings)
 
@@ -94,7 +100,7 @@ class Replica:
         activity = Activity(journal, auth)
 
         models = Models(scheduler, client, auth, settings.probe_timeout)
-        status = Status(scheduler, journal, prober, self.readiness, self._discovery, auth, settings)
+        status = Status(scheduler, journal, prober, self.readiness, self._discovery, auth)
         contexts = ContextLengths(scheduler.view, client, settings.probe_timeout)
         admin = Admin(scheduler, monitor, prober, client, auth, settings)
         sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)

@@ -5,8 +5,8 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from proxy.address import split_list
 from proxy.errors import UsageError
@@ -92,7 +92,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"unknown flag {name}; {hint}")
 
     def add_flags(self, cls: type[T]) -> None:
-        for field in dataclasses.fields(cls):
+        for field in flags_of(cls):
             spec: Flag = field.metadata["flag"]
             names = [flag_name(field.name), *([spec.alias] if spec.alias else [])]
             if field.default is False:
@@ -106,6 +106,12 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(*names, metavar="X", help=spec.help + default)
 
 
+def flags_of(cls: Any) -> Iterator[dataclasses.Field[Any]]:
+    """A field that is no flag is a dataclass of further ones."""
+    for field in dataclasses.fields(cls):
+        yield from [field] if "flag" in field.metadata else flags_of(field.type)
+
+
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
@@ -114,8 +120,11 @@ def read_flags(
     cls: type[T], given: argparse.Namespace, environ: Mapping[str, str], prefix: str = "PD_PROXY_"
 ) -> T:
     """A flag wins over its variable, and an empty variable counts as unset."""
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(cls):
+        if "flag" not in field.metadata:
+            values[field.name] = read_flags(cast(Any, field.type), given, environ, prefix)
+            continue
         spec: Flag = field.metadata["flag"]
         source, text = flag_name(field.name), getattr(given, field.name)
         if text is None:

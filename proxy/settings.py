@@ -1,17 +1,21 @@
-"""Everything that configures a replica. docs/configuration.md lists the same flags."""
+"""The settings of one process. docs/configuration.md lists the same flags."""
 
 import dataclasses
 import difflib
+import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from proxy.address import Address, join_host_port, parse_address
 from proxy.backend import Backend, Role
+from proxy.config.fleet import FleetConfig
 from proxy.errors import UsageError
 from proxy.flags import (
     Parser,
     flag,
+    flags_of,
     number,
     one_of,
     read_flags,
@@ -21,8 +25,9 @@ from proxy.flags import (
     whole_number,
 )
 
-POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
-CONNECTORS = ("nixl", "ascend", "mooncake", "sglang")
+# Each file in that folder is one. They are not imported here, since they import the settings.
+_CONNECTOR_FILES = pkgutil.iter_modules([str(Path(__file__).parent / "relay" / "dialects")])
+CONNECTORS = tuple(each.name.replace("_", "-") for each in _CONNECTOR_FILES if each.name != "base")
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
 MAX_GROUP_CHARACTERS = 200
 
@@ -89,6 +94,8 @@ def _pod_flag(help: str, parse: Callable[[str], Any] = _label) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """`fleet` is what these flags propose. What is in force is `View.config`."""
+
     host: str = flag("127.0.0.1", "address to listen on")
     port: int = flag(8000, "port to listen on", port_number)
     workers: int = flag(1, "processes on this port, each a replica", whole_number(1, 256))
@@ -139,46 +146,18 @@ class Settings:
     redis_timeout: float = flag(0.5, "seconds before going on without Redis", seconds(0.05))
     replica_ttl: float = flag(3, "seconds that a silent replica keeps its load", seconds(0.5))
 
-    policy: str = flag("cache-aware", ", ".join(POLICIES), one_of(*POLICIES))
-    pair_by_group: bool = flag(False, "take a prefiller and its decoder from one group")
-    local_prefill_tokens: int = flag(
-        0, "prompts with fewer tokens go straight to a decoder", whole_number(0)
-    )
-    max_inflight: int | None = flag(None, "requests per decode or mixed backend", whole_number(1))
-    max_prefill_inflight: int | None = flag(None, "prefills per prefiller", whole_number(1))
-    queue_size: int = flag(10_000, "requests that may wait for a slot", whole_number(0, 10**6))
-    queue_timeout: float = flag(60, "seconds that each may wait", seconds())
-    prefix_index_size: int = flag(500_000, "entries in the prefix index", whole_number(100))
-    session_ttl: float = flag(3600, "seconds that an unused session is kept", seconds())
-    max_sessions: int = flag(500_000, "sessions that are kept", whole_number(2))
+    fleet: FleetConfig = dataclasses.field(default_factory=FleetConfig)
+
     connector: str = flag("nixl", ", ".join(CONNECTORS), one_of(*CONNECTORS))
     bootstrap_port: tuple[tuple[str, int], ...] = flag(
-        (), "for the last two: PORT, or PREFILLER=PORT for one (default: 8998)", _bootstrap_port
+        (),
+        "for mooncake and sglang: PORT, or PREFILLER=PORT for one (default: 8998)",
+        _bootstrap_port,
     )
-    prefill_base_cost: float = flag(120, "load of a prefill, before its tokens", number)
-    prefill_token_cost: float = flag(0.0345, "load of each token in a prefill", number)
-    require_prefiller: bool = flag(False, "answer 503 rather than let a decoder prefill")
 
-    max_retries: int = flag(3, "attempts per request that give no tokens", whole_number(1, 100))
-    max_engine_failures: int = flag(
-        3, "engines that may fail under one request before it is given up", whole_number(1, 100)
-    )
-    continuation: str = flag(
-        "always",
-        "when to continue an interrupted answer: always, planned or never",
-        one_of("always", "planned", "never"),
-    )
-    retry_delay: float = flag(0.001, "seconds before a retry, doubled each time", seconds(0))
-    retry_interval: float | None = flag(None, "fixed seconds before a retry instead", seconds(0))
     connect_timeout: float = flag(2, "seconds to open a connection to an engine", seconds())
-    prefill_timeout: float = flag(600, "seconds for a prefill", seconds())
-    first_token_timeout: float = flag(120, "seconds for a decoder's first token", seconds())
-    stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
     send_timeout: float = flag(
         30, "seconds that a client may take nothing of its answer", seconds()
-    )
-    keep_alive: float | None = flag(
-        None, "seconds of silence after which a stream gets an SSE comment", seconds(0.1)
     )
     sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
@@ -265,7 +244,7 @@ def _pair(side: str, hosts: Sequence[str], ports: Sequence[int], usual_port: int
 
 def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Name -> the one that was probably meant. A misspelt key would leave the proxy open."""
-    known = ["URL", *(field.name.upper() for field in dataclasses.fields(Settings))]
+    known = ["URL", *(field.name.upper() for field in flags_of(Settings))]
     given = (name.removeprefix("PD_PROXY_") for name in environ if name.startswith("PD_PROXY_"))
     return {
         f"PD_PROXY_{name}": f"PD_PROXY_{meant}"

@@ -47,14 +47,15 @@ def test_a_misspelt_variable_is_noticed():
 def test_times_and_sizes_take_units():
     line = "--stall-timeout 2m --replica-ttl 1500ms --retry-delay 1e-3 --max-body-size 2MiB"
     settings = read_settings(line.split(), {})
-    assert (settings.stall_timeout, settings.replica_ttl, settings.retry_delay) == (120, 1.5, 0.001)
+    fleet = settings.fleet
+    assert (fleet.stall_timeout, settings.replica_ttl, fleet.retry_delay) == (120, 1.5, 0.001)
     assert settings.max_body_size == 2 * 1024**2
 
 
 def test_values_may_be_spelt_as_other_programs_do():
     line = "--policy round_robin --log-level warn --max-body-size 64Mi"
     settings = read_settings([*line.split(), "--allowed-origins", "HTTPS://A.example:443/"], {})
-    assert (settings.policy, settings.log_level) == ("round-robin", "WARNING")
+    assert (settings.fleet.policy, settings.log_level) == ("round-robin", "WARNING")
     assert (settings.max_body_size, settings.allowed_origins) == (2**26, ("https://a.example",))
 
 

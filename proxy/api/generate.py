@@ -28,4 +28,4 @@ class TokenInference(Inference):
             context = await self._contexts.of(order.model, request.headers)
             limit = max(1, context - len(order.token_ids))
         completion = request._replace(body=order.completion(request.body, limit))
-        return TokenAnswer(completion, order.hidden_ids, self._relay.settings.continuation)
+        return TokenAnswer(completion, order.hidden_ids, self._relay.config.continuation)

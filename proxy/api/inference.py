@@ -70,7 +70,7 @@ class Inference:
         return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
 
     async def _answer_for(self, request: Request) -> Answer:
-        return answer_for(request, self._relay.settings)
+        return answer_for(request, self._relay.config)
 
     async def _report(
         self, failure: Failure, answer: Answer | None, client: Client, trace: Trace

@@ -48,7 +48,6 @@ class Metrics:
         self._workers = workers
         self._client = client
         self._timeout = settings.metrics_timeout
-        self._queue_size = settings.queue_size
         self._merging: asyncio.Task[list[bytes]] | None = None
         self._failing: set[str] = set()
 
@@ -58,8 +57,9 @@ class Metrics:
         fleet = await self._scheduler.membership.snapshot()
         labels = labels_of([entry.backend for entry in fleet.backends])
         own = await expose(replica_families(tally, labels))
-        verdict = judge(fleet, await self._journal.outcomes(), self._queue_size)
-        shared = await expose(_fleet_families(fleet, verdict, labels, self._queue_size))
+        queue_size = self._scheduler.view.config.queue_size
+        verdict = judge(fleet, await self._journal.outcomes(), queue_size)
+        shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
         return _Parts(own + shared + engines)
 
     async def _engines(self) -> list[bytes]:

@@ -18,7 +18,6 @@ from proxy.fleet.probe import Prober
 from proxy.scheduler.journal import OUTCOME_SECONDS, Journal
 from proxy.scheduler.membership import BackendLoad, Snapshot
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
 
 QUICK_SECONDS = 0.3
 
@@ -38,7 +37,6 @@ class Status:
         readiness: Readiness,
         discovery: Discovery,
         auth: Auth,
-        settings: Settings,
     ) -> None:
         self._scheduler = scheduler
         self._journal = journal
@@ -46,8 +44,6 @@ class Status:
         self._readiness = readiness
         self._discovery = discovery
         self._auth = auth
-        self._require_prefiller = settings.require_prefiller
-        self._queue_size = settings.queue_size
 
     async def livez(self, request: Request) -> Response:
         return PlainTextResponse("alive\n")
@@ -79,7 +75,7 @@ class Status:
             if backend.state != "serving"
         ] + sorted(unplaced.items())
         serving = serving_roles(fleet)
-        can_prefill = "prefill" in serving or not self._require_prefiller
+        can_prefill = "prefill" in serving or not self._scheduler.view.config.require_prefiller
         if not unready and ("mixed" in serving or ("decode" in serving and can_prefill)):
             return Response()
         total = len(backends) + len(unplaced)
@@ -99,7 +95,8 @@ class Status:
         self._auth.check_status(request)
         fleet = await self._scheduler.membership.snapshot()
         outcomes = await self._journal.outcomes()
-        verdict = judge(fleet, outcomes, self._queue_size, self._discovery.problems)
+        queue_size = self._scheduler.view.config.queue_size
+        verdict = judge(fleet, outcomes, queue_size, self._discovery.problems)
         timeout = QUICK_SECONDS if is_on(request, "quick") else None
         details = {
             "verdict": msgspec.to_builtins(verdict),
@@ -108,7 +105,7 @@ class Status:
             "recovering": fleet.is_recovering,
             "discovery_problems": self._discovery.problems,
             "request_num": _count_requests(fleet),
-            "queue": {"waiting": fleet.queued, "size": self._queue_size},
+            "queue": {"waiting": fleet.queued, "size": queue_size},
             "sleep": fleet.sleep,
             "backends": await describe(fleet.backends, self._prober, timeout),
             "replicas": [replica._asdict() for replica in fleet.replicas],

@@ -1,52 +1,88 @@
-"""The settings that hold for the whole fleet.
+"""The settings that can change while a fleet runs.
 
-A replica's flags only propose them. Redis keeps the ones in force, each heartbeat brings them
-back, and code reads that one copy, `View.config`, each time that it needs one.
+Code reads them from one copy, `View.config`, each time that it needs one. A replica's flags are
+only where that copy starts: those in _STORED are kept in Redis, and each heartbeat brings back
+the ones in force.
 """
+
+import dataclasses
+import functools
 
 import msgspec
 
 from proxy.aliases import Json
-from proxy.settings import Settings
+from proxy.flags import flag, number, one_of, seconds, whole_number
+
+POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
+
+# What Lua reads, and under which name. Replicas of every release share these names.
+_STORED = {
+    "policy": "policy",
+    "prefill_base_cost": "base_cost",
+    "prefill_token_cost": "token_cost",
+    "queue_size": "queue_size",
+    "prefix_index_size": "prefix_index_size",
+    "max_sessions": "max_sessions",
+    "session_ttl": "session_ttl",  # in milliseconds
+    "pair_by_group": "pair_by_group",
+    "max_inflight": "max_inflight",
+    "max_prefill_inflight": "max_prefill_inflight",
+}
+_CAPS = ("max_inflight", "max_prefill_inflight")
 
 
-class FleetConfig(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Lua reads these names too."""
+@dataclasses.dataclass(frozen=True)
+class FleetConfig:
+    policy: str = flag("cache-aware", ", ".join(POLICIES), one_of(*POLICIES))
+    pair_by_group: bool = flag(False, "take a prefiller and its decoder from one group")
+    local_prefill_tokens: int = flag(
+        0, "prompts with fewer tokens go straight to a decoder", whole_number(0)
+    )
+    max_inflight: int | None = flag(None, "requests per decode or mixed backend", whole_number(1))
+    max_prefill_inflight: int | None = flag(None, "prefills per prefiller", whole_number(1))
+    queue_size: int = flag(10_000, "requests that may wait for a slot", whole_number(0, 10**6))
+    queue_timeout: float = flag(60, "seconds that each may wait", seconds())
+    prefix_index_size: int = flag(500_000, "entries in the prefix index", whole_number(100))
+    session_ttl: float = flag(3600, "seconds that an unused session is kept", seconds())
+    max_sessions: int = flag(500_000, "sessions that are kept", whole_number(2))
+    prefill_base_cost: float = flag(120, "load of a prefill, before its tokens", number)
+    prefill_token_cost: float = flag(0.0345, "load of each token in a prefill", number)
+    require_prefiller: bool = flag(False, "answer 503 rather than let a decoder prefill")
 
-    policy: str
-    base_cost: float
-    token_cost: float
-    queue_size: int
-    prefix_index_size: int
-    max_sessions: int
-    session_ttl: int  # milliseconds
-    pair_by_group: bool
-    max_inflight: int | None = None
-    max_prefill_inflight: int | None = None
+    max_retries: int = flag(3, "attempts per request that give no tokens", whole_number(1, 100))
+    max_engine_failures: int = flag(
+        3, "engines that may fail under one request before it is given up", whole_number(1, 100)
+    )
+    continuation: str = flag(
+        "always",
+        "when to continue an interrupted answer: always, planned or never",
+        one_of("always", "planned", "never"),
+    )
+    retry_delay: float = flag(0.001, "seconds before a retry, doubled each time", seconds(0))
+    retry_interval: float | None = flag(None, "fixed seconds before a retry instead", seconds(0))
+    prefill_timeout: float = flag(600, "seconds for a prefill", seconds())
+    first_token_timeout: float = flag(120, "seconds for a decoder's first token", seconds())
+    stall_timeout: float = flag(60, "seconds between two events of a stream", seconds())
+    keep_alive: float | None = flag(
+        None, "seconds of silence after which a stream gets an SSE comment", seconds(0.1)
+    )
 
-    @classmethod
-    def of(cls, settings: Settings) -> "FleetConfig":
-        return cls(
-            settings.policy,
-            settings.prefill_base_cost,
-            settings.prefill_token_cost,
-            settings.queue_size,
-            settings.prefix_index_size,
-            settings.max_sessions,
-            round(settings.session_ttl * 1000),
-            settings.pair_by_group,
-            settings.max_inflight,
-            settings.max_prefill_inflight,
-        )
+    @functools.cached_property
+    def stored(self) -> Json:
+        """As Redis keeps it. A cap that is not set is left out, since Lua has no null."""
+        values = {stored: getattr(self, name) for name, stored in _STORED.items()}
+        values["session_ttl"] = round(self.session_ttl * 1000)
+        return {name: value for name, value in values.items() if value is not None}
 
-    def replaced_by(self, stored: str) -> "FleetConfig":
+    def with_stored(self, text: str) -> "FleetConfig":
         """A setting that an older release does not store stays as it is here."""
-        uncapped = msgspec.structs.replace(self, max_inflight=None, max_prefill_inflight=None)
-        fields: Json = msgspec.to_builtins(uncapped) | msgspec.json.decode(stored)
-        return msgspec.convert(fields, FleetConfig)
+        stored = dict.fromkeys(_CAPS) | msgspec.json.decode(text)
+        values = {name: stored[key] for name, key in _STORED.items() if key in stored}
+        values["session_ttl"] /= 1000
+        return dataclasses.replace(self, **values)
 
     def share_of(self, replicas: int) -> "FleetConfig":
         """What one replica keeps to while it cannot see the others' requests."""
-        caps = {name: getattr(self, name) for name in ("max_inflight", "max_prefill_inflight")}
-        shares = {name: max(1, cap // max(1, replicas)) for name, cap in caps.items() if cap}
-        return msgspec.structs.replace(self, **shares)
+        caps = {name: cap for name in _CAPS if (cap := getattr(self, name))}
+        shares: Json = {name: max(1, cap // max(1, replicas)) for name, cap in caps.items()}
+        return dataclasses.replace(self, **shares) if shares else self

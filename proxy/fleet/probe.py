@@ -11,7 +11,7 @@ import msgspec
 from proxy.backend import Backend, Reading
 from proxy.fleet.cards import read_cards
 from proxy.fleet.reading import read_page
-from proxy.settings import Settings
+from proxy.scheduler.view import View
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
@@ -37,13 +37,14 @@ class Prober:
     def __init__(
         self,
         client: httpx.AsyncClient,
-        settings: Settings,
+        view: View,
+        timeout: float,
         last_alive: Mapping[str, float],
         may_test_decoders: bool = True,
     ) -> None:
         self._client = client
-        self._timeout = settings.probe_timeout
-        self._generation_timeout = settings.stall_timeout
+        self._timeout = timeout
+        self._view = view
         self._last_alive = last_alive
         self._may_test_decoders = may_test_decoders
 
@@ -102,7 +103,7 @@ class Prober:
             body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
             asking = self._client.post(f"{backend.url}/v1/completions", json=body)
         try:
-            answer = await self._unless_busy(backend, asking, self._generation_timeout)
+            answer = await self._unless_busy(backend, asking, self._view.config.stall_timeout)
         except (TimeoutError, httpx.HTTPError):
             return False
         # A refusal, for a missing key or for lack of room, says nothing against the engine.
@@ -110,7 +111,7 @@ class Prober:
 
     async def _until_idle(self, backend: Backend) -> None:
         while (await self.read(backend)).running:
-            await asyncio.sleep(self._generation_timeout / READINGS_PER_WAIT)
+            await asyncio.sleep(self._view.config.stall_timeout / READINGS_PER_WAIT)
 
     async def _unless_busy(
         self, backend: Backend, asking: _Asking, seconds: float

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from proxy.config.fleet import FleetConfig
 from proxy.relay.body import Body
 from proxy.relay.conversation import is_list
 from proxy.relay.request import Request
-from proxy.settings import Settings
 
 BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 1000  # an image or a sound, whatever the length of its base64
@@ -37,9 +37,9 @@ class Cost(NamedTuple):
     decode: int
 
 
-def cost_of(request: Request, settings: Settings) -> Cost:
+def cost_of(request: Request, config: FleetConfig) -> Cost:
     tokens = len(request.prompt_ids) if request.prompt_ids else estimate_tokens(request.body)
-    prefill = settings.prefill_base_cost + settings.prefill_token_cost * tokens
+    prefill = config.prefill_base_cost + config.prefill_token_cost * tokens
     return Cost(tokens, max(1, round(prefill)), tokens + OUTPUT_TOKENS)
 
 

@@ -5,6 +5,7 @@ import asyncio
 from starlette.types import Message
 
 from proxy.aliases import Json
+from proxy.config.fleet import FleetConfig
 from proxy.relay.answer import Answer, Step
 from proxy.relay.blame import Blame
 from proxy.relay.body import decode_or
@@ -17,7 +18,6 @@ from proxy.relay.placer import Placer
 from proxy.relay.request import Request
 from proxy.relay.stream import EventStream
 from proxy.scheduler.placement import Leg
-from proxy.settings import Settings
 from proxy.telemetry.trace import Attempt, Trace
 
 MAX_RETRY_DELAY_SECONDS = 30
@@ -25,10 +25,10 @@ MAX_RETRY_DELAY_SECONDS = 30
 _ORDERED = (Fault.MOVED, Fault.PARKED)
 
 
-def answer_for(request: Request, settings: Settings) -> Answer:
-    if settings.continuation == "never" or not can_continue(request):
+def answer_for(request: Request, config: FleetConfig) -> Answer:
+    if config.continuation == "never" or not can_continue(request):
         return Answer(request)
-    answer = ContinuableAnswer(request, after_failures=settings.continuation == "always")
+    answer = ContinuableAnswer(request, after_failures=config.continuation == "always")
     answer.are_ids_ours = not request.body.is_set("return_token_ids")
     return answer
 
@@ -43,13 +43,12 @@ class Exchange:
         parent: Placer | None = None,
     ) -> None:
         self._relay = relay
-        self._settings = relay.settings
         self._answer = answer
         self._client = client
         self._trace = trace
         self._is_aside = parent is not None  # asked on behalf of a request that will go on
         self._placer = placer = Placer(
-            relay.scheduler, relay.settings, relay.dialect, relay.watchdog, answer.request
+            relay.scheduler, relay.dialect, relay.watchdog, answer.request
         )
         if parent:
             placer.was_admitted = parent.was_admitted
@@ -63,7 +62,7 @@ class Exchange:
     async def run(self) -> None:
         """Answers the client, or raises the Failure of the last attempt."""
         self._relay.budget.count_request()
-        keeping_alive = self._stream.keep_alive(self._settings.keep_alive)
+        keeping_alive = self._stream.keep_alive(self._relay.config.keep_alive)
         try:
             while not self._answer.is_complete:
                 try:
@@ -85,7 +84,7 @@ class Exchange:
         self._trace.attempts.append(attempt)
 
         self._trace.enter("queue")
-        is_last = self._fruitless_attempts == self._settings.max_retries - 1
+        is_last = self._fruitless_attempts == self._relay.config.max_retries - 1
         if not (self._legs.has_fresh_prefill and await placer.swap_decoder(is_last)):
             self._release(will_return=True)
             await placer.reserve(self._answer.request, is_last)
@@ -139,7 +138,7 @@ class Exchange:
 
     def _may_retry(self, failure: Failure) -> bool:
         placer = self._placer
-        if self._fruitless_attempts == self._settings.max_retries:
+        if self._fruitless_attempts == self._relay.config.max_retries:
             return False
         if failure.fault is Fault.REFUSED:
             leg: Leg = "prefill" if failure.is_prefillers else "decode"
@@ -150,7 +149,7 @@ class Exchange:
         return placer.is_retry_free(failure) or self._relay.budget.spend()
 
     def _is_poison(self) -> bool:
-        return len(self._placer.avoidance.fallen) >= self._settings.max_engine_failures
+        return len(self._placer.avoidance.fallen) >= self._relay.config.max_engine_failures
 
     async def _ask(self, request: Request) -> Json | None:
         async def discard(message: Message) -> None:
@@ -167,9 +166,10 @@ class Exchange:
         return decode_or(None, answer.whole.body, Json) if answer.whole else None
 
     def _retry_delay(self) -> float:
-        if self._settings.retry_interval is not None:
-            return self._settings.retry_interval
-        delay = self._settings.retry_delay * 2.0 ** (self._fruitless_attempts - 1)
+        config = self._relay.config
+        if config.retry_interval is not None:
+            return config.retry_interval
+        delay = config.retry_delay * 2.0 ** (self._fruitless_attempts - 1)
         return min(delay, MAX_RETRY_DELAY_SECONDS)
 
     def _release(self, will_return: bool) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from proxy.aliases import Headers, Json
+from proxy.config.fleet import FleetConfig
 from proxy.relay import sse
 from proxy.relay.answer import Answer
 from proxy.relay.blame import Blame
@@ -44,6 +45,10 @@ class Relay:
     budget: RetryBudget
     lasting_prefills: Tasks  # those that outlive their attempt, for at most --prefill-timeout
 
+    @property
+    def config(self) -> FleetConfig:
+        return self.scheduler.view.config
+
 
 class Handoff(NamedTuple):
     """A finished prefill whose parameters no decoder has seen. They work only once."""
@@ -69,7 +74,6 @@ class Legs:
         trace: Trace,
     ) -> None:
         self._relay = relay
-        self._settings = relay.settings
         self._view = relay.scheduler.view
         self._placer = placer
         self._blame = blame
@@ -142,7 +146,7 @@ class Legs:
                 return
             if not self._answer.has_token:
                 self._trace.enter("decoder_wait")
-                watch.seconds_left = self._settings.first_token_timeout
+                watch.seconds_left = self._view.config.first_token_timeout
 
         with self._watch_decoder(has_kv=False) as watch:
             prefilling = asyncio.create_task(prefill_beside(watch))
@@ -165,7 +169,7 @@ class Legs:
         relay, request = self._relay, self._answer.request
         headers = self._with_id(prefill.headers)
         watch = relay.watchdog.watch(
-            prefiller.backend, self._settings.prefill_timeout, "the prefill"
+            prefiller.backend, self._view.config.prefill_timeout, "the prefill"
         )
         with _BlamingThePrefiller():
             with watch, Call(relay.engines, prefiller.url) as call:
@@ -200,7 +204,7 @@ class Legs:
             )
             if call.is_stream:
                 await self._stream.relay(
-                    call.connection, watch, self._settings.stall_timeout, self._got_first_token
+                    call.connection, watch, self._view.config.stall_timeout, self._got_first_token
                 )
             else:
                 self._stream.take_reply(await call.read())
@@ -215,13 +219,13 @@ class Legs:
         return [*headers, (b"x-request-id", self._trace.request_id)]
 
     def _watch_decoder(self, has_kv: bool) -> Watch:
-        settings, body = self._settings, self._answer.request.body
-        seconds = settings.first_token_timeout if has_kv else settings.prefill_timeout
+        config, body = self._view.config, self._answer.request.body
+        seconds = config.first_token_timeout if has_kv else config.prefill_timeout
         watch = self._relay.watchdog.watch(self._placer.decoder.backend, seconds, "the first token")
         watch.can_move = lambda: self._answer.can_move() and self._placer.has_somewhere_to_go()
         # With its reasoning hidden, a model may be silent for as long as for a whole answer.
         if not (body.get("stream", False, bool) and body.get("include_reasoning", True, bool)):
-            watch.seconds_left = watch.renewal = settings.first_token_timeout
+            watch.seconds_left = watch.renewal = config.first_token_timeout
         return watch
 
     def _spend_handoff(self) -> None:

@@ -13,7 +13,6 @@ from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.ledger import Lease
 from proxy.scheduler.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
 
 _NO_MARKS = Marks([], [], 0)
 _NO_TAG = b"0" * 8
@@ -28,7 +27,6 @@ class Placer:
     def __init__(
         self,
         scheduler: Scheduler,
-        settings: Settings,
         dialect: Dialect,
         watchdog: Watchdog,
         request: Request,
@@ -38,14 +36,13 @@ class Placer:
         self.cost = Cost(0, 0, 0)
         self.was_admitted = False
         self._scheduler = scheduler
-        self._settings = settings
         self._watchdog = watchdog
         self._hints = request.hints
         can_split = dialect.can_split(request)
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
         self._decoders_can_serve = dialect.decoders_can_prefill or not request.route.generates
-        self._allow_alone = dialect.decoders_can_prefill and not settings.require_prefiller
+        self._allow_alone = dialect.decoders_can_prefill and not view.config.require_prefiller
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
         # A continuation keeps the marks of its first attempt, which the index knows.
@@ -79,7 +76,7 @@ class Placer:
         return tags.get(prefiller, _NO_TAG) + tags.get(self.decoder.backend, _NO_TAG)
 
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
-        self.cost = cost_of(request, self._settings)
+        self.cost = cost_of(request, self._view.config)
         self._plan = self._choose_plan()
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
@@ -145,7 +142,7 @@ class Placer:
             if not self._has_mixed_backend() or (pinned and pinned.role != "mixed"):
                 raise Failure(Fault.REJECTED, 400, _NEEDS_MIXED, "it needs a mixed backend")
             return "mixed"
-        is_short = self.cost.tokens < self._settings.local_prefill_tokens
+        is_short = self.cost.tokens < self._view.config.local_prefill_tokens
         skips = is_short and self._decoders_can_serve and not self.is_pinned("prefill")
         return "split" if self._can_split and not skips else "whole"
 

@@ -12,7 +12,6 @@ from proxy.relay.failure import Failure, Fault
 from proxy.relay.interruption import Interruption
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
-from proxy.settings import Settings
 from proxy.tasks import ticks
 
 SWEEP_SECONDS = 0.1
@@ -62,9 +61,8 @@ class Watch(Interruption):
 
 
 class Watchdog:
-    def __init__(self, view: View, suspicions: Suspicions, settings: Settings) -> None:
+    def __init__(self, view: View, suspicions: Suspicions) -> None:
         self._view = view
-        self._queue_timeout = settings.queue_timeout
         self._suspicions = suspicions
         self._watches: set[Watch] = set()
         self._is_cutting_off = False
@@ -73,7 +71,7 @@ class Watchdog:
         return Watch(self._watches, backend, seconds, awaited)
 
     def watch_queue(self, awaited: str = "a free backend") -> Watch:
-        watch = self.watch("", self._queue_timeout, awaited)
+        watch = self.watch("", self._view.config.queue_timeout, awaited)
         watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 

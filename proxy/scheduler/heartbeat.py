@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from proxy.config.fleet import FleetConfig
 from proxy.scheduler.endpoint import RedisUnavailable, RedisUnusable
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link, explained
@@ -41,7 +40,7 @@ class Heartbeat:
         self._ledger = ledger
         self._view = view
         self._declared = settings.declared_backends()
-        self._proposed = msgspec.json.encode(FleetConfig.of(settings)).decode()
+        self._proposed = msgspec.json.encode(settings.fleet.stored).decode()
         self._interval = settings.replica_ttl / BEATS_PER_TTL
         self._ttl = round(settings.replica_ttl * 1000)
         self._news = asyncio.Event()

@@ -24,14 +24,14 @@ class Rules:
     def place(
         self, request: Demand, config: FleetConfig, backends: Table, turns: Table
     ) -> Charges | Literal["wait"] | None:
-        placed = self._rules.place(self.table(request), self.table(config), backends, turns)
+        placed = self._rules.place(self.table(request), self.table(config.stored), backends, turns)
         if placed is None or placed == "wait":
             return "wait" if placed else None
         return {leg: msgspec.convert(dict(charge), Charge) for leg, charge in placed.items()}
 
     def queue_position(self, request: Demand, config: FleetConfig) -> tuple[float, str]:
         """Its order, and its lane."""
-        order, lane = self._rules.queue_position(self.table(request), self.table(config))
+        order, lane = self._rules.queue_position(self.table(request), self.table(config.stored))
         return order, lane
 
     def is_let_in(self, is_resumed: bool, gate_state: str, gate_mode: str) -> bool:

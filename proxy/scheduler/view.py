@@ -12,7 +12,6 @@ import msgspec
 import xxhash
 
 from proxy.backend import Backend, Role
-from proxy.config.fleet import FleetConfig
 from proxy.scheduler.rules import Rules
 from proxy.settings import Settings
 
@@ -67,7 +66,7 @@ class Memory:
 class View:
     def __init__(self, settings: Settings) -> None:
         # Until Redis has answered, the flags are all that is known.
-        self.config = FleetConfig.of(settings)
+        self.config = settings.fleet
         # Replaced with each change, so whoever derives something from it can tell by `is`.
         self.backends = {backend.address: backend for backend in settings.declared_backends()}
         self.rules = Rules()
@@ -116,7 +115,7 @@ class View:
         """Applies a result of lua/lib/fleet/view.lua."""
         version, forgotten_at, is_complete, flat_records, replicas, gate, config = changes
         if config and config != self._stored_config:
-            self.config, self._stored_config = self.config.replaced_by(config), config
+            self.config, self._stored_config = self.config.with_stored(config), config
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)
         if gate[0] and gate[0] != self.gate.state:

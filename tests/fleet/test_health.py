@@ -7,7 +7,9 @@ import pytest
 from starlette.responses import Response
 
 from proxy.backend import Backend
+from proxy.config.fleet import FleetConfig
 from proxy.fleet.probe import WEDGED, Prober, Verdict
+from proxy.scheduler.view import View
 from proxy.settings import Settings
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic
@@ -161,7 +163,8 @@ async def test_an_engine_whose_queue_is_long_but_moves_is_not_wedged(fleet, step
             scope, receive, send
         )
 
-    engine, prober = await fleet.serve(busy), Prober(fleet.http, Settings(stall_timeout=0.4), {})
+    view = View(Settings(fleet=FleetConfig(stall_timeout=0.4)))
+    engine, prober = await fleet.serve(busy), Prober(fleet.http, view, 5, {})
     verdict = await prober.probe(Backend(engine.address, engine.url, "decode"), must_generate=True)
     assert verdict.problem == problem
 

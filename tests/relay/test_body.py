@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from proxy.config.fleet import FleetConfig
 from proxy.relay.body import Body
 from proxy.relay.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens
 from proxy.relay.failure import Failure
 from proxy.relay.request import Request
 from proxy.relay.routes import ROUTES
-from proxy.settings import Settings
 
 COMPLETIONS = next(route for route in ROUTES if route.path == "/v1/completions")
 
@@ -113,10 +113,12 @@ def test_media_counts_a_fixed_amount():
 
 @pytest.mark.parametrize("odd", [None, 7, "x", {}, [7], [{"content": [7, {"type": 7}]}]])
 def test_what_the_engine_will_reject_still_has_a_cost(odd):
-    assert cost_of(request(messages=odd, prompt=odd, tools=odd), Settings()).decode > 0
+    assert cost_of(request(messages=odd, prompt=odd, tools=odd), FleetConfig()).decode > 0
 
 
 def test_costs_follow_the_settings():
-    assert cost_of(request(prompt=[1] * 2000), Settings()) == Cost(2000, prefill=189, decode=2256)
-    cheap = Settings(prefill_base_cost=10, prefill_token_cost=0.01)
+    assert cost_of(request(prompt=[1] * 2000), FleetConfig()) == Cost(
+        2000, prefill=189, decode=2256
+    )
+    cheap = FleetConfig(prefill_base_cost=10, prefill_token_cost=0.01)
     assert cost_of(request(prompt=[1] * 2000), cheap).prefill == 30
