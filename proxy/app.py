@@ -32,7 +32,7 @@ from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
 from proxy.relay.blocks import BlockReleaser
 from proxy.relay.budget import RetryBudget
-from proxy.relay.dialects import DIALECTS
+from proxy.relay.dialects import connector_named
 from proxy.relay.engines import Engines
 from proxy.relay.legs import Relay
 from proxy.relay.routes import ROUTES
@@ -65,7 +65,7 @@ class Replica:
             timeout=httpx.Timeout(None, connect=settings.connect_timeout),
             trust_env=False,
         )
-        dialect = DIALECTS[settings.connector](settings, client)
+        dialect = connector_named(settings.connector)(settings, client)
         last_alive = scheduler.suspicions.last_alive
         prober = Prober(
             client,
@@ -155,7 +155,8 @@ class Replica:
             tasks.start(self._reporter.run())
             tasks.start(self._workers.keep_saving())
             await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
-            async with self._metrics.tasks, self._relay.lasting_prefills:
+            relay = self._relay
+            async with self._metrics.tasks, relay.lasting_prefills, relay.dialect.running():
                 yield
 
     async def _become_ready(self) -> None:

@@ -25,6 +25,24 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     is_moving: bool | None = None  # whether that has grown since the reading before
 
 
+class Capabilities(msgspec.Struct, frozen=True):
+    """What differs between kinds of engine, whatever the connector. The defaults are vLLM's."""
+
+    streams_chat_ids: bool = True
+    takes_adapter_after_base: bool = False  # as the model `base:adapter`
+    paths: dict[str, str] = {}  # its own names for vLLM's routes
+
+
+_VLLM = Capabilities()
+_CAPABILITIES_BY_OWNER = {
+    "sglang": Capabilities(
+        streams_chat_ids=False,
+        takes_adapter_after_base=True,
+        paths={"/reset_prefix_cache": "/flush_cache"},
+    )
+}
+
+
 class Backend(msgspec.Struct, frozen=True):
     address: str
     url: str
@@ -51,5 +69,5 @@ class Backend(msgspec.Struct, frozen=True):
     ejected: dict[str, str] = {}  # replica -> how it fails requests that its peers answer
 
     @property
-    def is_sglang(self) -> bool:
-        return self.owned_by == "sglang"
+    def capabilities(self) -> Capabilities:
+        return _CAPABILITIES_BY_OWNER.get(self.owned_by, _VLLM)

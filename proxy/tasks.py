@@ -19,6 +19,9 @@ class Tasks:
     def __len__(self) -> int:
         return len(self._running)
 
+    def __contains__(self, task: object) -> bool:
+        return task in self._running
+
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         return self.adopt(asyncio.create_task(work))
 

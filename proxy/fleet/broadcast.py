@@ -10,8 +10,6 @@ from proxy.backend import Backend
 
 logger = logging.getLogger(__name__)
 
-_SGLANG_PATHS = {"/reset_prefix_cache": "/flush_cache"}
-
 
 async def broadcast(
     client: httpx.AsyncClient, backends: Iterable[Backend], path: str, query: bytes, timeout: float
@@ -19,7 +17,7 @@ async def broadcast(
     """Returns the URLs of the engines that did not carry it out."""
 
     async def problem_of(backend: Backend) -> str | None:
-        its_path = _SGLANG_PATHS.get(path, path) if backend.is_sglang else path
+        its_path = backend.capabilities.paths.get(path, path)
         url = httpx.URL(backend.url + its_path, query=query or None)
         try:
             async with asyncio.timeout(timeout):

@@ -49,6 +49,10 @@ class Failure(Exception):
     def reply(self) -> Reply:
         return self.engines_reply or error_reply(self.status, self.message)
 
+    def of_prefiller(self) -> "Failure":
+        self.is_prefillers = True
+        return self
+
     @classmethod
     def of_engine(cls, reply: Reply, cause: str | None = None) -> "Failure":
         cause = cause or f"status {reply.status}"

@@ -8,6 +8,10 @@ class Interruption:
     _error: Exception | None = None
     _task: asyncio.Task[object] | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._task is not None
+
     def trip(self, error: Exception) -> None:
         """Not to be called from the block's own task."""
         if self._task and not self._error:

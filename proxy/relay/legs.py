@@ -1,9 +1,11 @@
-"""One attempt's two legs: the prefill and the decode, one after the other or at once."""
+"""An attempt's two legs, the prefill and the decode. The connector says in which order."""
 
 import asyncio
 import dataclasses
+import functools
 import time
-from typing import NamedTuple
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,16 +15,15 @@ from proxy.relay import sse
 from proxy.relay.answer import Answer
 from proxy.relay.blame import Blame
 from proxy.relay.blocks import BlockReleaser
-from proxy.relay.body import Fields, decode_or
+from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.budget import RetryBudget
-from proxy.relay.dialects.base import Dialect, Params, Prefill
+from proxy.relay.dialects.base import Dialect, Params
 from proxy.relay.engines import Call, Engines
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.placer import Placer
 from proxy.relay.request import Request
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog
-from proxy.scheduler.placement import Charge
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.tasks import Tasks
@@ -81,6 +82,8 @@ class Legs:
         self._stream = stream
         self._trace = trace
         self._handoff: Handoff | None = None
+        self._request = answer.request  # as the engines get it
+        self._decoders_params: Params = {}  # where the decode does not wait for the prefill
         self._is_decode_sent = self._asks_for_own_ids = False
 
     @property
@@ -90,18 +93,50 @@ class Legs:
         return bool(handoff and is_ours and time.monotonic() < handoff.expires)
 
     async def run(self) -> None:
-        prefiller, self._is_decode_sent = self._placer.prefiller, False
-        request = self._request_for_engines()
-        if prefiller and not self._handoff:
+        self._request, self._decoders_params = self._request_for_engines(), {}
+        self._is_decode_sent = False
+        if self._handoff:
+            await self.decode(self._handoff.params)
+        elif prefiller := self._placer.prefiller:
             self._trace.enter("prefill")
-            with _BlamingThePrefiller():
-                prefill = await self._relay.dialect.prefill(request, prefiller)
-            if prefill.params:
-                return await self._run_at_once(request, prefiller, prefill, prefill.params)
-            self._take_prefill(await self._prefill(prefiller, prefill), prefill)
-        self._trace.enter("decoder_wait")
-        with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
-            return await self._decode(request, self._handoff.params if self._handoff else {}, watch)
+            await self._relay.dialect.handshake(self, self._request, prefiller)
+        else:
+            await self.decode({})
+
+    async def prefill(self, body: Body, headers: Headers) -> Params:
+        if self._view.gate.state != "awake":
+            await self._check_gate()
+        try:
+            data = await self._send_prefill(body, headers)
+            return {} if self._has_outlived_its_attempt() else self._take_prefill(data)
+        except Failure as failure:
+            if self._has_outlived_its_attempt():
+                return {}
+            raise failure.of_prefiller() from None
+
+    async def decode(
+        self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
+    ) -> None:
+        if not prefilling:
+            self._trace.enter("decoder_wait")
+            with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
+                return await self._send_decode(params, watch)
+
+        self._decoders_params, is_abandoned = params, False
+        with self._watch_decoder(has_kv=False) as watch:
+            task = asyncio.create_task(prefilling)
+            task.add_done_callback(functools.partial(self._on_prefill_done, watch))
+            try:
+                await self._send_decode(params, watch)
+            except asyncio.CancelledError:  # it is we who leave a decoder that may be pulling
+                is_pulling = self._is_decode_sent and not task.done()
+                is_abandoned = is_pulling and not self._relay.dialect.survives_cancelled_prefill
+                raise
+            finally:
+                if is_abandoned:
+                    self._placer.keep_prefiller_until(self._relay.lasting_prefills.adopt(task))
+                else:
+                    task.cancel()
 
     def free_blocks(self) -> None:
         if self._handoff and self._handoff.params:
@@ -119,8 +154,9 @@ class Legs:
         """SGLang refuses a streamed chat that asks for token ids."""
         request, decoder = self._answer.request, self._placer.decoder
         self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
+        backend = self._view.backends.get(decoder.backend)
         if self._asks_for_own_ids and (
-            self._view.is_sglang(decoder.backend)
+            (backend and not backend.capabilities.streams_chat_ids)
             or decoder.backend in self._relay.scheduler.suspicions.refuse_ids
             or not (decoder.role == "mixed" or self._relay.dialect.streams_chat_ids)
         ):
@@ -128,73 +164,47 @@ class Legs:
             return request._replace(body=request.body.changed(without=("return_token_ids",)))
         return request
 
-    async def _run_at_once(
-        self, request: Request, prefiller: Charge, prefill: Prefill, params: Params
-    ) -> None:
-        """When either leg fails, the other is cancelled: it would wait for minutes."""
-        is_abandoned = False
+    def _has_outlived_its_attempt(self) -> bool:
+        return asyncio.current_task() in self._relay.lasting_prefills
 
-        async def prefill_beside(watch: Watch) -> None:
-            try:
-                data = await self._prefill(prefiller, prefill)
-                if is_abandoned:
-                    return
-                self._take_prefill(data, prefill)
-            except Failure as failure:
-                if not self._answer.has_token:
-                    watch.trip(failure)
-                return
-            if not self._answer.has_token:
-                self._trace.enter("decoder_wait")
-                watch.seconds_left = self._view.config.first_token_timeout
+    def _on_prefill_done(self, decoders_watch: Watch, task: asyncio.Task[object]) -> None:
+        """Without its prefill, a decoder would wait for minutes."""
+        error = None if task.cancelled() else task.exception()
+        if task.cancelled() or self._answer.has_token or not decoders_watch.is_open:
+            return
+        if isinstance(error, Exception):
+            decoders_watch.trip(error)
+        else:
+            self._trace.enter("decoder_wait")
+            decoders_watch.seconds_left = self._view.config.first_token_timeout
 
-        with self._watch_decoder(has_kv=False) as watch:
-            prefilling = asyncio.create_task(prefill_beside(watch))
-            try:
-                await self._decode(request, params, watch)
-            except asyncio.CancelledError:  # it is we who leave a decoder that may be pulling
-                is_pulling = self._is_decode_sent and not prefilling.done()
-                is_abandoned = is_pulling and not self._relay.dialect.survives_cancelled_prefill
-                raise
-            finally:
-                if is_abandoned:
-                    self._relay.lasting_prefills.adopt(prefilling)
-                    self._placer.keep_prefiller_until(prefilling)
-                else:
-                    prefilling.cancel()
+    async def _send_prefill(self, body: Body, headers: Headers) -> bytes:
+        relay, request, prefiller = self._relay, self._request, self._placer.prefiller
+        assert prefiller
+        watch = relay.watchdog.watch(prefiller.backend, relay.config.prefill_timeout, "the prefill")
+        with watch, Call(relay.engines, prefiller.url) as call:
+            await call.post(request.target, self._with_id(headers), body)
+            data, is_stream = (await call.read()).body, call.is_stream
+        return _usage_event(request, data) if is_stream else data
 
-    async def _prefill(self, prefiller: Charge, prefill: Prefill) -> bytes:
+    def _take_prefill(self, data: bytes) -> Params:
+        answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
+        if answer is None:
+            raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
+        params = self._decoders_params or answer.kv_transfer_params or {}
+        if not self._is_decode_sent:
+            self._relay.dialect.check_params(params)
+            expires = time.monotonic() + HANDOFF_SECONDS
+            self._handoff = Handoff(self._answer.request, params, expires)
+        self._placer.prefilled()
+        self._answer.check_prefill(data, answer.usage or {})
+        self._blame.prefilled()
+        return params
+
+    async def _send_decode(self, params: Params, watch: Watch) -> None:
         if self._view.gate.state != "awake":
             await self._check_gate()
-        relay, request = self._relay, self._answer.request
-        headers = self._with_id(prefill.headers)
-        watch = relay.watchdog.watch(
-            prefiller.backend, self._view.config.prefill_timeout, "the prefill"
-        )
-        with _BlamingThePrefiller():
-            with watch, Call(relay.engines, prefiller.url) as call:
-                await call.post(request.target, headers, prefill.body)
-                data, is_stream = (await call.read()).body, call.is_stream
-            return _usage_event(request, data) if is_stream else data
-
-    def _take_prefill(self, data: bytes, prefill: Prefill) -> None:
-        with _BlamingThePrefiller():
-            answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
-            if answer is None:
-                raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
-            if not self._is_decode_sent:
-                params = prefill.params or answer.kv_transfer_params or {}
-                self._relay.dialect.check_params(params)
-                expires = time.monotonic() + HANDOFF_SECONDS
-                self._handoff = Handoff(self._answer.request, params, expires)
-            self._placer.prefilled()
-            self._answer.check_prefill(data, answer.usage or {})
-            self._blame.prefilled()
-
-    async def _decode(self, request: Request, params: Params, watch: Watch) -> None:
-        if self._view.gate.state != "awake":
-            await self._check_gate()
-        relay = self._relay
+        relay, request = self._relay, self._request
         with Call(relay.engines, self._placer.decoder.url) as call:
             await call.post(
                 request.target,
@@ -236,15 +246,6 @@ class Legs:
         self._trace.got_first_token()
         self._placer.got_first_token()
         self._blame.got_first_token()
-
-
-class _BlamingThePrefiller:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, Failure):
-            error.is_prefillers = True
 
 
 def _is_streamed_chat(request: Request) -> bool:

@@ -12,8 +12,11 @@ def model_of(body: Body, view: View) -> str | None:
     model: str | None = body.get("model", None, str)
     if model in view.models:
         return model
-    base, _, adapter = (model or "").partition(":")  # SGLang's way to name an adapter
-    if adapter and any(each.is_sglang and base in each.models for each in view.backends.values()):
+    base, _, adapter = (model or "").partition(":")
+    if adapter and any(
+        each.capabilities.takes_adapter_after_base and base in each.models
+        for each in view.backends.values()
+    ):
         return adapter if adapter in view.models else base
     if not view.models or view.has_unlisted_models or not (model or view.has_several_models):
         return None

@@ -51,7 +51,7 @@ class Placer:
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
-        self._lasting_prefill: asyncio.Task[None] | None = None
+        self._lasting_prefill: asyncio.Task[object] | None = None
 
     @property
     def is_placed(self) -> bool:
@@ -124,7 +124,7 @@ class Placer:
     def has_somewhere_to_go(self) -> bool:
         return any(self.avoidance.peers("decode")) and not self.is_pinned("decode")
 
-    def keep_prefiller_until(self, prefilling: asyncio.Task[None]) -> None:
+    def keep_prefiller_until(self, prefilling: asyncio.Task[object]) -> None:
         """Its load stays for as long as a prefill that outlives its attempt."""
         self._lasting_prefill = prefilling
 

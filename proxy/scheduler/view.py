@@ -100,10 +100,6 @@ class View:
         has_left = time.monotonic() < self._departed.get(model, -math.inf) + DEPARTED_SECONDS
         return has_left or model in self._prefill_models
 
-    def is_sglang(self, address: str) -> bool:
-        backend = self.backends.get(address)
-        return bool(backend and backend.is_sglang)
-
     def lets_in(self, is_resumed: bool) -> bool:
         return self.rules.is_let_in(is_resumed, self.gate.state, self.gate.mode)
 

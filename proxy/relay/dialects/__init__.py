@@ -1,14 +1,11 @@
-"""What differs between KV connectors: the bodies of the two legs, and their order."""
+"""The P/D handshakes, one in each file: `--connector some-name` is SomeName in some_name.py."""
 
-from proxy.relay.dialects.ascend import Ascend
+import importlib
+
 from proxy.relay.dialects.base import Dialect
-from proxy.relay.dialects.mooncake import Mooncake
-from proxy.relay.dialects.nixl import Nixl
-from proxy.relay.dialects.sglang import Sglang
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "nixl": Nixl,
-    "ascend": Ascend,
-    "mooncake": Mooncake,
-    "sglang": Sglang,
-}
+
+def connector_named(name: str) -> type[Dialect]:
+    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    connector: type[Dialect] = getattr(module, name.title().replace("-", ""))
+    return connector

@@ -1,4 +1,8 @@
-from typing import Any, ClassVar, NamedTuple
+"""What a connector has to say, and what it is given to say it with."""
+
+import contextlib
+from collections.abc import Coroutine
+from typing import Any, ClassVar, Protocol
 
 import httpx
 
@@ -11,15 +15,23 @@ from proxy.settings import Settings
 Params = dict[str, Any]  # what a decoder needs to find its KV
 
 
-class Prefill(NamedTuple):
-    body: Body
-    headers: Headers
-    # If they are known already, the two legs run at once. Else the prefiller's answer has them.
-    params: Params | None = None
+class Legs(Protocol):
+    """The two calls of one attempt. Timeouts, load and retries are taken care of behind them."""
+
+    async def prefill(self, body: Body, headers: Headers) -> Params:
+        """Returns once the prefiller has answered, with the parameters in its answer."""
+
+    async def decode(
+        self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
+    ) -> None:
+        """Sends the connector's `decode_body`, and relays the answer to the client.
+
+        `prefilling` runs meanwhile. When either fails, the other is cancelled.
+        """
 
 
 class Dialect:
-    """The defaults are what vLLM's connectors share."""
+    """One handshake, and what its engines can do. The defaults are what vLLM's connectors share."""
 
     decoders_can_prefill: ClassVar[bool] = True
     decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
@@ -30,7 +42,12 @@ class Dialect:
         self._settings = settings
         self._client = client
 
-    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
+    def running(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """Lasts as long as the replica, for a handshake that needs a listener of its own."""
+        return contextlib.nullcontext()
+
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
+        """Calls both legs, in the order that the engines need."""
         raise NotImplementedError
 
     def can_split(self, request: Request) -> bool:

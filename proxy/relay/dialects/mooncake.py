@@ -7,7 +7,7 @@ import httpx
 import msgspec
 
 from proxy.relay import headers
-from proxy.relay.dialects.base import Dialect, Prefill
+from proxy.relay.dialects.base import Dialect, Legs
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.request import Request
 from proxy.scheduler.placement import Charge
@@ -33,7 +33,7 @@ class Mooncake(Dialect):
         super().__init__(settings, client)
         self._directories: dict[str, tuple[float, dict[str, _Engine]]] = {}
 
-    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         host, port = self._settings.bootstrap_of(prefiller.backend)
         bootstrap = f"http://{host}:{port}"
         engines = await self._engines_by_rank(bootstrap)
@@ -41,17 +41,15 @@ class Mooncake(Dialect):
         rank = pinned if pinned in engines else random.choice(list(engines))
         others = [header for header in request.headers if header[0] != _RANK_HEADER]
         transfer_id = f"xfer-{uuid.uuid4().hex}"
-        return Prefill(
-            self._one_token_body(request, transfer_id=transfer_id),
-            [*others, (_RANK_HEADER, rank.encode())],
-            {
-                "do_remote_prefill": True,
-                "do_remote_decode": False,
-                "transfer_id": transfer_id,
-                "remote_engine_id": engines[rank].engine_id,
-                "remote_bootstrap_addr": bootstrap,
-            },
-        )
+        params = {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "transfer_id": transfer_id,
+            "remote_engine_id": engines[rank].engine_id,
+            "remote_bootstrap_addr": bootstrap,
+        }
+        body = self._one_token_body(request, transfer_id=transfer_id)
+        await legs.decode(params, legs.prefill(body, [*others, (_RANK_HEADER, rank.encode())]))
 
     async def _engines_by_rank(self, bootstrap: str) -> dict[str, _Engine]:
         now = time.monotonic()
@@ -67,7 +65,7 @@ class Mooncake(Dialect):
         if not engines:
             message = "a prefiller's bootstrap server names no engine"
             cause = f"{bootstrap}/query names no engine; see --bootstrap-port"
-            raise Failure(Fault.UNREACHABLE, 503, message, cause)
+            raise Failure(Fault.UNREACHABLE, 503, message, cause).of_prefiller()
         fresh = {url: entry for url, entry in self._directories.items() if now < entry[0]}
         self._directories = fresh | {bootstrap: (now + DIRECTORY_SECONDS, engines)}
         return engines

@@ -1,4 +1,4 @@
-from proxy.relay.dialects.base import Dialect, Prefill
+from proxy.relay.dialects.base import Dialect, Legs
 from proxy.relay.request import Request
 from proxy.scheduler.placement import Charge
 
@@ -9,5 +9,6 @@ class Nixl(Dialect):
     With a shared store, the answer has none.
     """
 
-    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
-        return Prefill(self._one_token_body(request), request.headers)
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
+        params = await legs.prefill(self._one_token_body(request), request.headers)
+        await legs.decode(params)

@@ -1,7 +1,7 @@
 import secrets
 
 from proxy.relay.body import Body
-from proxy.relay.dialects.base import Dialect, Params, Prefill
+from proxy.relay.dialects.base import Dialect, Legs, Params
 from proxy.relay.request import Request
 from proxy.scheduler.placement import Charge
 
@@ -17,7 +17,7 @@ class Sglang(Dialect):
         route = request.route
         return route.path != "/v1/messages" and route.can_split(request.body, batches=True)
 
-    async def prefill(self, request: Request, prefiller: Charge) -> Prefill:
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         host, port = self._settings.bootstrap_of(prefiller.backend)
         count = len(request.body.prompts())
         rooms = [secrets.randbits(63) for _ in range(max(count, 1))]
@@ -26,7 +26,7 @@ class Sglang(Dialect):
             "bootstrap_port": [port] * count if count > 1 else port,
             "bootstrap_room": rooms if count > 1 else rooms[0],
         }
-        return Prefill(self.decode_body(request, params), request.headers, params)
+        await legs.decode(params, legs.prefill(self.decode_body(request, params), request.headers))
 
     def decode_body(self, request: Request, params: Params) -> Body:
         # A client's own would send the decoder to any host, or into another request's room.
