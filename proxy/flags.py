@@ -29,10 +29,10 @@ _BYTES = {"": 1, "b": 1} | {
 _NOT_KEYS = {
     "is blank": r"^[\s,]*$",
     "starts with a header's name or scheme": (
-        r"(?i)(^|[\s,])(bearer|basic|token|authorization:?|x-api-key:?)([\s,]|$)"
+        r"(?i)(^|[\s,])(bearer|basic|token|authorization|(x-)?api[-_]?key):?([\s,]|$)|\w:\s"
     ),
-    "holds a comment": r"\s(#|//)|^(#|//)\S*\s",
-    "holds a variable that was not expanded": r"\$\{.*\}|\$\(.*\)|(^|[\s,])\$[A-Z_]+([\s,]|$)",
+    "holds a comment": r"\s(#|//)|^(#|//)\S*\s|#\s",
+    "holds a variable that was not expanded": r"\$\{.*\}|\$\(.*\)|(^|[\s,])\$([A-Z_]+|[a-z]+_\w+)([\s,]|$)",
     "is in quotes": r"(^|[\s,])([\"'`]).*\2([\s,]|$)",
     "is in brackets": r"(^|[\s,])(\[.*\]|\(.*\)|\{.*\}|<.*>)([\s,]|$)",
     "holds a word of punctuation": r"(^|\s)[-:;=|]+\s|\s[-:;=|]+$",

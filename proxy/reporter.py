@@ -68,6 +68,7 @@ class Reporter:
             answered=sum(each.answers for each in pulses),
             failed=sum(each.failures for each in pulses),
             refused=sum(each.refusals for each in pulses),
+            abandoned=sum(each.abandoned for each in pulses),
             cause=next((each.cause for each in reversed(pulses) if each.cause), ""),
             silent=dict(self._watchdog.count_silent(too_long, unstreamed=False)),
             unstreamed=dict(self._watchdog.count_silent(too_long, unstreamed=True)),

@@ -65,6 +65,11 @@ def test_values_may_be_spelt_as_other_programs_do():
     [
         (" ", "blank"),
         ("Bearer hunter2", "scheme"),
+        ("Bearer: hunter2", "scheme"),
+        ("ApiKey hunter2", "scheme"),
+        ("Secret: hunter2", "header"),
+        ("$api_hunter2", "variable"),
+        ("hunter2# prod key", "comment"),
         ("hunter2 # prod key", "comment"),
         ('"hunter2"', "quotes"),
         ('["hunter2","other"]', "brackets"),

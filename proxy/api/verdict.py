@@ -27,6 +27,7 @@ Code = Literal[
 ]
 
 WARNING_SHARE, CRITICAL_SHARE = 0.01, 0.5  # of requests that fail
+MIN_ABANDONED = 3  # fewer may be one user who has changed their mind
 MAX_NAMED = 3
 
 _DEGRADED: dict[Code, str] = {
@@ -57,7 +58,7 @@ def judge(
         if not serving_roles(fleet) - {"prefill"}:
             text = "no decoder or mixed backend is serving"
             problems.insert(0, Problem("cannot-serve", "critical", "cannot serve", text))
-        problems += _of_silence(fleet, outcomes)
+        problems += [*_of_silence(fleet, outcomes)] or _of_impatience(fleet, outcomes)
     if 0 < queue_size <= fleet.queued:
         text = f"all {queue_size} places in the queue are taken, so new requests get 429"
         problems.append(Problem("queue-full", "critical", "queue full", text))
@@ -127,6 +128,16 @@ def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Probl
     yield Problem(
         "requests-stall", "warning" if has_working else "critical", "requests stall", text
     )
+
+
+def _of_impatience(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+    """A stall whose clients leave before any of them has waited long."""
+    abandoned = sum(each.abandoned for each in outcomes)
+    readings = (each.reading for each in fleet.backends if each.backend.role != "prefill")
+    is_generating = any(reading and reading.is_moving for reading in readings)
+    if abandoned >= MIN_ABANDONED and not (is_generating or add_up(outcomes)["answered"]):
+        text = f"in the last {OUTCOME_SECONDS} s, {abandoned} clients gave up and none was answered"
+        yield Problem("requests-stall", "critical", "requests stall", text)
 
 
 def _of_backends(backends: Sequence[Backend]) -> Iterator[Problem]:

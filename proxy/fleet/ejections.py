@@ -40,7 +40,7 @@ class EjectionMonitor:
             ledger.forgive(address)
         for address, ejection in ejections.items():
             if now >= ejection.next_trial:
-                ledger.forgive(address, at_most=1)
+                ledger.forgive(address, for_a_trial=True)
         self._ejected = set(ejections)
 
     def _report(self, causes: dict[str, str]) -> None:

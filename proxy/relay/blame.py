@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from proxy.relay.avoidance import Avoidance
 from proxy.relay.failure import Failure, Fault
+from proxy.relay.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
 from proxy.scheduler.placement import Charge, Leg
 from proxy.scheduler.scheduler import Scheduler
@@ -35,7 +36,8 @@ class _Doubt(NamedTuple):
 class Blame:
     """It is told how each attempt goes, in the order of its methods."""
 
-    def __init__(self, scheduler: Scheduler, avoidance: Avoidance) -> None:
+    def __init__(self, scheduler: Scheduler, avoidance: Avoidance, request: Request) -> None:
+        self._request = request
         self._suspicions = scheduler.suspicions
         self._outliers = scheduler.outliers
         self._avoidance = avoidance
@@ -48,8 +50,10 @@ class Blame:
         self._is_alone = not prefiller and decoder.role == "decode"
         self._began = self._leg_began = time.monotonic()
         self._has_prefilled = self._has_token = False
-        scope = self._avoidance.scope
-        self._trials = self._outliers.begin_trials(self._prefiller, self._decoder, scope)
+        self._presumed_ill: list[Target] = []  # ejected because this attempt merely lasts
+        self._trials = self._outliers.begin_trials(
+            self._prefiller, self._decoder, self._avoidance.scope, self._request.route.runs_model
+        )
 
     def prefilled(self) -> None:
         assert self._prefiller
@@ -60,12 +64,12 @@ class Blame:
 
     def decode_sent(self) -> None:
         self._leg_began = time.monotonic()
-        if self._doubts or self._trials:
+        if (self._doubts or self._trials) and not self._request.body.is_set("stream"):
             ejections = filter(None, map(self._outliers.ejections.get, self._trials))
             times = [each.incident.took for each in self._doubts]
             times += [each.incident.took for each in ejections]
             seconds = ACCEPTED_AFTER_SECONDS + 2 * max(times, default=0)
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._accepted)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._presume_accepted)
 
     def got_first_token(self) -> None:
         self._has_token = True
@@ -84,6 +88,8 @@ class Blame:
     def failed(self, failure: Failure) -> None:
         self.end_attempt()
         fault = failure.fault
+        for target in self._presumed_ill if fault in (Fault.ERROR, Fault.REFUSED) else ():
+            self._outliers.ejections.pop(target, None)
         if fault in (Fault.REJECTED, Fault.PARKED):
             return
         leg: Leg = "prefill" if self._prefiller and failure.is_prefillers else "decode"
@@ -100,7 +106,10 @@ class Blame:
         if fault in (*_SIGNS_OF_ILLNESS, Fault.OVERLOADED, Fault.REFUSED):
             self._outliers.note_failure(reporter, incident.is_overload)
         if incident.is_overload and self._avoidance.has_working_peer(leg):
-            self._outliers.eject(Target(reporter), incident)
+            peers = (each for each in self._avoidance.peers(leg) if each != reporter)
+            self._outliers.eject(
+                Target(reporter), incident, any(map(self._outliers.is_alive, peers))
+            )
         elif fault is Fault.REFUSED or fault in _SIGNS_OF_ILLNESS:
             # An engine that lacks one model or route may well have the others.
             scope = self._avoidance.scope if failure.status == 404 else None
@@ -118,8 +127,9 @@ class Blame:
             self._timer = None
 
     def _note_answer(self, address: str) -> None:
-        self._outliers.note_answer(address)
-        self._suspicions.errors.pop(address, None)
+        if self._request.route.runs_model:
+            self._outliers.note_answer(address)
+            self._suspicions.errors.pop(address, None)
 
     def _have_probed(self, fault: Fault, reporter: str, suspects: list[str]) -> None:
         suspicions = self._suspicions
@@ -135,6 +145,11 @@ class Blame:
             suspicions.suspect(reporter)
         elif suspicions.last_alive.get(reporter, 0) < time.monotonic() - RECENT_SECONDS:
             suspicions.suspect(reporter, stalled=True)
+
+    def _presume_accepted(self) -> None:
+        before = set(self._outliers.ejections)
+        self._accepted()
+        self._presumed_ill = list(self._outliers.ejections.keys() - before)
 
     def _accepted(self) -> None:
         self.end_attempt()

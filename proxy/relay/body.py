@@ -92,8 +92,14 @@ class Body:
         if (raw := self.fields.get(name)) is None:
             return default
         if len(raw) > MAX_OPTION_BYTES:
-            raise Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
+            raise _too_large(name)
         return decode_or(default, raw, shape)
+
+    def check_options(self, names: frozenset[str]) -> None:
+        """Raises now what `get` would raise later."""
+        for name in names.intersection(self.fields):
+            if len(self.fields[name]) > MAX_OPTION_BYTES:
+                raise _too_large(name)
 
     def inner(self, name: str) -> "Body":
         """The object in a field, or an empty one."""
@@ -147,6 +153,10 @@ class Body:
             return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
+
+
+def _too_large(name: str) -> Failure:
+    return Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
 
 
 def _has_countless_items(prompt: bytes) -> bool:

@@ -53,7 +53,7 @@ class Exchange:
         if parent:
             placer.was_admitted = parent.was_admitted
             placer.avoidance.inherit(parent.avoidance)
-        self._blame = Blame(relay.scheduler, placer.avoidance)
+        self._blame = Blame(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, client, trace.headers)
         self._legs = Legs(relay, placer, self._blame, answer, self._stream, trace)
         self._fruitless_attempts = 0

@@ -19,7 +19,8 @@ _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
     "prefill, and one KV transfer cannot serve several choices or prompts, beam search, "
-    "prompt_embeds, the logprobs of a prompt, a stored response, or /v1/messages on SGLang"
+    "prompt_embeds, the logprobs of a prompt, a stored response, embeddings and scores, "
+    "or /v1/messages on SGLang"
 )
 
 
@@ -41,7 +42,10 @@ class Placer:
         can_split = dialect.can_split(request)
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
-        self._decoders_can_serve = dialect.decoders_can_prefill or not request.route.generates
+        route = request.route
+        self._decoders_can_serve = not route.runs_model or (
+            dialect.decoders_can_prefill if route.generates else dialect.decoders_survive_prefill
+        )
         self._allow_alone = dialect.decoders_can_prefill and not view.config.require_prefiller
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)

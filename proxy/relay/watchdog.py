@@ -104,8 +104,11 @@ class Watchdog:
             is_timed = is_awake or (sleep == "falling_asleep" and not watch.is_in_queue)
             if watch.count_down(elapsed if is_timed else 0):
                 self._suspicions.last_alive[watch.backend] = now
-            if failure := self._check(watch):
-                watch.trip(failure)
+            try:
+                if failure := self._check(watch):
+                    watch.trip(failure)
+            except Exception as error:  # of one request, which must not end everybody's timeouts
+                watch.trip(error)
 
     def _check(self, watch: Watch) -> Failure | None:
         if self._is_cutting_off:

@@ -23,6 +23,7 @@ class Outcomes(msgspec.Struct, omit_defaults=True):
     answered: int = 0
     failed: int = 0
     refused: int = 0  # by engines, with 401, 403 or 404
+    abandoned: int = 0  # by their clients, before any token
     cause: str = ""  # of the latest failure
     # By backend, the requests that are waiting long while it sends nothing.
     silent: dict[str, int] = {}

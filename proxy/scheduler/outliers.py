@@ -75,16 +75,21 @@ class Outliers:
         if Target(address) in self.ejections or self._last_overloaded.get(address, 0) > recently:
             return False
         has_failed = self._last_failed.get(address, 0) > recently
-        return not has_failed or self._last_alive.get(address, 0) > recently
+        return not has_failed or self.is_alive(address)
 
-    def begin_trials(self, prefiller: str | None, decoder: str, scope: Scope) -> list[Target]:
+    def is_alive(self, address: str) -> bool:
+        return self._last_alive.get(address, 0) > time.monotonic() - RECENT_SECONDS
+
+    def begin_trials(
+        self, prefiller: str | None, decoder: str, scope: Scope, runs_model: bool
+    ) -> list[Target]:
         """Returns the ejections that a request on these backends puts to the test."""
         if not self.ejections:
             return []
         targets = {Target(decoder, prefiller)}
         for address in filter(None, (prefiller, decoder)):
             targets |= {Target(address), Target(address, scope=scope)}
-        trials = list(targets & self.ejections.keys())
+        trials = [each for each in targets & self.ejections.keys() if runs_model or each.scope]
         for ejection in map(self.ejections.__getitem__, trials):
             ejection.next_trial = time.monotonic() + ejection.pause
         return trials
@@ -114,7 +119,7 @@ class Outliers:
     def note_failure(self, address: str, is_overload: bool) -> None:
         (self._last_overloaded if is_overload else self._last_failed)[address] = time.monotonic()
 
-    def eject(self, target: Target, incident: Incident) -> None:
+    def eject(self, target: Target, incident: Incident, do_peers_answer: bool = True) -> None:
         now, ejection = time.monotonic(), self.ejections.get(target)
         if not ejection and len(self.ejections) < MAX_EJECTIONS:
             self.ejections[target] = Ejection(
@@ -122,7 +127,7 @@ class Outliers:
             )
         # Requests that were under way together say no more than one of them.
         elif ejection and incident.began > ejection.since:
-            ejection.is_notable |= ejection.pause >= FIRST_PAUSE_SECONDS
+            ejection.is_notable |= do_peers_answer and ejection.pause >= FIRST_PAUSE_SECONDS
             ejection.pause = min(max(2 * ejection.pause, FIRST_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
             ejection.incident, ejection.since = incident, now
             ejection.next_trial = now + ejection.pause

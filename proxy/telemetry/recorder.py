@@ -22,6 +22,7 @@ class Pulse(msgspec.Struct):
     answers: int = 0
     failures: int = 0
     refusals: int = 0
+    abandoned: int = 0
     cause: str = ""  # of the latest failure
     first_token: Histogram = msgspec.field(default_factory=Histogram)
 
@@ -42,6 +43,7 @@ class Recorder:
         self.pulse.refusals += trace.is_refused and outcome not in FAILURES
         if trace.attempts:
             self._count_times(trace)
+            self.pulse.abandoned += outcome == "disconnected" and not trace.first_token
         if trace.cached_share is not None:
             tally.predicted_tokens += trace.prompt_tokens
             tally.predicted_hits += trace.prompt_tokens * trace.cached_share

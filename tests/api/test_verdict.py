@@ -117,3 +117,13 @@ async def test_a_quick_status_does_not_wait_for_a_frozen_drained_engine(fleet):
     fleet.decoders[0].fail("freeze")
     backends = (await fleet.get("/status?quick")).json()["backends"]
     assert [each["confirmed"] for each in backends if each["state"] == "drained"] == [False]
+
+
+async def test_a_stall_shows_when_clients_give_up_first(fleet):
+    await fleet.up()
+    fleet.decoders[0].fail("stall", times=None)
+    asking = [fleet.later(fleet.ask(chat(stream=True))) for _ in range(3)]
+    await until(lambda: fleet.decoders[0].running == 3)
+    for each in asking:
+        each.cancel()
+    assert (await status_with(fleet, "requests-stall"))["verdict"]["level"] == "critical"

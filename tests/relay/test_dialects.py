@@ -179,3 +179,10 @@ async def test_an_ascend_decoder_never_prefills(fleet, trouble, stream):
         assert_right(response, body)
     await until(lambda: not fleet.replicas[0].scheduler.suspicions.stalled)
     assert not any(each.engine.is_dead for each in fleet.decoders)
+
+
+async def test_an_ascend_decoder_tokenizes_but_does_not_embed(fleet):
+    await up(fleet, "ascend")
+    assert (await fleet.post("/tokenize", {"model": "sim", "prompt": "hi"})).is_success
+    refusal = await fleet.post("/v1/embeddings", {"model": "sim", "input": "hi"})
+    assert (refusal.status_code, "mixed backend" in refusal.text) == (400, True)

@@ -6,6 +6,7 @@ import openai
 import pytest
 from starlette.responses import Response, StreamingResponse
 
+from proxy.relay.failure import Failure
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,
@@ -227,3 +228,20 @@ async def test_keep_alive_comments_do_not_hide_a_stall(fleet):
     fleet.mixed.append(await fleet.serve(wedged))
     await fleet.up(0, 0, flags="--stall-timeout 0.3 --continuation never")
     assert "waiting for the next token" in (await fleet.ask(completion(stream=True))).text
+
+
+async def test_an_option_that_a_continuation_would_read_is_checked_at_once(fleet):
+    await fleet.up()
+    reply = await fleet.ask(chat(stream=True, stop=["x" * 2**20]))
+    assert (reply.status_code, "`stop` is over" in reply.text) == (400, True)
+
+
+async def test_an_error_in_one_watch_leaves_the_others_timed(fleet):
+    await fleet.up()
+    watchdog = fleet.replicas[0].replica.watchdog
+    fleet.replicas[0].scheduler.view.overdue = {"drained:1"}
+    with pytest.raises(ZeroDivisionError), watchdog.watch("drained:1", 60, "a token") as watch:
+        watch.can_move = lambda: 1 / 0
+        await asyncio.Future()
+    with pytest.raises(Failure, match="timed out"), watchdog.watch("", 0, "a token"):
+        await asyncio.Future()

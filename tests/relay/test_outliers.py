@@ -3,11 +3,14 @@
 import asyncio
 import dataclasses
 import json
+import time
 from collections import Counter
 
 import pytest
+from starlette.responses import Response
 
 from proxy.relay import budget
+from proxy.scheduler import outliers
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic
 
@@ -210,3 +213,55 @@ async def test_a_pair_that_cannot_transfer_is_kept_apart_and_both_go_on_serving(
     answered = await answer(fleet, 300, max_tokens=2)
     assert chats(*fleet.prefillers) < 1.1 * answered
     assert min(chats(prefiller), chats(decoder)) > answered / 10
+
+
+async def test_a_queued_retry_is_not_spent_on_trials(fleet):
+    await fleet.up(1, 2, flags="--max-inflight 1")
+    stream, busy = await fleet.hold()
+    sick = next(each for each in fleet.decoders if each.address != busy)
+    sick.fail("status", status=503, times=None)
+    before, asking = chats(sick), fleet.later(fleet.ask(body := chat()))
+    ejections = fleet.replicas[0].scheduler.outliers.ejections
+    await until(lambda: ejections)
+    await until(lambda: all(time.monotonic() > e.next_trial + 0.6 for e in ejections.values()))
+    assert chats(sick) == before + 1
+    stream.cancel()
+    assert_right(await asking, body)
+
+
+async def test_tokenizing_is_no_trial_and_no_sign_of_life(fleet):
+    await fleet.up(0, 0, mixed=2, flags="--policy round-robin")
+    fleet.mixed[0].fail("status", status=500)
+    for _ in range(2):
+        await fleet.ask(chat())
+    scheduler, sick = fleet.replicas[0].scheduler, fleet.mixed[0]
+    (ejection,) = scheduler.outliers.ejections.values()
+    ejection.next_trial, last_alive = 0, dict(scheduler.suspicions.last_alive)
+    for _ in range(10):
+        await fleet.post("/tokenize", {"model": "sim", "prompt": "hi"})
+    assert any(seen.path == "/tokenize" for seen in sick.seen)
+    assert (ejected(fleet), scheduler.suspicions.last_alive) == ({sick.address}, last_alive)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_that_a_busy_peer_fails_late_ejects_nothing(fleet, stream):
+    delays = [0, 1.3]
+
+    async def failing(scope, receive, send):
+        is_post = scope["method"] == "POST"
+        await asyncio.sleep(delays.pop(0) if is_post and delays else 0)
+        await Response(status_code=500 if is_post else 200)(scope, receive, send)
+
+    engines = [await fleet.serve(failing) for _ in range(2)]
+    await fleet.replica(f"--max-retries 2 --mixed {engines[0].url} {engines[1].url}")
+    assert (await fleet.ask(chat(stream=stream))).status_code == 500
+    assert not ejected(fleet)
+
+
+async def test_engines_that_are_all_overloaded_do_not_show_as_ejected(fleet, monkeypatch):
+    monkeypatch.setattr(outliers, "RECENT_SECONDS", 0)  # as between requests that are far apart
+    await fleet.up(0, 0, mixed=3)
+    fleet.share_faults(fleet.mixed).fail("status", status=429, times=None)
+    for _ in range(4):
+        assert (await fleet.ask(chat())).status_code == 429
+    assert not fleet.replicas[0].scheduler.outliers.causes()

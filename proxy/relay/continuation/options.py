@@ -11,6 +11,19 @@ DEFAULT_COMPLETION_TOKENS = 16
 # An unstreamed answer this short is made again as soon as it is continued, so it needs no ids.
 MAX_RESTARTED_TOKENS = 16
 
+# A refusal for their size has to come before the answer begins.
+_READ_LATER = frozenset(
+    (
+        "max_tokens",
+        "max_completion_tokens",
+        "min_tokens",
+        "stop",
+        "include_stop_str_in_output",
+        "include_reasoning",
+        "stream_options",
+        "continue_final_message",
+    )
+)
 _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"} | {
     f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")
 }
@@ -44,6 +57,7 @@ class Options:
 
     def __init__(self, request: Request) -> None:
         self._body: Body = request.body
+        self._body.check_options(_READ_LATER)
         self.is_chat = "chat" in request.route.path
         self.wants_ids: bool = self._body.get("return_token_ids", False, bool)
         self.echoes: bool = self._body.get("echo", False, bool)

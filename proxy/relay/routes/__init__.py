@@ -1,11 +1,11 @@
 """What differs between the engines' routes: length fields, events, usage and errors."""
 
-from proxy.relay.routes.base import Route, SingleEngine
+from proxy.relay.routes.base import Pooling, Route, Tokenizer
 from proxy.relay.routes.completions import Completions, Generate
 from proxy.relay.routes.messages import CountTokens, Messages
 from proxy.relay.routes.responses import Responses
 
-DETOKENIZE = SingleEngine("/detokenize")
+DETOKENIZE = Tokenizer("/detokenize")
 
 ROUTES: tuple[Route, ...] = (
     Completions("/v1/chat/completions"),
@@ -15,6 +15,7 @@ ROUTES: tuple[Route, ...] = (
     Generate("/inference/v1/generate"),
     CountTokens("/v1/messages/count_tokens"),
     DETOKENIZE,
-    *map(SingleEngine, ("/tokenize", "/v1/embeddings", "/score", "/v1/score")),
-    *map(SingleEngine, ("/rerank", "/v1/rerank", "/v2/rerank")),
+    Tokenizer("/tokenize"),
+    *map(Pooling, ("/v1/embeddings", "/score", "/v1/score")),
+    *map(Pooling, ("/rerank", "/v1/rerank", "/v2/rerank")),
 )

@@ -27,6 +27,7 @@ class Route:
     # Events and answers with none of these are passed on without being parsed.
     signs: ClassVar[tuple[bytes, ...]] = ()
     generates: ClassVar[bool] = True
+    runs_model: ClassVar[bool] = True  # or an answer says nothing of the engine behind the server
     kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
     usage_details: ClassVar[str] = "prompt_tokens_details"
 
@@ -84,8 +85,12 @@ class Route:
         return sse.event_of(error_json(failure)) + sse.DONE_EVENT
 
 
-class SingleEngine(Route):
+class Pooling(Route):
     generates = False
+
+
+class Tokenizer(Route):
+    generates = runs_model = False
 
 
 def error_json(failure: Failure) -> bytes:

@@ -67,7 +67,7 @@ class Messages(Route):
 
 
 class CountTokens(Messages):
-    generates = False
+    generates = runs_model = False
 
 
 def _error(failure: Failure) -> bytes:
