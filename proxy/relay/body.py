@@ -9,7 +9,6 @@ from msgspec import Raw
 
 from proxy.relay.conversation import Conversation
 from proxy.relay.failure import Failure, Fault
-from proxy.relay.mistakes import explain
 
 T = TypeVar("T")
 
@@ -77,7 +76,7 @@ class Body:
             problem = "must be a JSON object"
         except msgspec.DecodeError as error:
             is_empty = data.isspace() or not data
-            problem = "is empty" if is_empty else f"is not valid JSON: {explain(error, text)}"
+            problem = "is empty" if is_empty else f"is not valid JSON: {error}"
         raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
 
     @property

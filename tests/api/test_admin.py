@@ -87,7 +87,7 @@ async def test_a_drain_is_confirmed_only_when_the_engine_too_has_nothing(fleet):
     [
         ("add", "{", "truncated"),
         ("add", "", "is empty"),
-        ("add", '{"type": "decode", "instances": "DECODER", "weight": NaN}', "no NaN"),
+        ("add", '{"type": "decode", "instances": "DECODER", "weight": NaN}', "not valid JSON"),
         ("add", '{"type": "decode", "instances": "DECODER", "wieght": 2}', "try `weight`"),
         ("drain", '{"instances": "DECODER", "force": true, "Timeout": 2}', "try `timeout`"),
         ("add", '{"instances": "127.0.0.1:1"}', "type"),

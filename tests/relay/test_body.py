@@ -68,18 +68,11 @@ def test_only_one_sequence_goes_through_a_prefiller(fields, can):
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b'{"a": NaN}', "no NaN"),
-        (b'\xef\xbb\xbf{"logit_bias": {"7": -Infinity}}', "no NaN or Infinity"),
-        (b"// a note\n{}", "no comments"),
-        (b"{'a': 1}", "double quotes"),
-        (b"```json\n{}\n```", "code fence"),
-        ("{}".encode("utf-16"), "not UTF-16"),
-    ],
+    "data",
+    [b'{"a": NaN}', b"// a note\n{}", b"{'a': 1}", b"```json\n{}\n```", "{}".encode("utf-16")],
 )
-def test_a_common_mistake_in_json_is_named(data, cause):
-    with pytest.raises(Failure, match=cause):
+def test_a_mistake_in_json_is_refused_with_its_position(data):
+    with pytest.raises(Failure, match=r"not valid JSON: .*\(byte \d+\)"):
         Body.parse(data)
 
 

@@ -8,8 +8,6 @@ from proxy.relay.request import Request
 from proxy.relay.routes.completions import Completions
 
 DEFAULT_COMPLETION_TOKENS = 16
-# An unstreamed answer this short is made again as soon as it is continued, so it needs no ids.
-MAX_RESTARTED_TOKENS = 16
 
 # A refusal for their size has to come before the answer begins.
 _READ_LATER = frozenset(
@@ -32,8 +30,6 @@ _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "eb
 def can_continue(request: Request) -> bool:
     """A grammar would start again in the middle of the answer, and choices stop separately."""
     body = request.body
-    if not body.is_set("stream") and 0 < (_limit_in(body) or 0) <= MAX_RESTARTED_TOKENS:
-        return False
     return (
         isinstance(request.route, Completions)
         and request.route.can_split(body)
@@ -41,15 +37,6 @@ def can_continue(request: Request) -> bool:
         and body.inner("response_format").get("type", "text", Any) == "text"
         and body.get("tool_choice", None, Any) in (None, "none", "auto")
     )
-
-
-def _limit_in(body: Body) -> int | None:
-    is_chat = "messages" in body.fields
-    for name in ("max_completion_tokens", "max_tokens") if is_chat else ("max_tokens",):
-        limit: int | None = body.get(name, None, int)
-        if limit is not None:
-            return limit
-    return None if is_chat else DEFAULT_COMPLETION_TOKENS
 
 
 class Options:
@@ -64,7 +51,12 @@ class Options:
 
     @property
     def limit(self) -> int | None:
-        return _limit_in(self._body)
+        is_chat = "messages" in self._body.fields
+        for name in ("max_completion_tokens", "max_tokens") if is_chat else ("max_tokens",):
+            limit: int | None = self._body.get(name, None, int)
+            if limit is not None:
+                return limit
+        return None if is_chat else DEFAULT_COMPLETION_TOKENS
 
     @property
     def min_tokens(self) -> int:
