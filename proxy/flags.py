@@ -32,7 +32,9 @@ _NOT_KEYS = {
         r"(?i)(^|[\s,])(bearer|basic|token|authorization|(x-)?api[-_]?key):?([\s,]|$)|\w:\s"
     ),
     "holds a comment": r"\s(#|//)|^(#|//)\S*\s|#\s",
-    "holds a variable that was not expanded": r"\$\{.*\}|\$\(.*\)|(^|[\s,])\$([A-Z_]+|[a-z]+_\w+)([\s,]|$)",
+    "holds a variable that was not expanded": (
+        r"\$\{.*\}|\$\(.*\)|(^|[\s,])\$([A-Z_]+|[a-z]+_\w+)([\s,]|$)"
+    ),
     "is in quotes": r"(^|[\s,])([\"'`]).*\2([\s,]|$)",
     "is in brackets": r"(^|[\s,])(\[.*\]|\(.*\)|\{.*\}|<.*>)([\s,]|$)",
     "holds a word of punctuation": r"(^|\s)[-:;=|]+\s|\s[-:;=|]+$",

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from proxy.scheduler.outliers import FIRST_PAUSE_SECONDS
 from proxy.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ class EjectionMonitor:
             ledger.forgive(address)
         for address, ejection in ejections.items():
             if now >= ejection.next_trial:
-                ledger.forgive(address, for_a_trial=True)
+                # A retry has few attempts left, so others have to show first that it answers.
+                ledger.forgive(address, at_most=1, retries=ejection.pause < FIRST_PAUSE_SECONDS)
         self._ejected = set(ejections)
 
     def _report(self, causes: dict[str, str]) -> None:

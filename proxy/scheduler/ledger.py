@@ -124,13 +124,11 @@ class Ledger:
                 self.fallback.count(charge, -1)
             self.admit_local()
 
-    def forgive(self, address: str, for_a_trial: bool = False) -> None:
-        """Has the waiters that shun a backend ask again. A trial takes one, and never a retry."""
+    def forgive(self, address: str, at_most: int | None = None, retries: bool = True) -> None:
+        """Has the waiters that shun a backend ask again, now that it may be tried."""
         waiters = self.waiters.avoiding(address).items()
-        chosen = (
-            [each for each in waiters if not each[1].is_resumed][:1] if for_a_trial else waiters
-        )
-        for lease_id, demand in chosen:
+        chosen = (each for each in waiters if retries or not each[1].is_resumed)
+        for lease_id, demand in itertools.islice(chosen, at_most):
             for shunned in (demand.avoided, demand.failed, demand.excluded):
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)

@@ -23,9 +23,10 @@ async def test_an_older_replica_follows_the_config_in_redis(fleet):
 async def test_a_change_of_the_one_copy_reaches_the_next_request(fleet):
     await fleet.up(1, 1)
     view = fleet.replicas[0].scheduler.view
-    assert "x-prefill-backend" in (await fleet.ask(chat())).headers
+    assert (await fleet.ask(chat())).is_success
     view.config = dataclasses.replace(view.config, local_prefill_tokens=1000, max_retries=1)
-    assert "x-prefill-backend" not in (await fleet.ask(chat())).headers
+    assert (await fleet.ask(chat())).is_success
+    assert len(fleet.prefillers[0].requests) == 1
     fleet.decoders[0].fail("status", status=500)
     assert (await fleet.ask(chat())).status_code == 500
 
