@@ -38,7 +38,10 @@ from proxy.relay.legs import Relay
 from proxy.relay.routes import ROUTES
 from proxy.relay.watchdog import Watchdog
 from proxy.reporter import Reporter
+from proxy.scheduler.gatekeeper import Gatekeeper
 from proxy.scheduler.journal import Journal
+from proxy.scheduler.membership import Membership
+from proxy.scheduler.pods import Pods
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.tasks import Tasks
@@ -54,8 +57,9 @@ class Replica:
     def __init__(self, settings: Settings, tally_file: Path | None = None) -> None:
         self.settings = settings
         self.scheduler = scheduler = Scheduler(settings)
+        link, heartbeat, view = scheduler.link, scheduler.heartbeat, scheduler.view
         self.readiness = Readiness()
-        self.watchdog = Watchdog(scheduler.view, scheduler.suspicions)
+        self.watchdog = Watchdog(view, scheduler.suspicions)
 
         transport = Transport()
         auth = Auth(settings)
@@ -69,16 +73,21 @@ class Replica:
         last_alive = scheduler.suspicions.last_alive
         prober = Prober(
             client,
-            scheduler.view,
+            view,
             settings.probe_timeout,
             last_alive,
             dialect.decoders_survive_prefill,
         )
-        self._monitor = monitor = HealthMonitor(scheduler, prober, settings)
-        self._discovery = Discovery(scheduler.pods, settings)
+        self.membership = membership = Membership(
+            link, heartbeat, scheduler.ledger, view, scheduler.outliers
+        )
+        self._monitor = monitor = HealthMonitor(scheduler, membership, prober, settings)
+        pods = Pods(link, heartbeat, view)
+        self._discovery = discovery = Discovery(pods, settings)
+        gatekeeper = Gatekeeper(link, heartbeat, settings.replica_ttl)
 
         engines = Engines(transport, settings.connect_timeout)
-        self._releaser = BlockReleaser(engines, dialect, scheduler.view, scheduler.suspicions)
+        self._releaser = BlockReleaser(engines, dialect, view, scheduler.suspicions)
         self._relay = relay = Relay(
             settings,
             scheduler,
@@ -92,18 +101,23 @@ class Replica:
 
         intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
-        recorder, journal = Recorder(settings, workers.own), Journal(scheduler.link)
+        recorder, journal = Recorder(settings, workers.own), Journal(link)
         self._reporter = Reporter(
-            recorder, scheduler, journal, self._discovery, self.watchdog, settings
+            recorder,
+            scheduler,
+            journal,
+            discovery.has_problems,
+            self.watchdog.count_silent,
+            settings,
         )
-        self._metrics = Metrics(scheduler, journal, workers, client, settings)
+        self._metrics = Metrics(scheduler, membership, journal, workers, client, settings)
         activity = Activity(journal, auth)
 
         models = Models(scheduler, client, auth, settings.probe_timeout)
-        status = Status(scheduler, journal, prober, self.readiness, self._discovery, auth)
-        contexts = ContextLengths(scheduler.view, client, settings.probe_timeout)
-        admin = Admin(scheduler, monitor, prober, client, auth, settings)
-        sleep = SleepRoutes(Sleeper(scheduler, prober, client, settings), auth)
+        status = Status(scheduler, membership, journal, prober, self.readiness, discovery, auth)
+        contexts = ContextLengths(view, client, settings.probe_timeout)
+        admin = Admin(view, membership, monitor, prober, client, auth, settings)
+        sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client, settings), auth)
         inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
         inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
         middleware = [Middleware(Express, inference)]

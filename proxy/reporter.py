@@ -3,9 +3,8 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable, Mapping
 
-from proxy.fleet.kubernetes.discovery import Discovery
-from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Journal, Outcomes
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
@@ -18,16 +17,16 @@ class Reporter:
         recorder: Recorder,
         scheduler: Scheduler,
         journal: Journal,
-        discovery: Discovery,
-        watchdog: Watchdog,
+        is_discovery_failing: Callable[[], bool],
+        count_silent: Callable[[float, bool], Mapping[str, int]],
         settings: Settings,
     ) -> None:
-        self._watchdog = watchdog
+        self._count_silent = count_silent
         self._settings = settings
         self._recorder = recorder
         self._scheduler = scheduler
         self._journal = journal
-        self._discovery = discovery
+        self._is_discovery_failing = is_discovery_failing
         self._script_errors = 0
         # One entry for each report.
         self._pulses: deque[Pulse] = deque(maxlen=OUTCOME_SECONDS)
@@ -50,7 +49,7 @@ class Reporter:
         recorder.tally.script_errors += self._scheduler.link.script_errors - self._script_errors
         self._script_errors = self._scheduler.link.script_errors
         recorder.tally.without_redis = int(not view.is_live)
-        recorder.tally.without_discovery = int(bool(self._discovery.problems))
+        recorder.tally.without_discovery = int(self._is_discovery_failing())
         recorder.tally.keep_only(view.backends)
 
         # An outage's traffic would come back as one spike, but its notable requests can wait.
@@ -70,7 +69,7 @@ class Reporter:
             refused=sum(each.refusals for each in pulses),
             abandoned=sum(each.abandoned for each in pulses),
             cause=next((each.cause for each in reversed(pulses) if each.cause), ""),
-            silent=dict(self._watchdog.count_silent(too_long, unstreamed=False)),
-            unstreamed=dict(self._watchdog.count_silent(too_long, unstreamed=True)),
+            silent=dict(self._count_silent(too_long, False)),
+            unstreamed=dict(self._count_silent(too_long, True)),
             lost_replicas=self._reclaimed[-1] - self._reclaimed[0],
         )

@@ -22,7 +22,8 @@ from proxy.fleet.probe import Prober
 from proxy.relay.body import Body
 from proxy.relay.client import ClientGone
 from proxy.relay.failure import Failure
-from proxy.scheduler.scheduler import Scheduler
+from proxy.scheduler.membership import Membership
+from proxy.scheduler.view import View
 from proxy.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
 from proxy.telemetry.table import progress_of
 
@@ -57,15 +58,16 @@ C = TypeVar("C", bound=Change)
 class Admin:
     def __init__(
         self,
-        scheduler: Scheduler,
+        view: View,
+        membership: Membership,
         monitor: HealthMonitor,
         prober: Prober,
         client: httpx.AsyncClient,
         auth: Auth,
         settings: Settings,
     ) -> None:
-        self._view = scheduler.view
-        self._membership = scheduler.membership
+        self._view = view
+        self._membership = membership
         self._monitor = monitor
         self._prober = prober
         self._client = client

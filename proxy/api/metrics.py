@@ -18,7 +18,7 @@ from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.backend import Backend, State
 from proxy.fleet.scrape import scrape
 from proxy.scheduler.journal import Journal
-from proxy.scheduler.membership import Snapshot
+from proxy.scheduler.membership import Membership, Snapshot
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.tasks import Tasks
@@ -37,6 +37,7 @@ class Metrics:
     def __init__(
         self,
         scheduler: Scheduler,
+        membership: Membership,
         journal: Journal,
         workers: Workers,
         client: httpx.AsyncClient,
@@ -44,6 +45,7 @@ class Metrics:
     ) -> None:
         self.tasks = Tasks()
         self._scheduler = scheduler
+        self._membership = membership
         self._journal = journal
         self._workers = workers
         self._client = client
@@ -54,7 +56,7 @@ class Metrics:
     async def metrics(self, request: Request) -> Response:
         engines = await self._engines() if is_on(request, "engines", default=True) else []
         tally = await self._workers.total()
-        fleet = await self._scheduler.membership.snapshot()
+        fleet = await self._membership.snapshot()
         labels = labels_of([entry.backend for entry in fleet.backends])
         own = await expose(replica_families(tally, labels))
         queue_size = self._scheduler.view.config.queue_size

@@ -16,7 +16,7 @@ from proxy.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.probe import Prober
 from proxy.scheduler.journal import OUTCOME_SECONDS, Journal
-from proxy.scheduler.membership import BackendLoad, Snapshot
+from proxy.scheduler.membership import BackendLoad, Membership, Snapshot
 from proxy.scheduler.scheduler import Scheduler
 
 QUICK_SECONDS = 0.3
@@ -32,6 +32,7 @@ class Status:
     def __init__(
         self,
         scheduler: Scheduler,
+        membership: Membership,
         journal: Journal,
         prober: Prober,
         readiness: Readiness,
@@ -39,6 +40,7 @@ class Status:
         auth: Auth,
     ) -> None:
         self._scheduler = scheduler
+        self._membership = membership
         self._journal = journal
         self._prober = prober
         self._readiness = readiness
@@ -56,7 +58,7 @@ class Status:
         return PlainTextResponse("ready\n")
 
     async def healthcheck(self, request: Request) -> Response:
-        fleet = await self._scheduler.membership.snapshot()
+        fleet = await self._membership.snapshot()
         counts = {f"{role}_instances": len(members(fleet, role)) for role in ROLES}
         totals = {
             "request_num": _count_requests(fleet),
@@ -66,9 +68,9 @@ class Status:
         return JSONResponse(_degradation(fleet) | counts | totals)
 
     async def health(self, request: Request) -> Response:
-        fleet = await self._scheduler.membership.snapshot()
+        fleet = await self._membership.snapshot()
         backends = [entry.backend for entry in fleet.backends]
-        unplaced = await self._scheduler.pods.without_backend()
+        unplaced = await self._discovery.pods.without_backend()
         unready = [
             (backend.pod or backend.address, backend.pod_problem or backend.state)
             for backend in backends
@@ -87,13 +89,13 @@ class Status:
         return PlainTextResponse("\n".join(lines) + "\n", 500)
 
     async def list_endpoints(self, request: Request) -> Response:
-        fleet = await self._scheduler.membership.snapshot()
+        fleet = await self._membership.snapshot()
         nodes = {f"{role}_nodes": list(map(_node, members(fleet, role))) for role in ROLES}
         return JSONResponse(_degradation(fleet) | nodes)
 
     async def status(self, request: Request) -> Response:
         self._auth.check_status(request)
-        fleet = await self._scheduler.membership.snapshot()
+        fleet = await self._membership.snapshot()
         outcomes = await self._journal.outcomes()
         queue_size = self._scheduler.view.config.queue_size
         verdict = judge(fleet, outcomes, queue_size, self._discovery.problems)

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from proxy.backend import Backend, Reading
 from proxy.fleet.probe import WEDGED, Prober, Verdict
+from proxy.scheduler.membership import Membership
 from proxy.scheduler.scheduler import Scheduler
 from proxy.settings import Settings
 from proxy.tasks import Tasks
@@ -36,11 +37,13 @@ class History:
 
 
 class HealthMonitor:
-    def __init__(self, scheduler: Scheduler, prober: Prober, settings: Settings) -> None:
+    def __init__(
+        self, scheduler: Scheduler, membership: Membership, prober: Prober, settings: Settings
+    ) -> None:
         self._replica = scheduler.replica
         self._view = scheduler.view
         self._suspicions = scheduler.suspicions
-        self._membership = scheduler.membership
+        self._membership = membership
         self._ledger = scheduler.ledger
         self._prober = prober
         self._settings = settings

@@ -11,8 +11,9 @@ import httpx
 from proxy.backend import Backend
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.probe import Prober
-from proxy.scheduler.scheduler import Scheduler
-from proxy.scheduler.view import SleepMode
+from proxy.scheduler.gatekeeper import Gatekeeper
+from proxy.scheduler.membership import Membership
+from proxy.scheduler.view import SleepMode, View
 from proxy.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -25,11 +26,17 @@ class Outcome(NamedTuple):
 
 class Sleeper:
     def __init__(
-        self, scheduler: Scheduler, prober: Prober, client: httpx.AsyncClient, settings: Settings
+        self,
+        view: View,
+        membership: Membership,
+        gatekeeper: Gatekeeper,
+        prober: Prober,
+        client: httpx.AsyncClient,
+        settings: Settings,
     ) -> None:
-        self._view = scheduler.view
-        self._membership = scheduler.membership
-        self._gatekeeper = scheduler.gatekeeper
+        self._view = view
+        self._membership = membership
+        self._gatekeeper = gatekeeper
         self._prober = prober
         self._client = client
         self._timeout = settings.sleep_timeout

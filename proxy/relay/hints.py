@@ -3,13 +3,13 @@
 import re
 import secrets
 
-import msgspec
 import xxhash
 
 from proxy.address import parse_address
 from proxy.relay.body import Body
 from proxy.relay.failure import Failure, Fault
 from proxy.relay.prompt import setting_of
+from proxy.relay.request import Hints
 from proxy.scheduler.placement import Leg
 from proxy.scheduler.view import View
 
@@ -22,17 +22,6 @@ PIN_HEADERS: dict[Leg, bytes] = {
 _REPLY_ID = re.compile(rb"(?:chatcmpl|cmpl|generate-tokens)-(.+)")
 # An id of our own: random, and then the tags of its prefiller and its decoder.
 _TAGGED_ID = re.compile(rb"[0-9a-f]{24}-([0-9a-f]{8})([0-9a-f]{8})")
-
-
-class Hints(msgspec.Struct):
-    """The fields are those of a Demand."""
-
-    pinned: dict[Leg, str] = {}
-    wanted: dict[Leg, str] = {}
-    session: str | None = None
-    follows: str | None = None
-    reply: str | None = None
-    priority: int = 0
 
 
 def own_request_id(given: bytes) -> bytes | None:

@@ -221,7 +221,7 @@ class Legs:
 
     async def _check_gate(self) -> None:
         """A sleeping engine would keep a leg until it wakes, when its prefiller's KV is gone."""
-        if not await self._relay.scheduler.membership.lets_admitted_requests_in():
+        if not await self._relay.scheduler.heartbeat.lets_admitted_requests_in():
             self.free_blocks()
             raise Failure(Fault.PARKED, 503, "the fleet is going to sleep")
 

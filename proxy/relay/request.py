@@ -1,9 +1,22 @@
 from typing import NamedTuple
 
+import msgspec
+
 from proxy.aliases import Headers
 from proxy.relay.body import Body
-from proxy.relay.hints import Hints
 from proxy.relay.routes.base import Route
+from proxy.scheduler.placement import Leg
+
+
+class Hints(msgspec.Struct):
+    """Where its client wants a request to go, and how soon. The scheduler has the same fields."""
+
+    pinned: dict[Leg, str] = {}
+    wanted: dict[Leg, str] = {}
+    session: str | None = None
+    follows: str | None = None
+    reply: str | None = None
+    priority: int = 0
 
 
 class Request(NamedTuple):

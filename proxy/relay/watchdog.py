@@ -75,7 +75,7 @@ class Watchdog:
         watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 
-    def count_silent(self, seconds: float, *, unstreamed: bool) -> Counter[str]:
+    def count_silent(self, seconds: float, unstreamed: bool) -> Counter[str]:
         """By backend, the requests that have waited this long while it sent nobody anything."""
         since, last_alive = time.monotonic() - seconds, self._suspicions.last_alive
         return Counter(

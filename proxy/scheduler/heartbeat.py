@@ -6,12 +6,13 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import msgspec
 
 from proxy.scheduler.endpoint import RedisUnavailable, RedisUnusable
-from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link, explained
+from proxy.scheduler.placement import Charges
 from proxy.scheduler.view import View
 from proxy.settings import Settings
 from proxy.tasks import Tasks, wait_at_most
@@ -29,15 +30,26 @@ STABLE_SECONDS = 2
 MAX_REJOIN_SECONDS = 4
 
 
+class Leases(Protocol):
+    """What Redis is kept in step with; see scheduler/ledger.py."""
+
+    held: dict[str, Charges]
+    pending: set[str]
+
+    async def collect(self) -> None: ...
+
+    def ask_again(self) -> None: ...
+
+
 class Heartbeat:
-    def __init__(self, link: Link, ledger: Ledger, view: View, settings: Settings) -> None:
+    def __init__(self, link: Link, leases: Leases, view: View, settings: Settings) -> None:
         # Set once Redis has answered or has failed to.
         self.has_tried = asyncio.Event()
         self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
         self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
         self.reclaimed = 0  # dead replicas whose load this one has returned
         self._link = link
-        self._ledger = ledger
+        self._leases = leases
         self._view = view
         self._declared = settings.declared_backends()
         self._proposed = msgspec.json.encode(settings.fleet.stored).decode()
@@ -46,6 +58,7 @@ class Heartbeat:
         self._news = asyncio.Event()
         self._grants = asyncio.Event()
         self._is_leaving = False
+        self._refreshing: asyncio.Task[None] | None = None
         self._logged: RedisUnavailable | None = None
         self._rejoin_seconds = MIN_BEAT_SECONDS
 
@@ -71,7 +84,7 @@ class Heartbeat:
                 await asyncio.sleep(self._interval * BEATS_PER_TTL)
 
     async def join(self) -> None:
-        self._ledger.waiters.wake_all()  # so that they queue in Redis, after this call
+        self._leases.ask_again()  # so that they queue in Redis, after this call
         whole_view = await self._link.call(
             "join",
             config=self._proposed,
@@ -86,7 +99,7 @@ class Heartbeat:
                 for address, backend in self._view.backends.items()
                 if backend.health == "up"
             },
-            leases=self._ledger.held,
+            leases=self._leases.held,
         )
         self._view.update(whole_view)
         self._view.is_live = True
@@ -100,20 +113,33 @@ class Heartbeat:
             ttl=self._ttl,
             description=self.description,
             version=self._view.memory.version,
-            held=list(self._ledger.held),
-            pending=self._ledger.pending,
+            held=list(self._leases.held),
+            pending=self._leases.pending,
         )
         self._view.update(changes)
         if self._view.gate != gate:
             self._news.set()  # a sleep waits until every replica has said that it knows
-        if self._ledger.waiters:
+        if self._leases.pending:
             self._grants.set()
         self.reclaimed += len(reclaimed)
         for replica in reclaimed:
             logger.warning("replica %s fell silent; its load is returned", replica)
         if not leases_match:
             logger.warning("Redis has other leases than this replica; correcting them")
-            self._link.send("resync", leases=self._ledger.held, pending=self._ledger.pending)
+            self._link.send("resync", leases=self._leases.held, pending=self._leases.pending)
+
+    async def refresh(self) -> None:
+        """Brings the view up to date, if Redis is there."""
+        with contextlib.suppress(RedisUnavailable):
+            await self.beat()
+
+    async def lets_admitted_requests_in(self) -> bool:
+        """After a wake-up, grants may arrive before the news. One refresh serves them all."""
+        if not self._view.lets_in(is_resumed=True):
+            if not self._refreshing or self._refreshing.done():
+                self._refreshing = asyncio.create_task(self.refresh())
+            await asyncio.shield(self._refreshing)
+        return self._view.lets_in(is_resumed=True)
 
     async def leave(self) -> None:
         """Deregisters for good, and lets `run` return."""
@@ -144,7 +170,7 @@ class Heartbeat:
         while await self._grants.wait():
             self._grants.clear()
             with contextlib.suppress(RedisUnavailable):
-                await self._ledger.collect()
+                await self._leases.collect()
 
     async def _listen(self) -> None:
         """A message only brings forward what the next heartbeat does, so one may be missed."""
@@ -174,8 +200,8 @@ class Heartbeat:
         self._link.close(RedisUnavailable("Sentinel names a new primary"))
 
     def _go_degraded(self, problem: RedisUnavailable) -> None:
-        if self._view.is_live or self._ledger.pending:
-            self._ledger.waiters.wake_all()
+        if self._view.is_live or self._leases.pending:
+            self._leases.ask_again()
         self._view.is_live = False
         self.has_tried.set()
         # Once per outage, and once more if it turns out to need an operator.

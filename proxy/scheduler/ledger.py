@@ -133,6 +133,10 @@ class Ledger:
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)
 
+    def ask_again(self) -> None:
+        """For all waiters, when Redis has gone or come back."""
+        self.waiters.wake_all()
+
     def admit_local(self) -> None:
         self.waiters.admit_local(self._place_locally)
 

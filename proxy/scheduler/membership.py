@@ -1,7 +1,5 @@
 """Changes who is in the fleet, and reads how loaded they are."""
 
-import asyncio
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +54,6 @@ class Membership:
         self._heartbeat = heartbeat
         self._ledger = ledger
         self._view = view
-        self._refreshing: asyncio.Task[None] | None = None
 
     async def add(
         self,
@@ -115,17 +112,7 @@ class Membership:
         self._link.send("wake", addresses=[address])
 
     async def refresh(self) -> None:
-        """Brings the view up to date, if Redis is there."""
-        with contextlib.suppress(RedisUnavailable):
-            await self._heartbeat.beat()
-
-    async def lets_admitted_requests_in(self) -> bool:
-        """After a wake-up, grants may arrive before the news. One refresh serves them all."""
-        if not self._view.lets_in(is_resumed=True):
-            if not self._refreshing or self._refreshing.done():
-                self._refreshing = asyncio.create_task(self.refresh())
-            await asyncio.shield(self._refreshing)
-        return self._view.lets_in(is_resumed=True)
+        await self._heartbeat.refresh()
 
     async def snapshot(self) -> Snapshot:
         try:

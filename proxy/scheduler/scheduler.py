@@ -3,13 +3,10 @@ import secrets
 from collections.abc import AsyncIterator
 
 from proxy.scheduler.endpoint import Endpoint
-from proxy.scheduler.gatekeeper import Gatekeeper
 from proxy.scheduler.heartbeat import Heartbeat
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.link import Link
-from proxy.scheduler.membership import Membership
 from proxy.scheduler.outliers import Outliers
-from proxy.scheduler.pods import Pods
 from proxy.scheduler.suspicions import Suspicions
 from proxy.scheduler.view import View
 from proxy.scheduler.weights import Weights
@@ -31,11 +28,6 @@ class Scheduler:
         self.outliers = Outliers(self.suspicions.last_alive)
         self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
-        self.pods = Pods(self.link, self.heartbeat, self.view)
-        self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
-        self.membership = Membership(
-            self.link, self.heartbeat, self.ledger, self.view, self.outliers
-        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -195,7 +195,7 @@ class Fleet:
         address = await opened
         assert address
         # Redis runs a replica's calls in order, so this one follows the stream's own.
-        await self.replicas[at].scheduler.membership.refresh()
+        await self.replicas[at].scheduler.heartbeat.refresh()
         return task, address
 
     async def idle(self):

@@ -33,7 +33,7 @@ def check_discovery(settings: Settings) -> list[Selection]:
 
 class Discovery:
     def __init__(self, pods: Pods, settings: Settings) -> None:
-        self._pods = pods
+        self.pods = pods
         self._selections = check_discovery(settings)
         self._followers: list[Follower] = []
         if self._selections:
@@ -45,10 +45,13 @@ class Discovery:
     def problems(self) -> list[str]:
         return sorted({each.problem for each in self._followers if each.problem})
 
+    def has_problems(self) -> bool:
+        return bool(self.problems)
+
     async def run(self) -> None:
         for each in self._selections:
             logger.info("%s pods are those with %s in %s", each.role, each.labels, each.namespace)
-        await asyncio.gather(self._pods.run(), *(each.run() for each in self._followers))
+        await asyncio.gather(self.pods.run(), *(each.run() for each in self._followers))
 
     async def first_round(self) -> list[str]:
         """Waits for each first list or its failure, and returns the addresses to probe."""
@@ -56,5 +59,5 @@ class Discovery:
             return []
         for each in self._followers:
             await each.has_tried.wait()
-        await self._pods.send()
-        return self._pods.unprobed()
+        await self.pods.send()
+        return self.pods.unprobed()
