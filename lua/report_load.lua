@@ -2,7 +2,7 @@
 -- pools, once two readings in a row have shown them.
 --
 -- Input:  address
---         reading  the Reading of proxy/backend.py
+--         reading  the Reading of proxy/core/backend.py
 -- Result: nil
 --include lib/fence
 --include lib/fleet/backend

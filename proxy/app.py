@@ -25,27 +25,27 @@ from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
+from proxy.config.settings import Settings
+from proxy.connectors import connector_named
+from proxy.core.tasks import Tasks
 from proxy.fleet.ejections import EjectionMonitor
+from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
+from proxy.fleet.membership import Membership
+from proxy.fleet.pods import Pods
 from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
+from proxy.protocol.routes import ROUTES
 from proxy.relay.blocks import BlockReleaser
 from proxy.relay.budget import RetryBudget
-from proxy.relay.dialects import connector_named
 from proxy.relay.engines import Engines
 from proxy.relay.legs import Relay
-from proxy.relay.routes import ROUTES
 from proxy.relay.watchdog import Watchdog
-from proxy.reporter import Reporter
-from proxy.scheduler.gatekeeper import Gatekeeper
-from proxy.scheduler.journal import Journal
-from proxy.scheduler.membership import Membership
-from proxy.scheduler.pods import Pods
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
-from proxy.tasks import Tasks
+from proxy.store.journal import Journal
 from proxy.telemetry.recorder import Recorder
+from proxy.telemetry.reporter import Reporter
 from proxy.telemetry.workers import Workers
 from proxy.upstream.transport import Transport
 

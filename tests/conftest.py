@@ -5,9 +5,16 @@ import signal
 import pytest
 
 from tests.support import requests
+from tests.support.basics import program
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
 from tests.support.redis_server import RedisServer
+
+SERVERS = {
+    "redis": ("redis-server", "main"),
+    "oldest-redis": ("redis-server", "oldest-redis"),
+    "valkey": ("valkey-server", "valkey"),
+}
 
 
 def pytest_configure():
@@ -61,3 +68,17 @@ async def cluster(tmp_path):
     """The same as processes of their own, with nginx."""
     async with Cluster(tmp_path) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session", params=SERVERS)
+def _each_server(request, tmp_path_factory):
+    executable = program(*SERVERS[request.param])
+    with RedisServer(tmp_path_factory.mktemp("redis"), executable=executable) as server:
+        yield server
+
+
+@pytest.fixture
+def any_redis(_each_server):
+    """An empty server of each kind that the scripts must run on."""
+    _each_server.client.flushall()
+    return _each_server

@@ -4,19 +4,39 @@ import pytest
 
 from tests.support.basics import ROOT
 
-MAY_IMPORT = {
-    "api": {"relay", "fleet", "scheduler", "telemetry"},
-    "relay": {"scheduler", "telemetry", "upstream"},
-    "fleet": {"scheduler"},
-    "scheduler": set(),
-    "upstream": set(),
-    "telemetry": set(),
-}
+# Each may import only what stands in the rows above its own.
+LAYERS = [
+    ["core", "upstream", "rollout"],
+    ["config", "protocol"],
+    ["connectors", "store"],
+    ["scheduler"],
+    ["fleet", "telemetry"],
+    ["relay"],
+    ["api"],
+    ["app"],
+    ["server"],
+    ["sim"],
+    ["cli"],
+]
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_one_way(layer):
-    source = "\n".join(path.read_text() for path in (ROOT / "proxy" / layer).rglob("*.py"))
+def source_of(name):
+    folder = ROOT / "proxy" / name
+    paths = folder.rglob("*.py") if folder.is_dir() else [folder.with_suffix(".py")]
+    return "\n".join(path.read_text() for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("row", "name"), [(i, name) for i, row in enumerate(LAYERS) for name in row]
+)
+def test_imports_point_one_way(row, name):
+    source = source_of(name)
     imported = set(re.findall(r"^\s*from proxy\.(\w+)", source, re.MULTILINE))
-    assert imported & {*MAY_IMPORT, "sim", "app", "rollout"} <= MAY_IMPORT[layer] | {layer}
-    assert bool(re.search(r"^(from|import) redis", source, re.MULTILINE)) == (layer == "scheduler")
+    assert imported <= {name}.union(*LAYERS[:row])
+    assert name == "rollout" or "rollout" not in imported
+    assert bool(re.search(r"^(from|import) redis", source, re.MULTILINE)) == (name == "store")
+
+
+def test_every_module_is_in_a_layer():
+    modules = {path.relative_to(ROOT / "proxy").parts[0] for path in ROOT.glob("proxy/**/*.py")}
+    assert {name.removesuffix(".py") for name in modules} == {"__init__", "__main__"}.union(*LAYERS)

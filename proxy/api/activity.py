@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse, Response
 from proxy.api.auth import Auth
 from proxy.api.errors import AdminError
 from proxy.api.query import is_on
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.journal import STEP_SECONDS, Journal
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.journal import STEP_SECONDS, Journal
 from proxy.telemetry.tally import quantile
 from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 

@@ -9,23 +9,23 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.address import Address, parse_address, split_list
 from proxy.api.auth import Auth
 from proxy.api.changes import apply_change, log_change
 from proxy.api.errors import AdminError
 from proxy.api.intake import read_body
 from proxy.api.status import describe, members
-from proxy.backend import ROLES, Role
+from proxy.cli.table import progress_of
+from proxy.config.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
+from proxy.core.address import Address, parse_address, split_list
+from proxy.core.backend import ROLES, Role
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
+from proxy.fleet.membership import Membership
 from proxy.fleet.probe import Prober
-from proxy.relay.body import Body
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure
 from proxy.relay.client import ClientGone
-from proxy.relay.failure import Failure
-from proxy.scheduler.membership import Membership
-from proxy.scheduler.view import View
-from proxy.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
-from proxy.telemetry.table import progress_of
+from proxy.store.view import View
 
 MAX_BODY_BYTES = 1024**2
 MAX_INSTANCES = 1000

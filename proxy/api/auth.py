@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
-from proxy.aliases import Headers
 from proxy.api.errors import AdminError
-from proxy.relay import headers
-from proxy.relay.failure import Failure, Fault
-from proxy.settings import Settings
+from proxy.config.settings import Settings
+from proxy.core.aliases import Headers
+from proxy.protocol import headers
+from proxy.protocol.failure import Failure, Fault
 
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # Anthropic's clients use the second
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from proxy.api.errors import AdminError
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.membership import Refused
+from proxy.fleet.membership import Refused
+from proxy.store.endpoint import RedisUnavailable
 from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 
 logger = logging.getLogger(__name__)

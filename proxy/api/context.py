@@ -5,12 +5,12 @@ import time
 
 import httpx
 
-from proxy.aliases import Headers
 from proxy.api.models import reply_of
-from proxy.backend import Backend
+from proxy.core.aliases import Headers
+from proxy.core.backend import Backend
 from proxy.fleet.cards import Card, read_cards
-from proxy.relay.failure import Failure, Fault
-from proxy.scheduler.view import View
+from proxy.protocol.failure import Failure, Fault
+from proxy.store.view import View
 
 # An engine can come back with another length at the same address.
 FRESH_SECONDS = 30

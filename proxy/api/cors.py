@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Collection
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from proxy.relay import headers
+from proxy.protocol import headers
 
 
 class Cors:

@@ -4,7 +4,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.relay.reply import Reply, error_reply
+from proxy.protocol.reply import Reply, error_reply
 
 
 class AdminError(Exception):

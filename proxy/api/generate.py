@@ -4,10 +4,10 @@ from proxy.api.auth import Auth
 from proxy.api.context import ContextLengths
 from proxy.api.inference import Inference
 from proxy.api.intake import Intake
+from proxy.protocol.request import Request
+from proxy.protocol.routes.completions import Completions
 from proxy.relay.answer import Answer
 from proxy.relay.legs import Relay
-from proxy.relay.request import Request
-from proxy.relay.routes.completions import Completions
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.tokens.order import Order
 from proxy.telemetry.recorder import Recorder

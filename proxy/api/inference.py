@@ -6,16 +6,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import JSON_TYPE
+from proxy.protocol.request import Request
+from proxy.protocol.routes.base import Route
+from proxy.protocol.shortcut import EXTENSION
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client, ClientGone
 from proxy.relay.exchange import Exchange, answer_for
-from proxy.relay.failure import Failure, Fault
 from proxy.relay.hints import own_request_id, read_hints
 from proxy.relay.legs import Relay
-from proxy.relay.reply import JSON_TYPE
-from proxy.relay.request import Request
-from proxy.relay.routes.base import Route
-from proxy.shortcut import EXTENSION
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
 

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Message, Receive
 
-from proxy.relay.body import Body
+from proxy.config.settings import Settings
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
 from proxy.relay.client import ClientGone
-from proxy.relay.failure import Failure, Fault
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
-from proxy.settings import Settings
 
 # A larger body gets a pause between two passes over it, so that other requests' events get through.
 MAX_UNPACED_BYTES = 4 * 1024**2

@@ -15,13 +15,13 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.query import is_on
 from proxy.api.verdict import Code, Verdict, degraded, judge
-from proxy.backend import Backend, State
+from proxy.config.settings import Settings
+from proxy.core.backend import Backend, State
+from proxy.core.tasks import Tasks
+from proxy.fleet.membership import Membership, Snapshot
 from proxy.fleet.scrape import scrape
-from proxy.scheduler.journal import Journal
-from proxy.scheduler.membership import Membership, Snapshot
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
-from proxy.tasks import Tasks
+from proxy.store.journal import Journal
 from proxy.telemetry.families import BACKEND_LABELS, Labels, expose, replica_families
 from proxy.telemetry.merge import BadPage, Merger
 from proxy.telemetry.workers import Workers

@@ -7,16 +7,16 @@ import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.aliases import Headers
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
-from proxy.backend import Backend
+from proxy.core.aliases import Headers
+from proxy.core.backend import Backend
+from proxy.core.tasks import Tasks
 from proxy.fleet.cards import Card, Listing, read_cards
-from proxy.relay.failure import Failure
-from proxy.relay.reply import JSON_TYPE, Reply, error_reply
+from proxy.protocol.failure import Failure
+from proxy.protocol.reply import JSON_TYPE, Reply, error_reply
 from proxy.scheduler.outliers import Target
 from proxy.scheduler.scheduler import Scheduler
-from proxy.tasks import Tasks
 
 # Engines are asked in rounds, each twice as large as the last, so that dead ones delay little.
 ROUND_SECONDS = 0.25

@@ -1,7 +1,7 @@
 from starlette.requests import Request
 
 from proxy.api.errors import AdminError
-from proxy.flags import switch
+from proxy.config.flags import switch
 
 
 def is_on(request: Request, name: str, default: bool = False) -> bool:

@@ -9,9 +9,9 @@ from starlette.responses import JSONResponse, Response
 from proxy.api.auth import Auth
 from proxy.api.changes import apply_change
 from proxy.api.errors import AdminError
-from proxy.flags import switch
+from proxy.config.flags import switch
 from proxy.fleet.sleep import Sleeper
-from proxy.scheduler.view import SleepMode
+from proxy.store.view import SleepMode
 
 _TAGS = ("weights", "kv_cache", "scheduling")
 

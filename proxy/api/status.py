@@ -12,12 +12,12 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from proxy.api.auth import Auth
 from proxy.api.query import is_on
 from proxy.api.verdict import add_up, degraded, judge, serving_roles
-from proxy.backend import ROLES, Role
+from proxy.core.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery
+from proxy.fleet.membership import BackendLoad, Membership, Snapshot
 from proxy.fleet.probe import Prober
-from proxy.scheduler.journal import OUTCOME_SECONDS, Journal
-from proxy.scheduler.membership import BackendLoad, Membership, Snapshot
 from proxy.scheduler.scheduler import Scheduler
+from proxy.store.journal import OUTCOME_SECONDS, Journal
 
 QUICK_SECONDS = 0.3
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from proxy.backend import Backend, Role
-from proxy.scheduler.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
-from proxy.scheduler.membership import Snapshot
+from proxy.core.backend import Backend, Role
+from proxy.fleet.membership import Snapshot
+from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
 
 Level = Literal["ok", "paused", "warning", "critical"]
 Code = Literal[

@@ -10,8 +10,8 @@ import functools
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.flags import flag, number, one_of, seconds, whole_number
+from proxy.config.flags import flag, number, one_of, seconds, whole_number
+from proxy.core.aliases import Json
 
 POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
 

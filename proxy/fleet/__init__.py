@@ -1,1 +1,1 @@
-"""What feeds membership, and what is asked of all engines at once."""
+"""Who is in the fleet: membership, health and discovery, and commands to all engines."""

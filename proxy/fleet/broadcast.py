@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import httpx
 
-from proxy.backend import Backend
+from proxy.core.backend import Backend
 
 logger = logging.getLogger(__name__)
 

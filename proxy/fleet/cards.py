@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import httpx
 import msgspec
 
-from proxy.backend import Backend
+from proxy.core.backend import Backend
 
 MAX_OWNER_CHARACTERS = 64
 

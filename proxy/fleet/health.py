@@ -11,12 +11,12 @@ import time
 import zlib
 from collections.abc import Iterable
 
-from proxy.backend import Backend, Reading
+from proxy.config.settings import Settings
+from proxy.core.backend import Backend, Reading
+from proxy.core.tasks import Tasks
+from proxy.fleet.membership import Membership
 from proxy.fleet.probe import WEDGED, Prober, Verdict
-from proxy.scheduler.membership import Membership
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
-from proxy.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from proxy.backend import Backend, Reading
+from proxy.core.backend import Backend, Reading
 from proxy.fleet.cards import read_cards
 from proxy.fleet.reading import read_page
-from proxy.scheduler.view import View
+from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000

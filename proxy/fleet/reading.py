@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 
-from proxy.backend import Reading
+from proxy.core.backend import Reading
 
 _FIGURES = {
     "num_requests_running": "running",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import httpx
 
-from proxy.backend import Backend
+from proxy.core.backend import Backend
 
 MAX_PAGE_BYTES = 8 * 1024**2
 

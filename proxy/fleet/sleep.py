@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import httpx
 
-from proxy.backend import Backend
+from proxy.config.settings import Settings
+from proxy.core.backend import Backend
 from proxy.fleet.broadcast import broadcast
+from proxy.fleet.gatekeeper import Gatekeeper
+from proxy.fleet.membership import Membership
 from proxy.fleet.probe import Prober
-from proxy.scheduler.gatekeeper import Gatekeeper
-from proxy.scheduler.membership import Membership
-from proxy.scheduler.view import SleepMode, View
-from proxy.settings import Settings
+from proxy.store.view import SleepMode, View
 
 logger = logging.getLogger(__name__)
 

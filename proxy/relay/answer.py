@@ -4,12 +4,12 @@ import enum
 import re
 from collections.abc import Awaitable, Callable
 
-from proxy.aliases import Json
-from proxy.relay import sse
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Reply
-from proxy.relay.request import Request
-from proxy.relay.routes.base import Kind
+from proxy.core.aliases import Json
+from proxy.protocol import sse
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import Reply
+from proxy.protocol.request import Request
+from proxy.protocol.routes.base import Kind
 
 # Makes a side request through the whole relay, and gives its answer if it has one.
 Ask = Callable[[Request], Awaitable[Json | None]]

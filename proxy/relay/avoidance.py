@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from proxy.backend import Role
+from proxy.core.backend import Role
+from proxy.core.placement import Demand, Leg
 from proxy.scheduler.outliers import Scope
-from proxy.scheduler.placement import Demand, Leg
 from proxy.scheduler.scheduler import Scheduler
 
 

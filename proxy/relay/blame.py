@@ -8,11 +8,11 @@ import asyncio
 import time
 from typing import NamedTuple
 
+from proxy.core.placement import Charge, Leg
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.relay.avoidance import Avoidance
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
-from proxy.scheduler.placement import Charge, Leg
 from proxy.scheduler.scheduler import Scheduler
 
 # An unstreamed answer says nothing until it ends. An engine has accepted one that it has kept

@@ -5,14 +5,14 @@ import contextlib
 import logging
 import random
 
-from proxy.aliases import Headers
-from proxy.relay.body import Body
-from proxy.relay.dialects.base import Dialect, Params
+from proxy.connectors.base import Dialect, Params
+from proxy.core.aliases import Headers
+from proxy.core.tasks import Tasks
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure
 from proxy.relay.engines import Call, Engines
-from proxy.relay.failure import Failure
 from proxy.scheduler.suspicions import Suspicions
-from proxy.scheduler.view import View
-from proxy.tasks import Tasks
+from proxy.store.view import View
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from starlette.types import Receive, Send
 
-from proxy.aliases import Headers
+from proxy.core.aliases import Headers
+from proxy.protocol.reply import Reply
+from proxy.protocol.shortcut import Shortcut
 from proxy.relay.interruption import Interruption
-from proxy.relay.reply import Reply
-from proxy.shortcut import Shortcut
 
 
 class ClientGone(Exception):

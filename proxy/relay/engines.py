@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import httpx
 
-from proxy.aliases import Headers
-from proxy.relay import headers
-from proxy.relay.body import Body
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Reply
+from proxy.core.aliases import Headers
+from proxy.protocol import headers
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import Reply
 from proxy.upstream.connection import Connection
 from proxy.upstream.transport import Transport, encode_head
 

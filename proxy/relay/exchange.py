@@ -4,20 +4,20 @@ import asyncio
 
 from starlette.types import Message
 
-from proxy.aliases import Json
 from proxy.config.fleet import FleetConfig
+from proxy.core.aliases import Json
+from proxy.core.placement import Leg
+from proxy.protocol.body import decode_or
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Step
 from proxy.relay.blame import Blame
-from proxy.relay.body import decode_or
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
-from proxy.relay.failure import Failure, Fault
 from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
-from proxy.relay.request import Request
 from proxy.relay.stream import EventStream
-from proxy.scheduler.placement import Leg
 from proxy.telemetry.trace import Attempt, Trace
 
 MAX_RETRY_DELAY_SECONDS = 30

@@ -5,13 +5,13 @@ import secrets
 
 import xxhash
 
-from proxy.address import parse_address
-from proxy.relay.body import Body
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.prompt import setting_of
-from proxy.relay.request import Hints
-from proxy.scheduler.placement import Leg
-from proxy.scheduler.view import View
+from proxy.core.address import parse_address
+from proxy.core.placement import Leg
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Hints
+from proxy.scheduler.prompt import setting_of
+from proxy.store.view import View
 
 MAX_PRIORITY = 10**15  # Redis keeps it as a double
 

@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from proxy.aliases import Headers, Json
 from proxy.config.fleet import FleetConfig
-from proxy.relay import sse
+from proxy.config.settings import Settings
+from proxy.connectors.base import Dialect, Params
+from proxy.core.aliases import Headers, Json
+from proxy.core.tasks import Tasks
+from proxy.protocol import sse
+from proxy.protocol.body import Body, Fields, decode_or
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
 from proxy.relay.blame import Blame
 from proxy.relay.blocks import BlockReleaser
-from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.budget import RetryBudget
-from proxy.relay.dialects.base import Dialect, Params
 from proxy.relay.engines import Call, Engines
-from proxy.relay.failure import Failure, Fault
 from proxy.relay.placer import Placer
-from proxy.relay.request import Request
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.scheduler import Scheduler
-from proxy.settings import Settings
-from proxy.tasks import Tasks
 from proxy.telemetry.trace import Trace
 
 # A prefiller reuses its blocks after 30 s, and a decoder would read them without complaint.

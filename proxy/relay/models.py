@@ -1,8 +1,8 @@
 """Which of the fleet's models a request is for."""
 
-from proxy.relay.body import Body
-from proxy.relay.failure import Failure, Fault
-from proxy.scheduler.view import View
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
+from proxy.store.view import View
 
 MAX_NAMED = 50
 

@@ -2,16 +2,16 @@
 
 import asyncio
 
+from proxy.connectors.base import Dialect
+from proxy.core.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.relay.avoidance import Avoidance
-from proxy.relay.cost import Cost, cost_of, holding_load
-from proxy.relay.dialects.base import Dialect
-from proxy.relay.failure import Failure, Fault
 from proxy.relay.models import model_of
-from proxy.relay.prefix import Marks, marks_of
-from proxy.relay.request import Request
 from proxy.relay.watchdog import Watchdog
+from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.ledger import Lease
-from proxy.scheduler.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
+from proxy.scheduler.prefix import Marks, marks_of
 from proxy.scheduler.scheduler import Scheduler
 
 _NO_MARKS = Marks([], [], 0)

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
-from proxy.aliases import Headers
-from proxy.relay import headers, sse
+from proxy.core.aliases import Headers
+from proxy.protocol import headers, sse
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import Reply
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Reply
 from proxy.relay.watchdog import NO_LIMIT, Watch
 from proxy.upstream.connection import Connection
 

@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from proxy.relay.failure import Failure, Fault
+from proxy.core.tasks import ticks
+from proxy.protocol.failure import Failure, Fault
 from proxy.relay.interruption import Interruption
 from proxy.scheduler.suspicions import Suspicions
-from proxy.scheduler.view import View
-from proxy.tasks import ticks
+from proxy.store.view import View
 
 SWEEP_SECONDS = 0.1
 NO_LIMIT = math.inf

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.rollout.batch import Hook
 from proxy.rollout.client import MAX_CONCURRENCY, RETRIES, AsyncRolloutClient, Callback, Info
 from proxy.rollout.results import Rollout

@@ -8,7 +8,7 @@ import msgspec
 import openai
 from openai.types.chat import ChatCompletion
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.rollout.errors import RolloutError
 from proxy.rollout.replicas import json_of
 from proxy.rollout.results import Message, Turn

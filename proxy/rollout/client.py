@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import msgspec
 from openai.types.chat import ChatCompletion
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.rollout.batch import Batch, Hook, call
 from proxy.rollout.chat import ChatReply, ChatRequest
 from proxy.rollout.replicas import Replicas, json_of

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from proxy.backend import ROLES, Role
+from proxy.core.backend import ROLES, Role
 from proxy.rollout.blocking import RolloutClient
 from proxy.rollout.extras import needing_extra
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import httpx
 import psutil
 
-from proxy.address import join_host_port
+from proxy.core.address import join_host_port
 
 HEALTH_SECONDS = 2
 KILL_SECONDS = 10

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from proxy.backend import Role
+from proxy.core.backend import Role
 from proxy.rollout.blocking import RolloutClient
 from proxy.rollout.errors import RolloutError
 from proxy.rollout.process import KILL_SECONDS, Condition, EngineProcess

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import httpx
 import msgspec
 
-from proxy.address import parse_address, split_list
-from proxy.aliases import Json
+from proxy.core.address import parse_address, split_list
+from proxy.core.aliases import Json
 from proxy.rollout.errors import RolloutError
 from proxy.upstream.transport import Transport
 

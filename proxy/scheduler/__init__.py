@@ -1,1 +1,1 @@
-"""The only code that talks to Redis."""
+"""A request's costs, prefixes and leases. The choice of backend is in lua/lib/scheduling."""

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Literal
 
-from proxy.backend import Backend
-from proxy.scheduler.placement import Charge, Charges, Demand
-from proxy.scheduler.rules import Table
-from proxy.scheduler.view import View
+from proxy.core.backend import Backend
+from proxy.core.placement import Charge, Charges, Demand
+from proxy.store.rules import Table
+from proxy.store.view import View
 
 
 class Fallback:

@@ -8,10 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.fallback import Fallback
-from proxy.scheduler.link import Link
-from proxy.scheduler.placement import (
+from proxy.core.placement import (
     Charges,
     Demand,
     Leg,
@@ -20,8 +17,11 @@ from proxy.scheduler.placement import (
     Release,
     Reserve,
 )
-from proxy.scheduler.view import View, record_of
+from proxy.scheduler.fallback import Fallback
 from proxy.scheduler.waiters import Waiters
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.link import Link
+from proxy.store.view import View, record_of
 
 # Makes the block in which a request waits in the queue, which may end the wait by raising.
 Patience = Callable[[], contextlib.AbstractContextManager[object]]

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from proxy.scheduler.placement import Leg
+from proxy.core.placement import Leg
 
 FIRST_PAUSE_SECONDS = 1
 MAX_PAUSE_SECONDS = 10

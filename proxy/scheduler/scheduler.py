@@ -2,16 +2,16 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator
 
-from proxy.scheduler.endpoint import Endpoint
-from proxy.scheduler.heartbeat import Heartbeat
+from proxy.config.settings import Settings
+from proxy.core.tasks import Tasks
 from proxy.scheduler.ledger import Ledger
-from proxy.scheduler.link import Link
 from proxy.scheduler.outliers import Outliers
 from proxy.scheduler.suspicions import Suspicions
-from proxy.scheduler.view import View
 from proxy.scheduler.weights import Weights
-from proxy.settings import Settings
-from proxy.tasks import Tasks
+from proxy.store.endpoint import Endpoint
+from proxy.store.heartbeat import Heartbeat
+from proxy.store.link import Link
+from proxy.store.view import View
 
 
 class Scheduler:

@@ -5,7 +5,7 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from proxy.scheduler.placement import Demand
+from proxy.core.placement import Demand
 
 
 class _Local(NamedTuple):

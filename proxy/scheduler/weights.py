@@ -4,9 +4,9 @@ import heapq
 import random
 from typing import NamedTuple
 
-from proxy.backend import Backend
-from proxy.scheduler.placement import Leg
-from proxy.scheduler.view import View
+from proxy.core.backend import Backend
+from proxy.core.placement import Leg
+from proxy.store.view import View
 
 
 class Draw(NamedTuple):

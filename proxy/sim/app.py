@@ -11,8 +11,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from proxy.address import join_host_port
-from proxy.aliases import Json
+from proxy.core.address import join_host_port
+from proxy.core.aliases import Json
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault

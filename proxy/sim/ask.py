@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.errors import EngineError
 from proxy.sim.model import ToolUse
 from proxy.sim.settings import SimSettings

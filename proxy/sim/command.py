@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import uvicorn
 from starlette.types import ASGIApp
 
-from proxy.address import join_host_port
-from proxy.flags import Parser, read_flags
-from proxy.listener import BACKLOG, listen
-from proxy.processes import interrupt_on_sigterm
+from proxy.config.flags import Parser, read_flags
+from proxy.core.address import join_host_port
+from proxy.server.listener import BACKLOG, listen
+from proxy.server.processes import interrupt_on_sigterm
 from proxy.sim.app import SimApp
 from proxy.sim.engine import Engine, SimSettings
 from proxy.telemetry.logs import configure_logging

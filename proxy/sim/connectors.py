@@ -4,7 +4,7 @@ import abc
 import uuid
 from typing import TypeVar
 
-from proxy.address import join_host_port
+from proxy.core.address import join_host_port
 from proxy.sim.ask import Ask
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.errors import Crash, EngineError

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import httpx
 
-from proxy.address import Address, parse_address
-from proxy.errors import CommandError
-from proxy.flags import Parser, flag, read_flags, whole_number
-from proxy.listener import listen
-from proxy.processes import interrupt_on_sigterm, start_child, stop_children
-from proxy.scheduler.embedded import embedded_redis
-from proxy.serve import run_replica
-from proxy.settings import Settings
+from proxy.config.flags import Parser, flag, read_flags, whole_number
+from proxy.config.settings import Settings
+from proxy.core.address import Address, parse_address
+from proxy.core.errors import CommandError
+from proxy.server.embedded import embedded_redis
+from proxy.server.listener import listen
+from proxy.server.processes import interrupt_on_sigterm, start_child, stop_children
+from proxy.server.serve import run_replica
 from proxy.sim.command import run_engine
 from proxy.sim.engine import SimSettings
 from proxy.telemetry.logs import configure_logging

@@ -10,9 +10,9 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
+from proxy.protocol.reply import JSON_TYPE, Reply
 from proxy.relay.client import Client, ClientGone
-from proxy.relay.reply import JSON_TYPE, Reply
 from proxy.sim.choice import Choice
 from proxy.sim.engine import Engine
 from proxy.sim.errors import Cut, EndedEarly, EngineError, rejecting_bad_input

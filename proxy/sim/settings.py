@@ -1,7 +1,7 @@
 import dataclasses
 
-from proxy.flags import flag, one_of, seconds, secret_key, whole_number
-from proxy.settings import port_number
+from proxy.config.flags import flag, one_of, seconds, secret_key, whole_number
+from proxy.config.settings import port_number
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.settings import Settings
+from proxy.config.settings import Settings
 from proxy.telemetry.tally import Histogram, Tally
 from proxy.telemetry.trace import ANSWERS, FAILURES, Trace
 

@@ -5,7 +5,7 @@ import pytest
 from starlette.responses import RedirectResponse, Response
 
 from proxy.api.metrics import labels_of
-from proxy.backend import Backend
+from proxy.core.backend import Backend
 from proxy.fleet.scrape import MAX_PAGE_BYTES
 from tests.support.basics import ROOT, until
 from tests.support.metrics import engine_with, scrape, vllm_page

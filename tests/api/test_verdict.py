@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.telemetry.table import render
+from proxy.cli.table import render
 from tests.support.basics import free_port, until
 from tests.support.metrics import scrape
 from tests.support.requests import chat

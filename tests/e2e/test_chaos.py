@@ -14,7 +14,7 @@ from collections import Counter
 import httpx
 import pytest
 
-from proxy.backend import ROLES
+from proxy.core.backend import ROLES
 from tests.support.basics import until
 from tests.support.requests import chat, events_of, expected, http_client, text_of
 from tests.support.sentinel import Sentinelled

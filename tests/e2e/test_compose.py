@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from proxy.server import LAST_WORDS_SECONDS
-from proxy.settings import Settings, read_settings
+from proxy.config.settings import Settings, read_settings
+from proxy.server.http import LAST_WORDS_SECONDS
 from tests.support.basics import ROOT, free_port, program, until
 from tests.support.cluster import PD_PROXY
 from tests.support.requests import traffic

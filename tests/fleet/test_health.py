@@ -6,11 +6,11 @@ import httpx
 import pytest
 from starlette.responses import Response
 
-from proxy.backend import Backend
 from proxy.config.fleet import FleetConfig
+from proxy.config.settings import Settings
+from proxy.core.backend import Backend
 from proxy.fleet.probe import WEDGED, Prober, Verdict
-from proxy.scheduler.view import View
-from proxy.settings import Settings
+from proxy.store.view import View
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic
 

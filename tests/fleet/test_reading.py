@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.backend import Reading
+from proxy.core.backend import Reading
 from proxy.fleet.reading import read_page
 from tests.support.basics import capture, until
 from tests.support.requests import completion

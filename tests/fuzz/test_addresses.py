@@ -4,7 +4,7 @@ import httpx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.address import join_host_port, parse_address
+from proxy.core.address import join_host_port, parse_address
 from tests.support.fuzz import fuzzed, made_of
 
 HOSTS = made_of(

@@ -6,13 +6,13 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.relay.body import MAX_COPIED_BYTES, TRANSFER_PARAMS, Body
-from proxy.relay.cost import estimate_tokens
-from proxy.relay.failure import Failure
+from proxy.protocol.body import MAX_COPIED_BYTES, TRANSFER_PARAMS, Body
+from proxy.protocol.failure import Failure
+from proxy.protocol.routes import ROUTES
 from proxy.relay.hints import MAX_PRIORITY, read_hints
-from proxy.relay.prefix import marks_of
-from proxy.relay.routes import ROUTES
 from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions
+from proxy.scheduler.cost import estimate_tokens
+from proxy.scheduler.prefix import marks_of
 from tests.support.fuzz import damaged, fuzzed, json_of, made_of, written
 
 TEXTS = made_of(*'a,"\\[]é😀\n\0', "image", "assistant", "nan", "1", most=3)

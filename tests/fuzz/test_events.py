@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai._streaming import SSEDecoder
 
-from proxy.relay import sse
+from proxy.protocol import sse
+from proxy.protocol.failure import Failure
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.ids import split_off_prompt_ids, without_ids
 from proxy.relay.continuation.transcript import Transcript
-from proxy.relay.failure import Failure
 from tests.support.fuzz import cut_up, damaged, fuzzed, made_of
 
 LINES = st.sampled_from([b"data: 1", b"data:2", b'data: "data:"', b": ping", b"event: e", b""])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from proxy.address import parse_address, split_list
+from proxy.core.address import parse_address, split_list
 from tests.support.cluster import Cluster
 from tests.support.real import RealFleet
 

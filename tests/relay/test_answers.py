@@ -10,7 +10,7 @@ import openai
 import pytest
 from starlette.responses import JSONResponse
 
-from proxy.relay.body import Body
+from proxy.protocol.body import Body
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, completion, expected, text_of
 

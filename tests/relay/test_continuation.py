@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from proxy.relay.body import Body
+from proxy.protocol.body import Body
+from proxy.protocol.reply import Reply
+from proxy.protocol.request import Request
+from proxy.protocol.routes import ROUTES
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
-from proxy.relay.reply import Reply
-from proxy.relay.request import Request
-from proxy.relay.routes import ROUTES
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from proxy.relay import sse
+from proxy.protocol import sse
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
+from proxy.protocol.routes import ROUTES
 from proxy.relay.answer import Answer, Step
-from proxy.relay.body import Body
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.spelling import LEAD_TOKENS
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.request import Request
-from proxy.relay.routes import ROUTES
 from proxy.relay.stream import EventStream
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.watchdog import Watch

@@ -5,10 +5,10 @@ from collections import Counter
 import msgspec
 import pytest
 
-from proxy.address import parse_address
-from proxy.backend import Reading
-from proxy.relay.body import Body
-from proxy.relay.prefix import marks_of
+from proxy.core.address import parse_address
+from proxy.core.backend import Reading
+from proxy.protocol.body import Body
+from proxy.scheduler.prefix import marks_of
 from tests.support.basics import until
 from tests.support.stepped import Stepped, dump
 

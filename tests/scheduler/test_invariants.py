@@ -17,11 +17,11 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from proxy.address import parse_address
-from proxy.backend import ROLES
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.membership import Refused
-from proxy.scheduler.placement import QueueFull
+from proxy.core.address import parse_address
+from proxy.core.backend import ROLES
+from proxy.core.placement import QueueFull
+from proxy.fleet.membership import Refused
+from proxy.store.endpoint import RedisUnavailable
 from tests.support.stepped import Stepped, dump
 
 FLAGS = "--prefill p1:1 p2:1 --decode d1:1 d2:1 --mixed m1:1"

@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 import pytest
 
-from proxy.address import parse_address
+from proxy.core.address import parse_address
 from tests.support.stepped import Stepped
 
 PD = "--prefill p1:1 p2:1 --decode d1:1 d2:1"

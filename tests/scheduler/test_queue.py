@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from proxy.address import parse_address
-from proxy.scheduler.membership import Refused
-from proxy.scheduler.placement import QueueFull
+from proxy.core.address import parse_address
+from proxy.core.placement import QueueFull
+from proxy.fleet.membership import Refused
 from tests.support.basics import until
 from tests.support.stepped import Stepped
 

@@ -6,9 +6,9 @@ import re
 import msgspec
 import pytest
 
-from proxy.scheduler import rules
-from proxy.scheduler.placement import Charges, Release, Reserve
-from proxy.scheduler.scripts import read_source
+from proxy.core.placement import Charges, Release, Reserve
+from proxy.store import rules
+from proxy.store.scripts import read_source
 from tests.support.basics import ROOT
 from tests.support.stepped import Stepped
 

@@ -1,6 +1,6 @@
 import json
 
-from proxy.relay.sse import data_of, split_events
+from proxy.protocol.sse import data_of, split_events
 from tests.support.requests import path_of
 
 FOR_DECODE = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}

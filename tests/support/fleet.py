@@ -9,9 +9,9 @@ import uvicorn
 from starlette.responses import Response
 
 from proxy.app import Replica
-from proxy.listener import listen
-from proxy.server import Server
-from proxy.settings import read_settings
+from proxy.config.settings import read_settings
+from proxy.server.http import Server
+from proxy.server.listener import listen
 from proxy.sim.app import SimApp
 from proxy.sim.command import server_config
 from proxy.sim.engine import Engine, SimSettings

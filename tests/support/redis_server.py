@@ -5,7 +5,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from proxy.backend import ROLES
+from proxy.core.backend import ROLES
 from tests.support.basics import free_port, program
 
 

@@ -8,17 +8,17 @@ from collections import deque
 import msgspec
 import redis
 
-from proxy.scheduler.endpoint import RedisUnavailable
-from proxy.scheduler.gatekeeper import Gatekeeper
-from proxy.scheduler.heartbeat import Heartbeat
+from proxy.config.settings import read_settings
+from proxy.core.placement import Demand
+from proxy.fleet.gatekeeper import Gatekeeper
+from proxy.fleet.membership import Membership
 from proxy.scheduler.ledger import Ledger
-from proxy.scheduler.membership import Membership
 from proxy.scheduler.outliers import Outliers
-from proxy.scheduler.placement import Demand
-from proxy.scheduler.scripts import read_scripts
-from proxy.scheduler.view import View
 from proxy.scheduler.weights import Weights
-from proxy.settings import read_settings
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.heartbeat import Heartbeat
+from proxy.store.scripts import read_scripts
+from proxy.store.view import View
 
 SCRIPTS = read_scripts()
 

@@ -4,8 +4,8 @@ import logging
 import select
 from types import SimpleNamespace
 
+from proxy.cli.table import render
 from proxy.telemetry.logs import BatchingHandler, JsonFormatter, TextFormatter
-from proxy.telemetry.table import render
 
 HOSTILE = 'a\nb="c"\x1b[2J\x85\u2028'
 

@@ -5,10 +5,10 @@ import importlib.util
 import logging
 from typing import TYPE_CHECKING
 
-from proxy.errors import CommandError
+from proxy.config.settings import Settings
+from proxy.core.errors import CommandError
 from proxy.fleet.kubernetes.selection import Selection, selections_of
-from proxy.scheduler.pods import Pods
-from proxy.settings import Settings
+from proxy.fleet.pods import Pods
 
 if TYPE_CHECKING:
     from proxy.fleet.kubernetes.follower import Follower

@@ -7,12 +7,12 @@ import asyncio
 import contextlib
 import logging
 
+from proxy.config.settings import Settings
 from proxy.fleet.kubernetes.api import Api, ApiProblem
 from proxy.fleet.kubernetes.objects import PodObject
 from proxy.fleet.kubernetes.selection import Selection
-from proxy.pod import Pod
-from proxy.scheduler.pods import Pods
-from proxy.settings import Settings
+from proxy.fleet.pod import Pod
+from proxy.fleet.pods import Pods
 
 logger = logging.getLogger(__name__)
 

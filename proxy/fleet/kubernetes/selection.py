@@ -3,11 +3,11 @@
 import ipaddress
 from typing import NamedTuple
 
-from proxy.address import join_host_port
-from proxy.backend import Role
+from proxy.config.settings import Settings
+from proxy.core.address import join_host_port
+from proxy.core.backend import Role
 from proxy.fleet.kubernetes.objects import PodObject
-from proxy.pod import Pod, Standing
-from proxy.settings import Settings
+from proxy.fleet.pod import Pod, Standing
 
 GROUP_LABEL = "openfuyao.com/pdGroupID"
 

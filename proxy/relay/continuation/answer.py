@@ -1,9 +1,12 @@
 """An answer that survives its engines."""
 
-from proxy.aliases import Json
-from proxy.relay import sse
+from proxy.core.aliases import Json
+from proxy.protocol import sse
+from proxy.protocol.body import decode_or
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import Reply
+from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Step
-from proxy.relay.body import decode_or
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.collector import Collector
 from proxy.relay.continuation.ids import split_off_prompt_ids, split_off_sglang_ids, without_ids
@@ -12,9 +15,6 @@ from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
 from proxy.relay.continuation.segment import Segment
 from proxy.relay.continuation.transcript import Transcript
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Reply
-from proxy.relay.request import Request
 
 FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
 PLANNED = (Fault.EVICTED, Fault.MOVED)

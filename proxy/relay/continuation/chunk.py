@@ -2,8 +2,8 @@
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.relay.failure import Failure, Fault
+from proxy.core.aliases import Json
+from proxy.protocol.failure import Failure, Fault
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 TEXT_FIELDS = (*REASONING_FIELDS, "content", "text")

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
+from proxy.protocol.reply import Reply
 from proxy.relay.continuation.chunk import REASONING_FIELDS, TEXT_FIELDS, Chunk
-from proxy.relay.reply import Reply
 
 
 class Collector:

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
+from proxy.protocol.body import Body, Fields, decode_or
+from proxy.protocol.request import Request
 from proxy.relay.answer import Ask
-from proxy.relay.body import Body, Fields, decode_or
 from proxy.relay.continuation.chunk import REASONING_FIELDS
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam
 from proxy.relay.continuation.spelling import spell
 from proxy.relay.continuation.transcript import Transcript
-from proxy.relay.request import Request
 
 
 class Resumption(NamedTuple):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from proxy.aliases import Json
-from proxy.relay.body import Body
-from proxy.relay.request import Request
-from proxy.relay.routes.completions import Completions
+from proxy.core.aliases import Json
+from proxy.protocol.body import Body
+from proxy.protocol.request import Request
+from proxy.protocol.routes.completions import Completions
 
 DEFAULT_COMPLETION_TOKENS = 16
 

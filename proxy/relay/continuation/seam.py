@@ -3,9 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
+from proxy.protocol.failure import Failure, Fault
 from proxy.relay.continuation.chunk import Chunk
-from proxy.relay.failure import Failure, Fault
 
 
 class Stop(NamedTuple):

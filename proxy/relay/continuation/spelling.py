@@ -8,13 +8,13 @@ has turned them back into all of the text that the client was told.
 import re
 from typing import NamedTuple
 
+from proxy.protocol.body import Body, Fields
+from proxy.protocol.request import Request
+from proxy.protocol.routes import DETOKENIZE
+from proxy.protocol.routes.completions import Completions
 from proxy.relay.answer import Ask
-from proxy.relay.body import Body, Fields
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.transcript import Transcript
-from proxy.relay.request import Request
-from proxy.relay.routes import DETOKENIZE
-from proxy.relay.routes.completions import Completions
 
 MAX_TOKENS_IN_A_CHARACTER = 4
 MAX_HELD_CHARACTERS = 64  # by a parser

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.relay import sse
+from proxy.core.aliases import Json
+from proxy.protocol import sse
+from proxy.protocol.failure import Failure, Fault
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
-from proxy.relay.failure import Failure, Fault
 
 T = TypeVar("T")
 

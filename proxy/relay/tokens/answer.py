@@ -2,15 +2,15 @@
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.relay import sse
+from proxy.core.aliases import Json
+from proxy.protocol import sse
+from proxy.protocol.body import decode_or
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import Reply
+from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Step
-from proxy.relay.body import decode_or
 from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED
 from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
-from proxy.relay.failure import Failure, Fault
-from proxy.relay.reply import Reply
-from proxy.relay.request import Request
 from proxy.relay.tokens.holdback import Holdback
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.relay.body import Body
-from proxy.relay.failure import Failure, Fault
+from proxy.core.aliases import Json
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure, Fault
 
 MAX_STOP_STRINGS = 256
 MAX_TOKEN_IDS = 2_000_000

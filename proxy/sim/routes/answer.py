@@ -5,8 +5,8 @@ import time
 
 import msgspec
 
-from proxy.aliases import Json
-from proxy.relay.sse import DONE_EVENT, event_of
+from proxy.core.aliases import Json
+from proxy.protocol.sse import DONE_EVENT, event_of
 from proxy.sim.ask import Ask
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.choice import Choice, Delta

@@ -4,7 +4,7 @@ import uuid
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.ask import Ask
 from proxy.sim.choice import Choice, Delta
 from proxy.sim.routes.envelope import EnvelopedAnswer

@@ -1,6 +1,6 @@
 """What chat and completions share: everything around their choices."""
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.choice import Choice
 from proxy.sim.routes.answer import FINGERPRINT, Answer, counts
 

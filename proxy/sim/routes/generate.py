@@ -2,7 +2,7 @@
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.ask import Ask, TokenIds
 from proxy.sim.choice import Choice, Delta
 from proxy.sim.routes.answer import Answer, counts, shared_fields

@@ -2,7 +2,7 @@
 
 import itertools
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.choice import Delta
 
 

@@ -8,7 +8,7 @@ import uuid
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.ask import Ask
 from proxy.sim.settings import SimSettings
 from proxy.sim.tokens import tokenize

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from proxy.aliases import Json
+from proxy.core.aliases import Json
 from proxy.sim.ask import Ask, TokenIds
 from proxy.sim.errors import EngineError
 from proxy.sim.routes.messages import read_messages

@@ -1,0 +1,63 @@
+"""The `pd-proxy` command. Each subcommand imports what it needs, so that they all start fast."""
+
+import os
+import sys
+
+from proxy.core.errors import CommandError, UsageError
+
+OTHER_COMMANDS = """other commands, each with its own --help:
+  status    show backends, load and replicas
+  requests  show recent slow, retried and failed requests
+  add       add backends to a running fleet
+  remove    remove backends, once their requests end
+  drain     send backends nothing new, for maintenance
+  undrain   end that
+  demo      run simulated engines, Redis and two replicas, with light traffic
+  sim       run one simulated engine
+
+--version prints the version.
+"""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    has_command = arguments and not arguments[0].startswith("-")
+    command = arguments.pop(0) if has_command else "serve"
+    try:
+        _run(command, arguments)
+    except CommandError as problem:
+        print(f"pd-proxy: {' '.join(str(problem).splitlines())}", file=sys.stderr)
+        sys.exit(2 if isinstance(problem, UsageError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+    except KeyboardInterrupt:
+        # That is how a server is meant to end, but an interrupted wait has not succeeded.
+        sys.exit(0 if command in ("serve", "demo", "sim", "status") else 130)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command == "version" or (command == "serve" and arguments == ["--version"]):
+        from importlib.metadata import version
+
+        print("pd-proxy", version("pd-proxy"))
+    elif command == "help":
+        _run(next((each for each in arguments if each[:1] != "-"), "serve"), ["--help"])
+    elif command == "serve":
+        from proxy.config.settings import read_settings
+        from proxy.server.serve import serve
+
+        serve(read_settings(arguments, os.environ, OTHER_COMMANDS))
+    elif command in ("status", "requests", "add", "remove", "drain", "undrain"):
+        from proxy.cli import control
+
+        control.main(command, arguments, os.environ)
+    elif command == "demo":
+        from proxy.sim.demo import main as demo
+
+        demo(arguments, os.environ)
+    elif command == "sim":
+        from proxy.sim.command import main as sim
+
+        sim(arguments, os.environ)
+    else:
+        raise UsageError(f"unknown command {command[:40]!r}; see --help")

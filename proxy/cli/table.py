@@ -1,0 +1,111 @@
+"""The reply of /status, in words and as a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from proxy.core.aliases import Json
+from proxy.core.backend import ROLES
+
+BAR_WIDTH = 20
+
+
+def progress_of(backend: Json) -> str:
+    """A backend's state, with what it is waiting for."""
+    note = _note(backend)
+    return f"{backend['state']} ({note})" if note else str(backend["state"])
+
+
+def render(status: Json) -> str:
+    backends = sorted(status["backends"], key=lambda each: ROLES.index(each["role"]))
+    # Prefill and decode load have different units, so each role has its own scale.
+    peaks = {
+        role: max((each["load"] for each in backends if each["role"] == role), default=0)
+        for role in ROLES
+    }
+    backend_rows = [
+        (
+            *(each[column] for column in ("role", "address", "state", "inflight", "load")),
+            bar(each["load"], peaks[each["role"]]),
+            _engine(each["engine"]),
+            "; ".join(filter(None, (*_labels(each), each["reason"], _note(each)))),
+        )
+        for each in backends
+    ]
+    replica_rows = [
+        (each["id"], each["leases"], each["description"] or "silent") for each in status["replicas"]
+    ]
+    counts = f"{status['request_num']} requests in flight, {status['queue']['waiting']} queued"
+    # A replica of an older release gives no verdict.
+    verdict = status.get("verdict") or {"headline": status["status"], "problems": []}
+    notes = [each["text"] for each in verdict["problems"]] or status["degraded"]
+    lines = [f"{verdict['headline']}: {counts}"]
+    if status["sleep"] != "awake":
+        lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
+    lines += [f"  {_printable(note)}" for note in notes]
+    if status["recovering"]:
+        lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
+    lines += [
+        "",
+        *table(
+            ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", ""), backend_rows
+        ),
+    ]
+    lines += ["", *table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
+    return "\n".join(lines)
+
+
+def _engine(engine: Json | None) -> str:
+    if not engine:
+        return ""
+    said = [f"{engine['running']} running", f"{engine['waiting'] or 0} waiting"]
+    said += [f"KV {engine['kv_usage']:.0%}"] if engine["kv_usage"] is not None else []
+    said += [f"{engine['excess']} not ours"] if engine["excess"] else []
+    return ", ".join(said)
+
+
+def _labels(backend: Json) -> tuple[str, str]:
+    group, weight = backend["group"], backend["weight"]
+    return f"group {group}" if group else "", f"weight {weight:g}" if weight != 1 else ""
+
+
+def _note(backend: Json) -> str:
+    if backend["state"] in ("draining", "tainted"):
+        inflight = backend["inflight"]
+        return f"{inflight} in flight" if inflight else "waiting for all replicas to report"
+    if backend["state"] == "drained":
+        count = backend["engine_requests"]
+        if count is None and backend["failing"]:
+            return f"not confirmed: the engine {next(iter(backend['failing'].values()))}"
+        if count is None:
+            return "not confirmed: the engine does not report its requests"
+        return f"not confirmed: the engine still has {count}" if count else "confirmed"
+    if backend["state"] == "unready":
+        return f"{backend['pod']}: {backend['pod_problem']}"
+    if failing := backend["failing"]:
+        return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
+    if ejected := backend.get("ejected"):
+        return f"ejected by {len(ejected)} of the replicas: {next(iter(ejected.values()))}"
+    return ""
+
+
+def bar(load: int, peak: int) -> str:
+    filled = max(1, round(BAR_WIDTH * load / peak)) if load > 0 else 0
+    return "#" * filled + "." * (BAR_WIDTH - filled)
+
+
+def table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    widths = [
+        max(len(_printable(cell)) for cell in column) for column in zip(titles, *rows, strict=True)
+    ]
+    return [
+        "  ".join(
+            str(cell).rjust(width) if isinstance(cell, int) else _printable(cell).ljust(width)
+            for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in (titles, *rows)
+    ]
+
+
+def _printable(cell: Any) -> str:
+    """A drain's reason must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(cell))

@@ -1,0 +1,88 @@
+"""What a connector has to say, and what it is given to say it with."""
+
+import contextlib
+from collections.abc import Coroutine
+from typing import Any, ClassVar, Protocol
+
+import httpx
+
+from proxy.config.settings import Settings
+from proxy.core.aliases import Headers
+from proxy.core.placement import Charge
+from proxy.protocol.body import Body
+from proxy.protocol.request import Request
+
+Params = dict[str, Any]  # what a decoder needs to find its KV
+
+
+class Legs(Protocol):
+    """The two calls of one attempt. Timeouts, load and retries are taken care of behind them."""
+
+    async def prefill(self, body: Body, headers: Headers) -> Params:
+        """Returns once the prefiller has answered, with the parameters in its answer."""
+
+    async def decode(
+        self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
+    ) -> None:
+        """Sends the connector's `decode_body`, and relays the answer to the client.
+
+        `prefilling` runs meanwhile. When either fails, the other is cancelled.
+        """
+
+
+class Dialect:
+    """One handshake, and what its engines can do. The defaults are what vLLM's connectors share."""
+
+    decoders_can_prefill: ClassVar[bool] = True
+    decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
+    survives_cancelled_prefill: ClassVar[bool] = True
+    streams_chat_ids: ClassVar[bool] = True
+
+    def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
+        self._settings = settings
+        self._client = client
+
+    def running(self) -> contextlib.AbstractAsyncContextManager[object]:
+        """Lasts as long as the replica, for a handshake that needs a listener of its own."""
+        return contextlib.nullcontext()
+
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
+        """Calls both legs, in the order that the engines need."""
+        raise NotImplementedError
+
+    def can_split(self, request: Request) -> bool:
+        """Whether one transfer can serve the request."""
+        return request.route.can_split(request.body)
+
+    def check_params(self, params: Params) -> None:
+        """Raises Failure if a prefiller's parameters must not be sent to a decoder."""
+
+    def decode_body(self, request: Request, params: Params) -> Body:
+        """With no parameters, the body for an engine that does both phases."""
+        params = _with_prompt_ids(request, params)
+        return request.body.changed(kv_transfer_params=params) if params else request.body
+
+    def release_body(self, params: Params) -> Body | None:
+        """A completion that makes a decoder free the prefiller's blocks."""
+        # vLLM has no route for this, but frees the blocks of any request that it turns down.
+        return Body({}).changed(
+            model="pd-proxy-releases-blocks", prompt="x", max_tokens=1, kv_transfer_params=params
+        )
+
+    def _one_token_body(self, request: Request, **params: Any) -> Body:
+        params |= {"do_remote_decode": True, "do_remote_prefill": False}
+        # The ids of a long prompt are large, and only a continuation checks them.
+        unwanted = () if request.prompt_ids else ("return_token_ids",)
+        return request.body.changed(
+            without=("stream_options", *unwanted),
+            stream=False,
+            kv_transfer_params=_with_prompt_ids(request, params),
+            **request.route.one_token(request.body),
+        )
+
+
+def _with_prompt_ids(request: Request, params: Params) -> Params:
+    """A chat has no field for token ids, but vLLM takes them from among the parameters."""
+    if request.prompt_ids and "messages" in request.body.fields:
+        return params | {"prompt_token_ids": request.prompt_ids}
+    return params

@@ -1,0 +1,71 @@
+import asyncio
+import random
+import time
+import uuid
+
+import httpx
+import msgspec
+
+from proxy.config.settings import Settings
+from proxy.connectors.base import Dialect, Legs
+from proxy.core.placement import Charge
+from proxy.protocol import headers
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.request import Request
+
+# A restarted prefiller has new engine ids, and takes far longer than this to come back.
+DIRECTORY_SECONDS = 2
+
+_RANK_HEADER = b"x-data-parallel-rank"
+
+
+class _Engine(msgspec.Struct):
+    engine_id: str
+
+
+class Mooncake(Dialect):
+    """vLLM's MooncakeConnector: the legs meet under an id, by the prefiller's bootstrap server."""
+
+    # The prefiller would never tell the decoder, which then keeps its blocks for 480 s.
+    survives_cancelled_prefill = False
+
+    def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
+        super().__init__(settings, client)
+        self._directories: dict[str, tuple[float, dict[str, _Engine]]] = {}
+
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
+        host, port = self._settings.bootstrap_of(prefiller.backend)
+        bootstrap = f"http://{host}:{port}"
+        engines = await self._engines_by_rank(bootstrap)
+        pinned = headers.find(request.headers, _RANK_HEADER).decode(errors="replace")
+        rank = pinned if pinned in engines else random.choice(list(engines))
+        others = [header for header in request.headers if header[0] != _RANK_HEADER]
+        transfer_id = f"xfer-{uuid.uuid4().hex}"
+        params = {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "transfer_id": transfer_id,
+            "remote_engine_id": engines[rank].engine_id,
+            "remote_bootstrap_addr": bootstrap,
+        }
+        body = self._one_token_body(request, transfer_id=transfer_id)
+        await legs.decode(params, legs.prefill(body, [*others, (_RANK_HEADER, rank.encode())]))
+
+    async def _engines_by_rank(self, bootstrap: str) -> dict[str, _Engine]:
+        now = time.monotonic()
+        expires, engines = self._directories.get(bootstrap, (now, {}))
+        if now < expires:
+            return engines
+        try:
+            async with asyncio.timeout(self._settings.connect_timeout):
+                answer = await self._client.get(f"{bootstrap}/query")
+            engines = msgspec.json.decode(answer.content, type=dict[str, _Engine])
+        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
+            engines = {}
+        if not engines:
+            message = "a prefiller's bootstrap server names no engine"
+            cause = f"{bootstrap}/query names no engine; see --bootstrap-port"
+            raise Failure(Fault.UNREACHABLE, 503, message, cause).of_prefiller()
+        fresh = {url: entry for url, entry in self._directories.items() if now < entry[0]}
+        self._directories = fresh | {bootstrap: (now + DIRECTORY_SECONDS, engines)}
+        return engines

@@ -1,0 +1,14 @@
+from proxy.connectors.base import Dialect, Legs
+from proxy.core.placement import Charge
+from proxy.protocol.request import Request
+
+
+class Nixl(Dialect):
+    """The prefiller answers with parameters, by which the decoder then pulls the KV.
+
+    With a shared store, the answer has none.
+    """
+
+    async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
+        params = await legs.prefill(self._one_token_body(request), request.headers)
+        await legs.decode(params)

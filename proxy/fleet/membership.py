@@ -1,0 +1,161 @@
+"""Changes who is in the fleet, and reads how loaded they are."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from proxy.core.address import Address
+from proxy.core.backend import Backend, Reading, Role
+from proxy.scheduler.ledger import Ledger
+from proxy.scheduler.outliers import Outliers
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.heartbeat import Heartbeat
+from proxy.store.link import Link
+from proxy.store.view import Record, Sleep, View, backend_of, record_of
+
+
+class Refused(Exception):
+    """A change that contradicts the fleet's state. Nothing was changed."""
+
+
+class BackendLoad(NamedTuple):
+    backend: Backend
+    load: int
+    inflight: int
+    reading: Reading | None = None
+    excess: int = 0  # the engine's requests that have lastingly not been ours
+
+
+class Replica(NamedTuple):
+    id: str
+    description: str | None  # None once its heartbeat has stopped
+    leases: int
+
+
+class Snapshot(NamedTuple):
+    backends: list[BackendLoad]
+    replicas: list[Replica]
+    is_shared: bool  # otherwise the figures are this replica's alone
+    is_recovering: bool
+    queued: int
+    sleep: Sleep
+
+
+class Membership:
+    """The changes raise Refused, or RedisUnavailable rather than be known to one replica only."""
+
+    def __init__(
+        self, link: Link, heartbeat: Heartbeat, ledger: Ledger, view: View, outliers: Outliers
+    ) -> None:
+        self._outliers = outliers
+        self._link = link
+        self._heartbeat = heartbeat
+        self._ledger = ledger
+        self._view = view
+
+    async def add(
+        self,
+        role: Role,
+        addresses: Sequence[Address],
+        wait: float,
+        group: str | None = None,
+        weight: float | None = None,
+    ) -> None:
+        await self._change(
+            "add",
+            role=role,
+            backends=[{"address": name, "url": url} for name, url in dict(addresses).items()],
+            wait=round(wait * 1000),
+            group=group,
+            weight=None if weight is None else f"{weight:g}",
+        )
+
+    async def remove(self, names: set[str], role: Role | None = None) -> None:
+        await self._change("remove", addresses=names, role=role)
+
+    async def drain(
+        self, names: set[str], reason: str = "", force: bool = False, timeout: float | None = None
+    ) -> None:
+        in_ms = None if timeout is None else round(timeout * 1000)
+        await self._change(
+            "drain", addresses=names, intent="drain", reason=reason, force=force, timeout=in_ms
+        )
+
+    async def undrain(self, names: set[str]) -> None:
+        await self._change("drain", addresses=names, intent="serve", reason="")
+
+    async def report_health(
+        self,
+        address: str,
+        problem: str | None,
+        models: tuple[str, ...] | None = None,
+        owned_by: str | None = None,
+    ) -> None:
+        listed = None if models is None else msgspec.json.encode(models).decode()
+        try:
+            await self._link.call(
+                "report_health", address=address, problem=problem, models=listed, owned_by=owned_by
+            )
+        except RedisUnavailable:
+            self._view.assume_health(address, problem is None, models, owned_by)
+            self._ledger.admit_local()
+
+    def report_load(self, address: str, reading: Reading) -> None:
+        self._link.send("report_load", address=address, reading=reading)
+
+    def forget_caches(self, names: set[str]) -> None:
+        self._link.send("forget", addresses=names)
+
+    def report_awake(self, address: str) -> None:
+        self._link.send("wake", addresses=[address])
+
+    async def refresh(self) -> None:
+        await self._heartbeat.refresh()
+
+    async def snapshot(self) -> Snapshot:
+        try:
+            flat_records, rows, is_recovering, queued, sleep = await self._link.call("status")
+        except RedisUnavailable:
+            return self._own_snapshot()
+        replicas = sorted(Replica(*row) for row in rows)
+        ids = {each.id for each in replicas}
+        backends = [_load_of(record_of(flat), ids) for flat in flat_records]
+        backends.sort(key=lambda entry: entry.backend.address)
+        return Snapshot(backends, replicas, True, bool(is_recovering), queued, sleep)
+
+    def _own_snapshot(self) -> Snapshot:
+        inflight = self._ledger.inflight()
+        causes = {name: {self._link.replica: why} for name, why in self._outliers.causes().items()}
+        backends = [
+            BackendLoad(
+                replace(backend, ejected=causes.get(address, {})),
+                self._ledger.fallback.load[address],
+                inflight[address],
+            )
+            for address, backend in sorted(self._view.backends.items())
+        ]
+        this = Replica(self._link.replica, self._heartbeat.description, len(self._ledger.held))
+        return Snapshot(
+            backends, [this], False, False, len(self._ledger.waiters), self._view.gate.state
+        )
+
+    async def _change(self, script: str, **arguments: Any) -> None:
+        if refusal := await self._link.call(script, **arguments):
+            raise Refused(refusal)
+        # So that the change is in a view, and outlives Redis, before it is confirmed.
+        await self._heartbeat.beat()
+
+
+def _load_of(record: Record, replicas: set[str]) -> BackendLoad:
+    backend = backend_of(record)
+    ejected = {replica: why for replica, why in backend.ejected.items() if replica in replicas}
+    reading = msgspec.json.decode(record.get("reading", "{}"), type=Reading, strict=False)
+    return BackendLoad(
+        replace(backend, ejected=ejected),
+        int(record["load"]),
+        int(record["inflight"]),
+        None if reading.running is None else reading,
+        int(record.get("excess", 0)),
+    )

@@ -1,0 +1,1 @@
+"""The wire formats: bodies, routes, events, headers and errors."""

@@ -1,0 +1,178 @@
+"""A request's JSON body. Only its top level is parsed, so each value travels byte for byte."""
+
+import codecs
+import itertools
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from proxy.protocol.conversation import Conversation
+from proxy.protocol.failure import Failure, Fault
+
+T = TypeVar("T")
+
+Fields = dict[str, Raw]
+TRANSFER_PARAMS = "kv_transfer_params"
+MAX_INSPECTED_ITEMS = 50_000
+MAX_INSPECTED_COMMAS = 2 * MAX_INSPECTED_ITEMS  # a message has two
+MAX_COPIED_BYTES = 32 * 1024
+# Decoding takes time and memory for each element, and nobody else is served meanwhile.
+MAX_FIELDS = 1000
+MAX_OPTION_BYTES = 1024**2
+
+_decode_few_fields = msgspec.json.Decoder(Fields).decode
+_encode = msgspec.json.Encoder().encode
+_UNSET = (b"null", b"false")
+_MAX_SPELLING_BYTES = 16
+# vLLM also takes transfer parameters from these.
+_EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
+
+
+def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:
+    """Reads a value as leniently as an engine does. Rejecting it is left to the engine."""
+    try:
+        return default if raw is None else msgspec.json.decode(raw, type=shape, strict=False)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return default
+
+
+class _Name(str):
+    """A type that the decoder does not know, so that it calls us for each field."""
+
+
+def _decode_fields(text: Raw | bytes | bytearray | memoryview) -> Fields:
+    if len(text) <= MAX_FIELDS * len(b'"":0,'):
+        return _decode_few_fields(text)
+    names = itertools.count(1)
+
+    def count(_: type, name: str) -> _Name:
+        if next(names) > MAX_FIELDS:
+            raise Failure(Fault.REJECTED, 400, f"the request has over {MAX_FIELDS} fields")
+        return _Name(name)
+
+    fields = msgspec.json.decode(text, type=dict[_Name, Raw], dec_hook=count)
+    return {str(name): raw for name, raw in fields.items()}
+
+
+class Body:
+    __slots__ = ("__weakref__", "_conversation", "_is_crowded", "fields")
+
+    def __init__(self, fields: Fields, is_crowded: bool = False) -> None:
+        self.fields = fields
+        # It may have so many elements that looking at each would stall other requests.
+        self._is_crowded = is_crowded
+        self._conversation: Conversation | None = None
+
+    @classmethod
+    def parse(cls, data: bytes | bytearray) -> "Body":
+        is_crowded = len(data) > MAX_INSPECTED_COMMAS and data.count(b",") > MAX_INSPECTED_COMMAS
+        text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
+        try:
+            return cls(_without_transfer_params(_decode_fields(text)), is_crowded)
+        except RecursionError:
+            problem = "is nested too deeply"
+        except msgspec.ValidationError:
+            problem = "must be a JSON object"
+        except msgspec.DecodeError as error:
+            is_empty = data.isspace() or not data
+            problem = "is empty" if is_empty else f"is not valid JSON: {error}"
+        raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
+
+    @property
+    def conversation(self) -> Conversation:
+        raw = self.fields.get("messages") or self.fields.get("input")
+        if not self._conversation or self._conversation.raw is not raw:
+            self._conversation = Conversation(raw, self._is_crowded)
+        return self._conversation
+
+    def get(self, name: str, default: T, shape: Any) -> T:
+        """An option's value. A prompt may be far larger, and is read from `fields`."""
+        if (raw := self.fields.get(name)) is None:
+            return default
+        if len(raw) > MAX_OPTION_BYTES:
+            raise _too_large(name)
+        return decode_or(default, raw, shape)
+
+    def check_options(self, names: frozenset[str]) -> None:
+        """Raises now what `get` would raise later."""
+        for name in names.intersection(self.fields):
+            if len(self.fields[name]) > MAX_OPTION_BYTES:
+                raise _too_large(name)
+
+    def inner(self, name: str) -> "Body":
+        """The object in a field, or an empty one."""
+        try:
+            return Body(_decode_fields(self.fields[name]) if name in self.fields else {})
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return Body({})
+
+    def is_set(self, name: str, besides: bytes = b"null") -> bool:
+        raw = self.fields.get(name)
+        if raw is None or memoryview(raw) in (*_UNSET, besides):
+            return False
+        if besides in _UNSET or len(raw) > _MAX_SPELLING_BYTES:
+            return True
+        usual = msgspec.json.decode(besides)  # to an engine, 1.0 and "1" are 1 too
+        return bool(decode_or(None, raw, type(usual)) != usual)
+
+    def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
+        body = Body(self.fields.copy(), self._is_crowded)
+        body._conversation = self._conversation
+        for name, new in changes.items():
+            body.fields[name] = Raw(_encode(new))
+        for name in without:
+            body.fields.pop(name, None)
+        return body
+
+    def encode(self) -> bytes:
+        return _encode(self.fields)
+
+    def pieces(self) -> list[bytes | memoryview]:
+        """The same as `encode`, in another order, and without a copy of any large value."""
+        if max(map(len, self.fields.values()), default=0) <= MAX_COPIED_BYTES:
+            return [self.encode()]
+        large = {name: raw for name, raw in self.fields.items() if len(raw) > MAX_COPIED_BYTES}
+        small = self.changed(without=tuple(large))
+        pieces: list[bytes | memoryview] = [small.encode()[:-1]]
+        for name, raw in large.items():
+            comma = b"," if small.fields or len(pieces) > 1 else b""
+            pieces += [b"%s%s:" % (comma, _encode(name)), memoryview(raw)]
+        return [*pieces, b"}"]
+
+    def prompts(self, name: str = "prompt") -> list[Raw]:
+        """Each prompt in a field that may hold several: a JSON string, or a list of token ids."""
+        prompt = self.fields.get(name)
+        if prompt is None:
+            return []
+        start = memoryview(prompt)[:64].tobytes()
+        if not start.startswith(b"[") or start[1:].lstrip()[:1].isdigit():
+            return [prompt]
+        if self._is_crowded and _has_countless_items(bytes(prompt)):
+            return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
+        items: list[Raw] = decode_or([], prompt, list[Raw])
+        return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
+
+
+def _too_large(name: str) -> Failure:
+    return Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
+
+
+def _has_countless_items(prompt: bytes) -> bool:
+    """The commas of one long text, or of one list of ids, do not part items."""
+    is_one = prompt.count(b'"') == 2 or (prompt.count(b"[") == 2 and b'"' not in prompt)
+    ends_with_it = prompt[:-1].rstrip()[-1:] in (b'"', b"]")
+    return not (is_one and ends_with_it) and prompt.count(b",") > MAX_INSPECTED_ITEMS
+
+
+def _without_transfer_params(fields: Fields, depth: int = 2) -> Fields:
+    """An engine trusts these blindly, and wrong ones kill it."""
+    kept = fields.copy()
+    kept.pop(TRANSFER_PARAMS, None)
+    for name in _EXTRA_ARGUMENTS if depth else ():
+        if name in kept:
+            # An object that does not decode fails the request, since an engine might read it.
+            inner = _decode_fields(kept[name]) if memoryview(kept[name])[0] == ord("{") else {}
+            if (cleaned := _without_transfer_params(inner, depth - 1)) != inner:
+                kept[name] = Raw(msgspec.json.encode(cleaned))
+    return kept

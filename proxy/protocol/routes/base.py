@@ -1,0 +1,118 @@
+import enum
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Raw
+
+from proxy.core.aliases import Json
+from proxy.protocol import sse
+from proxy.protocol.body import Body, Fields, decode_or
+from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.reply import JSON_TYPE, Reply
+
+
+class Kind(enum.Enum):
+    PREAMBLE = "what an engine sends before it knows that it can answer, such as a role"
+    OUTPUT = "part of the answer"
+    DONE = "the end of the answer"
+
+
+class _Error(msgspec.Struct):
+    code: int = 500
+
+
+class Route:
+    """The defaults are those of OpenAI's older routes."""
+
+    # Events and answers with none of these are passed on without being parsed.
+    signs: ClassVar[tuple[bytes, ...]] = ()
+    generates: ClassVar[bool] = True
+    runs_model: ClassVar[bool] = True  # or an answer says nothing of the engine behind the server
+    kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
+    usage_details: ClassVar[str] = "prompt_tokens_details"
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def can_split(self, body: Body, *, batches: bool = False) -> bool:
+        """Whether a decoder can answer from a prefiller's KV.
+
+        A transfer has none of the logprobs of its prompt, and serves one choice. It has one
+        prompt, unless the connector takes `batches`.
+        """
+        return self.generates
+
+    def needs_one_engine(self, body: Body) -> bool:
+        """Whether it refers to something that only one engine has stored."""
+        return False
+
+    def one_token(self, body: Body) -> Json:
+        """The fields that make a prefiller stop after one token, and for its length.
+
+        Ascend's connectors hold no blocks after any other finish.
+        """
+        raise NotImplementedError
+
+    def kind_of(self, data: bytes, body: Body) -> Kind:
+        """Classifies an event's data or a whole answer, and raises Failure for a bad end."""
+        return Kind.OUTPUT
+
+    def has_sign(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self.signs))
+
+    def cached_tokens(self, usage: Json) -> int | None:
+        details = usage.get(self.usage_details)
+        cached = details.get("cached_tokens") if isinstance(details, dict) else None
+        return cached if isinstance(cached, int) else None
+
+    def set_cached_tokens(self, usage: Json, cached: int) -> None:
+        usage[self.usage_details]["cached_tokens"] = cached
+
+    def with_cached_tokens(self, data: bytes, cached: int) -> bytes:
+        """A decoder may count all the KV that it pulled as cached. Users bill by this figure."""
+        fields: Fields = decode_or({}, data, Fields)
+        usage: Json = decode_or({}, fields.get("usage"), Json)
+        if self.cached_tokens(usage) in (None, cached):
+            return data
+        self.set_cached_tokens(usage, cached)
+        return msgspec.json.encode(fields | {"usage": usage})
+
+    def error_reply(self, failure: Failure) -> Reply:
+        return failure.reply
+
+    def error_events(self, failure: Failure, last_events: bytes) -> bytes:
+        """What ends a stream that cannot be finished."""
+        return sse.event_of(error_json(failure)) + sse.DONE_EVENT
+
+
+class Pooling(Route):
+    generates = False
+
+
+class Tokenizer(Route):
+    generates = runs_model = False
+
+
+def error_json(failure: Failure) -> bytes:
+    """The engine's own error if a client would know it for one, and else ours."""
+    fields: Fields = decode_or({}, failure.reply.body, Fields)
+    if fields.get("error", Raw(b"null")) != Raw(b"null"):
+        return failure.reply.body
+    return Failure(failure.fault, failure.status, f"the engine failed: {failure.cause}").reply.body
+
+
+def error_event_failure(data: bytes) -> Failure:
+    fields: Fields = decode_or({}, data, Fields)
+    code = decode_or(_Error(), fields.get("error"), _Error).code
+    status = code if 400 <= code <= 599 else 500
+    return Failure.of_engine(Reply(status, [JSON_TYPE], data), f"error event {status}")
+
+
+def interruption(is_aborted: bool, stop_reason: Any, stops: Raw | None) -> Failure | None:
+    """A finish that does not mean that the answer is whole."""
+    if is_aborted:
+        return Failure(Fault.ABORTED, 503, "the engine aborted the request")
+    # Ascend's signal, unless it is the client's own stop string.
+    if stop_reason == "recomputed" and b'"recomputed"' not in bytes(stops or b""):
+        return Failure(Fault.EVICTED, 503, "the decoder ran out of room for this request")
+    return None

@@ -1,0 +1,1 @@
+"""Processes: the listener, workers, shutdown, and the embedded Redis."""

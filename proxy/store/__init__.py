@@ -1,0 +1,1 @@
+"""Redis: the connection, the scripts, the heartbeat, and the view that it keeps fresh."""

@@ -1,0 +1,144 @@
+"""Turns --redis-url into open connections to the primary."""
+
+import asyncio
+import codecs
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
+from redis.backoff import NoBackoff
+
+from proxy.core.address import join_host_port
+from proxy.core.errors import UsageError
+
+_SENTINEL_SCHEMES = ("redis+sentinel", "rediss+sentinel")
+_SENTINEL_PORT = 26379
+_SENTINEL_POLL_SECONDS = 0.5
+
+
+class RedisUnavailable(Exception):
+    """Redis cannot be used right now. The text says why, and holds no password."""
+
+
+class RedisUnusable(RedisUnavailable):
+    """Waiting will not help: the password, the permissions or the server are wrong."""
+
+
+class RedisFull(RedisUnavailable):
+    """It has reached its maxmemory."""
+
+
+class ScriptError(RedisUnavailable):
+    """A bug of ours failed this one call. Redis itself is well, and the link stays open."""
+
+
+class Endpoint:
+    def __init__(self, url: str, timeout: float) -> None:
+        # redis-py's default retries would run a script that timed out ten more times.
+        self._options: dict[str, Any] = {
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),
+            "decode_responses": True,
+            "socket_timeout": None,
+            "socket_connect_timeout": timeout,
+        }
+        self._sentinel: Sentinel | None = None
+        self._service = ""
+        try:
+            if urlsplit(url).scheme in _SENTINEL_SCHEMES:
+                self._read_sentinel_url(url, timeout)
+            else:
+                self._options = {**_options_in(url), **self._options}
+            self._new_connection()
+        except (ValueError, TypeError, LookupError, redis.RedisError):
+            # The library's message may quote a piece of the password.
+            raise UsageError(
+                "--redis-url: expected redis://[USER:PASSWORD@]HOST:PORT/DB, rediss://..., "
+                "unix:///PATH or redis+sentinel://HOST:PORT,.../SERVICE, with the options "
+                "that redis-py knows and a percent-encoded password"
+            ) from None
+
+    def __str__(self) -> str:
+        if self._sentinel:
+            return f"Sentinel service {self._service}"
+        host, port = self._options.get("host", "localhost"), self._options.get("port", 6379)
+        return str(self._options.get("path") or join_host_port(host, port))
+
+    async def connect(self) -> AbstractConnection:
+        if self._sentinel:
+            self._options["host"], self._options["port"] = await self._ask_sentinels()
+        connection = self._new_connection()
+        await connection.connect()  # type: ignore[no-untyped-call]
+        return connection
+
+    async def wait_for_failover(self) -> None:
+        """Returns once Sentinel names another primary, which the old one hears of only later."""
+        if not self._sentinel:
+            await asyncio.Event().wait()
+        current = (self._options["host"], self._options["port"])
+        while True:
+            await asyncio.sleep(_SENTINEL_POLL_SECONDS)
+            try:
+                if await self._ask_sentinels() != current:
+                    return
+            except RedisUnavailable:
+                continue  # losing the Sentinels is no reason to leave a working primary
+
+    async def aclose(self) -> None:
+        for client in self._sentinel.sentinels if self._sentinel else ():
+            await client.aclose()
+
+    def _new_connection(self) -> AbstractConnection:
+        options = dict(self._options)
+        connection: AbstractConnection = options.pop("connection_class", Connection)(**options)
+        return connection
+
+    async def _ask_sentinels(self) -> tuple[str, int]:
+        assert self._sentinel
+        try:
+            host, port = await self._sentinel.discover_master(self._service)
+        except (MasterNotFoundError, redis.RedisError) as problem:
+            # The library's message lists each connection's options.
+            refused = "AuthenticationError" in str(problem)
+            why = "refuses sentinel_password" if refused else "names no primary"
+            raise (RedisUnusable if refused else RedisUnavailable)(f"Sentinel {why}") from None
+        return host, port
+
+    def _read_sentinel_url(self, url: str, timeout: float) -> None:
+        parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))
+        credentials, _, hosts = parts.netloc.rpartition("@")
+        self._service, _, database = parts.path.strip("/").partition("/")
+        if not hosts or not self._service or "@" in parts.path:
+            raise ValueError
+        scheme = parts.scheme.removesuffix("+sentinel")
+        options = _options_in(f"{scheme}://{credentials}@primary/{database}?{parts.query}")
+        for_sentinels = {
+            **self._options,
+            "socket_timeout": timeout,
+            "username": options.pop("sentinel_username", None),
+            "password": options.pop("sentinel_password", None),
+            "ssl": options.get("connection_class") is SSLConnection,
+            **{name: value for name, value in options.items() if name.startswith("ssl_")},
+        }
+        hosts = hosts.replace("%5B", "[").replace("%5D", "]")
+        addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        self._options = {**options, **self._options}
+        self._sentinel = Sentinel(
+            [(address.hostname or "", address.port or _SENTINEL_PORT) for address in addresses],
+            sentinel_kwargs=for_sentinels,
+        )
+
+
+def _options_in(url: str) -> dict[str, Any]:
+    options: dict[str, Any] = {**parse_url(url)}
+    if "path" not in options and "db" not in options and urlsplit(url).path.strip("/"):
+        raise ValueError  # redis-py would silently use database 0
+    codecs.lookup(options.get("encoding", "utf-8"))
+    for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+        if name in options and not os.access(options[name], os.R_OK):
+            raise UsageError(f"--redis-url: cannot read {name}, {options[name]!r}")
+    return options

@@ -1,0 +1,214 @@
+"""Keeps a replica registered, its leases true in Redis, and its view fresh."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import msgspec
+
+from proxy.config.settings import Settings
+from proxy.core.placement import Charges
+from proxy.core.tasks import Tasks, wait_at_most
+from proxy.store.endpoint import RedisUnavailable, RedisUnusable
+from proxy.store.link import Link, explained
+from proxy.store.view import View
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+BEATS_PER_TTL = 6
+RECONNECT_SECONDS = 0.2
+# A burst of events is answered by one heartbeat, not by one each.
+MIN_BEAT_SECONDS = 0.02
+# A Redis that is nearly full or too slow lets a replica join, and then fails it. Each join adds
+# to its work, so after a stay shorter than this the wait before the next one grows.
+STABLE_SECONDS = 2
+MAX_REJOIN_SECONDS = 4
+
+
+class Leases(Protocol):
+    """What Redis is kept in step with; see scheduler/ledger.py."""
+
+    held: dict[str, Charges]
+    pending: set[str]
+
+    async def collect(self) -> None: ...
+
+    def ask_again(self) -> None: ...
+
+
+class Heartbeat:
+    def __init__(self, link: Link, leases: Leases, view: View, settings: Settings) -> None:
+        # Set once Redis has answered or has failed to.
+        self.has_tried = asyncio.Event()
+        self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
+        self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
+        self.reclaimed = 0  # dead replicas whose load this one has returned
+        self._link = link
+        self._leases = leases
+        self._view = view
+        self._declared = settings.declared_backends()
+        self._proposed = msgspec.json.encode(settings.fleet.stored).decode()
+        self._interval = settings.replica_ttl / BEATS_PER_TTL
+        self._ttl = round(settings.replica_ttl * 1000)
+        self._news = asyncio.Event()
+        self._grants = asyncio.Event()
+        self._is_leaving = False
+        self._refreshing: asyncio.Task[None] | None = None
+        self._logged: RedisUnavailable | None = None
+        self._rejoin_seconds = MIN_BEAT_SECONDS
+
+    async def run(self) -> None:
+        while not self._is_leaving:
+            try:
+                async with self._link.opened(), Tasks() as tasks:
+                    await self.join()
+                    tasks.start(self._settle_in())
+                    tasks.start(self._beat_regularly())
+                    tasks.start(self._collect_grants())
+                    tasks.start(self._listen())
+                    tasks.start(self._leave_old_primary())
+                    self._go_degraded(await self._link.wait_closed())
+                await asyncio.sleep(self._rejoin_seconds)
+                self._rejoin_seconds = min(4 * self._rejoin_seconds, MAX_REJOIN_SECONDS)
+            except RedisUnavailable as problem:
+                self._go_degraded(problem)
+                await asyncio.sleep(RECONNECT_SECONDS)
+            except Exception:
+                logger.exception("the state in Redis cannot be read")
+                self._go_degraded(RedisUnavailable("its state cannot be read"))
+                await asyncio.sleep(self._interval * BEATS_PER_TTL)
+
+    async def join(self) -> None:
+        self._leases.ask_again()  # so that they queue in Redis, after this call
+        whole_view = await self._link.call(
+            "join",
+            config=self._proposed,
+            ttl=self._ttl,
+            description=self.description,
+            format=FORMAT,
+            view=self._view.memory,
+            declared=self._declared,
+            reports=self.pod_reports(),
+            reached={
+                address: msgspec.json.encode(backend.models).decode()
+                for address, backend in self._view.backends.items()
+                if backend.health == "up"
+            },
+            leases=self._leases.held,
+        )
+        self._view.update(whole_view)
+        self._view.is_live = True
+        self.has_tried.set()
+
+    async def beat(self) -> None:
+        gate = self._view.gate
+        leases_match, reclaimed, changes = await self._link.call(
+            "heartbeat",
+            config=self._proposed,
+            ttl=self._ttl,
+            description=self.description,
+            version=self._view.memory.version,
+            held=list(self._leases.held),
+            pending=self._leases.pending,
+        )
+        self._view.update(changes)
+        if self._view.gate != gate:
+            self._news.set()  # a sleep waits until every replica has said that it knows
+        if self._leases.pending:
+            self._grants.set()
+        self.reclaimed += len(reclaimed)
+        for replica in reclaimed:
+            logger.warning("replica %s fell silent; its load is returned", replica)
+        if not leases_match:
+            logger.warning("Redis has other leases than this replica; correcting them")
+            self._link.send("resync", leases=self._leases.held, pending=self._leases.pending)
+
+    async def refresh(self) -> None:
+        """Brings the view up to date, if Redis is there."""
+        with contextlib.suppress(RedisUnavailable):
+            await self.beat()
+
+    async def lets_admitted_requests_in(self) -> bool:
+        """After a wake-up, grants may arrive before the news. One refresh serves them all."""
+        if not self._view.lets_in(is_resumed=True):
+            if not self._refreshing or self._refreshing.done():
+                self._refreshing = asyncio.create_task(self.refresh())
+            await asyncio.shield(self._refreshing)
+        return self._view.lets_in(is_resumed=True)
+
+    async def leave(self) -> None:
+        """Deregisters for good, and lets `run` return."""
+        self._is_leaving = True
+        with contextlib.suppress(RedisUnavailable):
+            await self._link.call("leave")
+        self._link.close(RedisUnavailable("this replica has left"))
+
+    async def _settle_in(self) -> None:
+        """An outage is over only once a stay has lasted, or each short one would be logged."""
+        if self._logged:
+            await asyncio.sleep(STABLE_SECONDS)
+        link = self._link
+        logger.info("replica %s shares load in Redis at %s", link.replica, link.endpoint)
+        self._logged, self._rejoin_seconds = None, MIN_BEAT_SECONDS
+
+    async def _beat_regularly(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(MIN_BEAT_SECONDS)
+                await wait_at_most(self._interval, self._news)
+                self._news.clear()
+                await self.beat()
+        except (RedisUnavailable, msgspec.MsgspecError, KeyError) as problem:
+            self._link.close(RedisUnavailable(str(problem)))
+
+    async def _collect_grants(self) -> None:
+        while await self._grants.wait():
+            self._grants.clear()
+            with contextlib.suppress(RedisUnavailable):
+                await self._leases.collect()
+
+    async def _listen(self) -> None:
+        """A message only brings forward what the next heartbeat does, so one may be missed."""
+        while True:
+            try:
+                with explained():
+                    await self._subscribe()
+            except RedisUnusable as problem:
+                logger.warning("cannot subscribe, so changes arrive with heartbeats: %s", problem)
+                return
+            except RedisUnavailable:
+                await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _subscribe(self) -> None:
+        connection = await self._link.endpoint.connect()
+        try:
+            grants = f"{self._link.prefix}:grants:{self._link.replica}".encode()
+            await connection.send_command("SUBSCRIBE", f"{self._link.prefix}:events", grants)
+            while True:
+                message = await connection.read_response(disable_decoding=True)
+                (self._grants if message[1] == grants else self._news).set()
+        finally:
+            await connection.disconnect(nowait=True)
+
+    async def _leave_old_primary(self) -> None:
+        await self._link.endpoint.wait_for_failover()
+        self._link.close(RedisUnavailable("Sentinel names a new primary"))
+
+    def _go_degraded(self, problem: RedisUnavailable) -> None:
+        if self._view.is_live or self._leases.pending:
+            self._leases.ask_again()
+        self._view.is_live = False
+        self.has_tried.set()
+        # Once per outage, and once more if it turns out to need an operator.
+        if not self._is_leaving and not isinstance(self._logged, type(problem)):
+            self._logged = problem
+            logger.warning(
+                "degraded: balancing by this replica's own load, without Redis at %s: %s",
+                self._link.endpoint,
+                problem,
+            )

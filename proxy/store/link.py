@@ -1,0 +1,266 @@
+"""A replica's one connection for scripts.
+
+Calls run in the order in which they were made, and those of one event-loop turn share a write.
+The steps of requests among them share a script, too.
+Nothing is ever sent twice: a timeout or a refusal by Redis closes the link, and the next `join`
+puts Redis right from what the replica knows. A script's own error fails only its call or step.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import hiredis
+import msgspec
+import redis
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import NoPermissionError
+
+from proxy.core.placement import Step
+from proxy.core.tasks import Tasks, ticks
+from proxy.store.endpoint import (
+    Endpoint,
+    RedisFull,
+    RedisUnavailable,
+    RedisUnusable,
+    ScriptError,
+)
+from proxy.store.scripts import read_scripts
+
+logger = logging.getLogger(__name__)
+
+# Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
+OPENING_TIMEOUTS = 4
+MAX_STEPS_IN_A_SCRIPT = 100  # so that other replicas get their turn
+
+# A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
+_LASTING = re.compile(r"FORMAT |DB index|cluster mode|ACL failure|can't (access|run)")
+# Redis refuses the call, or any write, for now.
+_PASSING = re.compile(r"FENCED|maxmemory|read only|good replicas|MISCONF|No matching script")
+BUG_LOG_SECONDS = 1  # between two lines, since each request may hit the same bug
+
+Reply = asyncio.Future[Any] | None  # None if nobody waits for it
+
+
+class Link:
+    def __init__(self, endpoint: Endpoint, prefix: str, replica: str, timeout: float) -> None:
+        self.endpoint = endpoint
+        self.prefix = prefix
+        self.replica = replica
+        self.generation = 0
+        self.script_errors = 0  # each is a bug of ours
+        self._timeout = timeout
+        self._scripts = read_scripts()
+        self._problem: RedisUnavailable | None = RedisUnavailable("not connected yet")
+        self._closed = asyncio.Event()
+        self._unsent: list[bytes] = []
+        self._has_unsent = asyncio.Event()
+        # Bounded by what a replica can ask within one timeout.
+        self._unanswered: deque[tuple[float, Reply | list[Reply]]] = deque()
+        self._steps: list[Step] = []
+        self._step_replies: list[Reply] = []
+        self._clock = self._next_bug_line = 0.0
+
+    def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
+        """Queues the call at once; awaiting it gives the result or RedisUnavailable."""
+        reply = asyncio.get_running_loop().create_future()
+        if self._problem:
+            reply.set_exception(RedisUnavailable(str(self._problem)))
+        else:
+            self._queue(script, arguments, reply)
+        return reply
+
+    def send(self, script: str, /, **arguments: Any) -> None:
+        """A call whose result nobody waits for. It is dropped while the link is closed."""
+        if not self._problem:
+            self._queue(script, arguments, None)
+
+    def ask(self, step: Step) -> asyncio.Future[Any]:
+        """Like `call`, for a step of a request."""
+        reply = asyncio.get_running_loop().create_future()
+        if self._problem:
+            reply.set_exception(RedisUnavailable(str(self._problem)))
+        else:
+            self.tell(step, reply)
+        return reply
+
+    def tell(self, step: Step, reply: Reply = None) -> None:
+        """Like `send`, for a step of a request."""
+        if self._problem:
+            return
+        if not self._steps:
+            self._step_replies = []
+            self._unanswered.append((self._clock + self._timeout, self._step_replies))
+            self._has_unsent.set()
+        self._steps.append(step)
+        self._step_replies.append(reply)
+        if len(self._steps) == MAX_STEPS_IN_A_SCRIPT:
+            self._pack_steps()
+
+    def close(self, problem: RedisUnavailable) -> None:
+        if self._problem:
+            return
+        self._problem = problem
+        self._closed.set()
+        self._unsent.clear()
+        self._steps.clear()
+        while self._unanswered:
+            _, replies = self._unanswered.popleft()
+            for reply in replies if isinstance(replies, list) else [replies]:
+                if reply and not reply.done():
+                    reply.set_exception(type(problem)(str(problem)))
+
+    def note_error(self, text: str) -> ScriptError:
+        """Counts an error in a script, unless it is Redis's refusal, which closes the link."""
+        if _PASSING.search(text) or _LASTING.search(text):
+            self.close(_problem_of(text))
+        else:
+            self.script_errors += 1
+            if time.monotonic() >= self._next_bug_line:
+                self._next_bug_line = time.monotonic() + BUG_LOG_SECONDS
+                logger.error("a script failed, which is a bug in pd-proxy: %s", text)
+        return ScriptError(text)
+
+    async def wait_closed(self) -> RedisUnavailable:
+        await self._closed.wait()
+        assert self._problem
+        return self._problem
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Opens a new generation. No other task runs before the block's first statement."""
+        async with contextlib.AsyncExitStack() as stack:
+            with explained():
+                async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
+                    connection = await self.endpoint.connect()
+                    stack.push_async_callback(connection.disconnect, nowait=True)
+                    await self._prepare(connection)
+            tasks = await stack.enter_async_context(Tasks())
+            stack.callback(self.close, RedisUnavailable("reconnecting"))
+            self.generation += 1
+            self._problem = None
+            self._closed.clear()
+            tasks.start(self._write(connection))
+            tasks.start(self._read(connection))
+            tasks.start(self._enforce_timeout())
+            yield
+
+    async def _prepare(self, connection: AbstractConnection) -> None:
+        commands: list[tuple[str, ...]]
+        commands = [("SCRIPT", "LOAD", script.source) for script in self._scripts.values()]
+        # Requests must not be let in to wait for a Redis that reads, but has paused writes.
+        commands.append(("DEL", f"{self.prefix}:no-such-key"))
+        await connection.send_packed_command(connection.pack_commands([("HELLO", 2), *commands]))
+        hello = await connection.read_response()
+        mode = hello[hello.index("mode") + 1]
+        if mode == "cluster":
+            raise RedisUnusable("it runs in cluster mode; use one primary, with Sentinel if needed")
+        if mode == "sentinel":
+            raise RedisUnusable("it is a Sentinel; use redis+sentinel://HOST:PORT/SERVICE")
+        for _ in commands:
+            await connection.read_response()
+
+    def _queue(self, script: str, arguments: dict[str, Any], reply: Reply) -> None:
+        self._pack_steps()
+        # Lua does not read JSON's null as nil.
+        self._pack(script, {name: value for name, value in arguments.items() if value is not None})
+        self._unanswered.append((self._clock + self._timeout, reply))
+        self._has_unsent.set()
+
+    def _pack_steps(self) -> None:
+        if self._steps:
+            self._pack("requests", self._steps)
+            self._steps.clear()
+
+    def _pack(self, script: str, given: object) -> None:
+        caller = (self.prefix, self.replica, self.generation)
+        command = ("EVALSHA", self._scripts[script].sha, 0, *caller, msgspec.json.encode(given))
+        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
+
+    async def _write(self, connection: AbstractConnection) -> None:
+        with self._closing_on_error():
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
+                self._pack_steps()
+                batch, self._unsent = self._unsent, []
+                if batch:
+                    await connection.send_packed_command(b"".join(batch), check_health=False)
+
+    async def _read(self, connection: AbstractConnection) -> None:
+        with self._closing_on_error():
+            while True:
+                try:
+                    result = await connection.read_response(disconnect_on_error=False)
+                except redis.ResponseError as error:
+                    if "script:" not in str(error):  # it was not raised in one
+                        raise
+                    result = self.note_error(str(error))
+                if not self._problem:
+                    self._answer(result)
+                if self._problem:
+                    return
+
+    def _answer(self, result: Any) -> None:
+        _, replies = self._unanswered[0]
+        if not isinstance(replies, list):
+            replies, result = [replies], [result]
+        elif isinstance(result, ScriptError):
+            result = [result] * len(replies)
+        else:
+            result = [
+                self.note_error(each[1]) if isinstance(each, list) and each[0] == "error" else each
+                for each in result
+            ]
+        if self._problem:
+            return
+        self._unanswered.popleft()
+        for reply, its_result in zip(replies, result, strict=True):
+            if not reply or reply.done():
+                continue
+            if isinstance(its_result, ScriptError):
+                reply.set_exception(ScriptError(str(its_result)))
+            else:
+                reply.set_result(its_result)
+
+    async def _enforce_timeout(self) -> None:
+        async for elapsed in ticks(self._timeout / 5):
+            self._clock += elapsed
+            if self._unanswered and self._unanswered[0][0] < self._clock:
+                self.close(RedisUnavailable(f"no answer within {self._timeout:g} s"))
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            with explained():
+                yield
+        except RedisUnavailable as problem:
+            self.close(problem)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns what redis-py raises into RedisUnavailable or RedisUnusable."""
+    try:
+        yield
+    except redis.AuthenticationError:
+        raise RedisUnusable("the user or password in --redis-url is wrong or missing") from None
+    except TimeoutError:
+        raise RedisUnavailable("no answer while connecting") from None
+    except NoPermissionError as problem:
+        raise RedisUnusable(str(problem)) from None
+    except (redis.RedisError, OSError) as problem:
+        raise _problem_of(str(problem)) from None
+
+
+def _problem_of(text: str) -> RedisUnavailable:
+    if "maxmemory" in text:
+        return RedisFull(
+            "it is out of memory; raise its maxmemory, "
+            "or lower --prefix-index-size and --max-sessions"
+        )
+    return (RedisUnusable if _LASTING.search(text) else RedisUnavailable)(text)

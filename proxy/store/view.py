@@ -1,0 +1,181 @@
+"""A replica's copy of the fleet's membership and config."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+import xxhash
+
+from proxy.config.settings import Settings
+from proxy.core.backend import Backend, Role
+from proxy.store.rules import Rules
+
+logger = logging.getLogger(__name__)
+
+Record = dict[str, str]
+
+# How long, and how many, the models of backends that have left are still known.
+DEPARTED_SECONDS = 3600
+MAX_DEPARTED_MODELS = 10_000
+
+
+def record_of(flat: Sequence[Any]) -> Record:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def backend_of(record: Record) -> Backend:
+    in_json = record.keys() & {"models", "failing", "ejected"}
+    nested = {field: msgspec.json.decode(record[field]) for field in in_json}
+    return msgspec.convert(record | nested, Backend, strict=False)
+
+
+def tag_of(backend: Backend) -> bytes:
+    """Eight characters by which every replica, but no client, can tell the backend."""
+    return xxhash.xxh32_hexdigest(f"{backend.address} {backend.incarnation}".encode()).encode()
+
+
+Sleep = Literal["awake", "falling_asleep", "asleep"]
+SleepMode = Literal["wait", "abort", "keep"]  # what becomes of the running requests
+
+
+class Gate(msgspec.Struct, frozen=True):
+    state: Sleep = "awake"
+    mode: SleepMode = "wait"
+    stamp: int = 0
+
+    @property
+    def is_aborting(self) -> bool:
+        return self.state != "awake" and self.mode == "abort"
+
+
+@dataclasses.dataclass
+class Memory:
+    """The records as Redis last had them, tombstones included: what `join` can put back."""
+
+    version: int = 0
+    forgotten_at: int = 0
+    records: dict[str, Record] = dataclasses.field(default_factory=dict)
+    gate: Gate = dataclasses.field(default_factory=Gate)
+
+
+class View:
+    def __init__(self, settings: Settings) -> None:
+        # Until Redis has answered, the flags are all that is known.
+        self.config = settings.fleet
+        # Replaced with each change, so whoever derives something from it can tell by `is`.
+        self.backends = {backend.address: backend for backend in settings.declared_backends()}
+        self.rules = Rules()
+        self._stored_config = ""
+        self.models: frozenset[str] = frozenset()
+        self._departed: dict[str, float] = {}  # model -> when a backend that had it left
+        self._prefill_models: frozenset[str] = frozenset()
+        self.has_unlike_engines = False
+        self.has_several_models = False  # adapters aside
+        self.has_unlisted_models = False
+        self.tags: dict[str, bytes] = {}
+        self.tagged: dict[bytes, str] = {}
+        self.overdue: frozenset[str] = frozenset()
+        self.replicas: list[str] = []
+        self.memory = Memory()
+        # Whether the view follows Redis. Otherwise the replica is `degraded`.
+        self.is_live = False
+
+    @property
+    def gate(self) -> Gate:
+        return self.memory.gate
+
+    def serving(self, role: Role, model: str | None = None) -> Iterator[Backend]:
+        for backend in self.backends.values():
+            is_eligible = backend.state == "serving" and backend.role == role
+            if is_eligible and (model is None or model in backend.models):
+                yield backend
+
+    def may_return(self, model: str) -> bool:
+        """For a model that no decoder lists: whether its decoders have merely left."""
+        has_left = time.monotonic() < self._departed.get(model, -math.inf) + DEPARTED_SECONDS
+        return has_left or model in self._prefill_models
+
+    def lets_in(self, is_resumed: bool) -> bool:
+        return self.rules.is_let_in(is_resumed, self.gate.state, self.gate.mode)
+
+    def engines(self) -> list[Backend]:
+        """Those that a command concerns. One that has never been up has served nothing of ours."""
+        return [each for each in self.backends.values() if each.health != "unknown"]
+
+    def update(self, changes: Sequence[Any]) -> None:
+        """Applies a result of lua/lib/fleet/view.lua."""
+        version, forgotten_at, is_complete, flat_records, replicas, gate, config = changes
+        if config and config != self._stored_config:
+            self.config, self._stored_config = self.config.with_stored(config), config
+        self.memory.version, self.memory.forgotten_at = version, forgotten_at
+        self.replicas = sorted(replicas)
+        if gate[0] and gate[0] != self.gate.state:
+            logger.info("the fleet is %s", gate[0].replace("_", " "))
+        self.memory.gate = Gate(gate[0], gate[1], int(gate[2])) if gate[0] else Gate()
+        if not is_complete and not flat_records:
+            return
+        records = {record["address"]: record for record in map(record_of, flat_records)}
+        backends = {address: backend_of(record) for address, record in records.items()}
+        self.memory.records = records if is_complete else self.memory.records | records
+        self._replace(backends if is_complete else self.backends | backends)
+
+    def assume_health(
+        self, address: str, is_up: bool, models: tuple[str, ...] | None, owned_by: str | None
+    ) -> None:
+        """Without Redis, this replica's own probes decide. The next `join` passes them on."""
+        backend = self.backends.get(address)
+        if not backend:
+            return
+        changed = self.rules.with_state(
+            msgspec.structs.replace(
+                backend,
+                health=self.rules.health_after(backend, is_up),
+                models=backend.models if models is None else models,
+                owned_by=owned_by or backend.owned_by,
+            )
+        )
+        if changed != backend:
+            self._replace(self.backends | {address: changed})
+
+    def assume(self, backends: dict[str, Backend]) -> None:
+        """Without Redis, this replica's own watch on the pods decides."""
+        self._replace(backends)
+
+    def _replace(self, backends: dict[str, Backend]) -> None:
+        before = self.backends
+        self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
+        listings = [each.models for each in self.backends.values() if each.role != "prefill"]
+        self.models = frozenset(model for listing in listings for model in listing)
+        prefillers = (each for each in self.backends.values() if each.role == "prefill")
+        self._prefill_models = frozenset(model for each in prefillers for model in each.models)
+        for address in before.keys() - self.backends.keys():
+            self._note_departure(before[address])
+        self.has_several_models = len({listing[0] for listing in listings if listing}) > 1
+        base_models = {each.models[0] for each in self.backends.values() if each.models}
+        self.has_unlike_engines = len(base_models) > 1
+        self.has_unlisted_models = any(
+            each.health != "unknown" and not each.models for each in self.backends.values()
+        )
+        self.tags = {address: tag_of(each) for address, each in self.backends.items()}
+        self.tagged = {tag: address for address, tag in self.tags.items()}
+        self.overdue = frozenset(
+            name for name, each in self.backends.items() if each.overdue and each.state != "serving"
+        )
+        for address, backend in (before | self.backends).items():
+            state = backend.state if address in self.backends else "removed"
+            if address not in before or before[address].state != state:
+                level = logging.WARNING if state == "down" else logging.INFO
+                logger.log(level, "%s backend %s is %s", backend.role, address, state)
+
+    def _note_departure(self, backend: Backend) -> None:
+        for model in backend.models:
+            self._departed.pop(model, None)
+            self._departed[model] = time.monotonic()
+        surplus = max(0, len(self._departed) - MAX_DEPARTED_MODELS)
+        for model in list(itertools.islice(self._departed, surplus)):
+            del self._departed[model]

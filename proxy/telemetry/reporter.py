@@ -1,0 +1,75 @@
+"""Takes what a replica has recorded to Redis once a second, so that no request has to."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from proxy.config.settings import Settings
+from proxy.scheduler.scheduler import Scheduler
+from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Journal, Outcomes
+from proxy.telemetry.recorder import Pulse, Recorder
+
+
+class Reporter:
+    def __init__(
+        self,
+        recorder: Recorder,
+        scheduler: Scheduler,
+        journal: Journal,
+        is_discovery_failing: Callable[[], bool],
+        count_silent: Callable[[float, bool], Mapping[str, int]],
+        settings: Settings,
+    ) -> None:
+        self._count_silent = count_silent
+        self._settings = settings
+        self._recorder = recorder
+        self._scheduler = scheduler
+        self._journal = journal
+        self._is_discovery_failing = is_discovery_failing
+        self._script_errors = 0
+        # One entry for each report.
+        self._pulses: deque[Pulse] = deque(maxlen=OUTCOME_SECONDS)
+        self._reclaimed = deque([0], maxlen=LOST_REPLICA_SECONDS)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._report()
+                # On the half second, so that each step of the charts gets as many reports.
+                await asyncio.sleep(1.5 - time.time() % 1)
+        finally:
+            self._report()  # with the requests that the shutdown cut off
+
+    def _report(self) -> None:
+        recorder, view = self._recorder, self._scheduler.view
+        # A worker's tally goes on from that of the one that it replaces.
+        self._reclaimed.append(self._scheduler.heartbeat.reclaimed)
+        recorder.tally.reclaimed += self._reclaimed[-1] - self._reclaimed[-2]
+        recorder.tally.script_errors += self._scheduler.link.script_errors - self._script_errors
+        self._script_errors = self._scheduler.link.script_errors
+        recorder.tally.without_redis = int(not view.is_live)
+        recorder.tally.without_discovery = int(self._is_discovery_failing())
+        recorder.tally.keep_only(view.backends)
+
+        # An outage's traffic would come back as one spike, but its notable requests can wait.
+        pulse, recorder.pulse = recorder.pulse, Pulse()
+        if view.is_live and (pulse.requests or recorder.notable):
+            counts = pulse.first_token.counts
+            self._journal.report(pulse.requests, pulse.failures, counts, recorder.notable)
+            recorder.notable.clear()
+        self._pulses.append(pulse)
+        self._journal.report_outcomes(self._outcomes())
+
+    def _outcomes(self) -> Outcomes:
+        pulses, too_long = self._pulses, self._settings.slow_first_token
+        return Outcomes(
+            answered=sum(each.answers for each in pulses),
+            failed=sum(each.failures for each in pulses),
+            refused=sum(each.refusals for each in pulses),
+            abandoned=sum(each.abandoned for each in pulses),
+            cause=next((each.cause for each in reversed(pulses) if each.cause), ""),
+            silent=dict(self._count_silent(too_long, False)),
+            unstreamed=dict(self._count_silent(too_long, True)),
+            lost_replicas=self._reclaimed[-1] - self._reclaimed[0],
+        )

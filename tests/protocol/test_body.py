@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from proxy.config.fleet import FleetConfig
+from proxy.protocol.body import Body
+from proxy.protocol.failure import Failure
+from proxy.protocol.request import Request
+from proxy.protocol.routes import ROUTES
+from proxy.scheduler.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens
+
+COMPLETIONS = next(route for route in ROUTES if route.path == "/v1/completions")
+
+
+def body(**fields):
+    return Body.parse(json.dumps(fields).encode())
+
+
+def request(**fields):
+    return Request(COMPLETIONS, b"", [], body(**fields))
+
+
+def test_values_keep_their_bytes():
+    data = b'{"a":1.10,"b":12345678901234567890123,"c":"\\u00e9\xc3\xa9","d":[ 1, {"z":1,"y":2} ]}'
+    assert Body.parse(data).encode() == data
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'{"kv_transfer_params": {"do_remote_prefill": true}}',
+        b'{"kv_transfer_param\\u0073": {"do_remote_prefill": true}}',
+        b'{"kv_transfer_params": null, "kv_transfer_params": {"do_remote_prefill": true}}',
+        b'{"vllm_xargs": {"kv_transfer_params": "x", "kept": 1}}',
+        b'{"sampling_params": {"extra_args": {"kv_transfer_params": {}}, "kept": 1}}',
+    ],
+)
+def test_a_clients_transfer_parameters_are_dropped_however_written(data):
+    encoded = Body.parse(data).encode()
+    assert b"kv_transfer" not in encoded
+    assert (b"kept" in encoded) == (b"kept" in data)
+
+
+@pytest.mark.parametrize(
+    ("fields", "can"),
+    [
+        ({"prompt": "[a], [b]"}, True),
+        ({"prompt": ["a"]}, True),
+        ({"prompt": [1, 2, 3]}, True),
+        ({"prompt": [[1, 2, 3]]}, True),
+        ({"prompt": []}, True),
+        ({"n": 1, "best_of": None, "use_beam_search": False, "echo": True}, True),
+        ({"n": 1.0, "best_of": "1"}, True),
+        ({"logprobs": 1}, True),
+        ({"prompt": ["a", "b"]}, False),
+        ({"prompt": [[1], [2]]}, False),
+        ({"n": 2}, False),
+        ({"n": "2"}, False),
+        ({"best_of": 2}, False),
+        ({"use_beam_search": True}, False),
+        ({"prompt_logprobs": 0}, False),
+        ({"echo": True, "logprobs": 0}, False),
+    ],
+)
+def test_only_one_sequence_goes_through_a_prefiller(fields, can):
+    assert COMPLETIONS.can_split(body(**fields)) == can
+    assert COMPLETIONS.can_split(Body.parse(json.dumps(fields, indent=80).encode())) == can
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b'{"a": NaN}', b"// a note\n{}", b"{'a': 1}", b"```json\n{}\n```", "{}".encode("utf-16")],
+)
+def test_a_mistake_in_json_is_refused_with_its_position(data):
+    with pytest.raises(Failure, match=r"not valid JSON: .*\(byte \d+\)"):
+        Body.parse(data)
+
+
+def test_extra_arguments_that_cannot_be_inspected_are_refused():
+    with pytest.raises(Failure, match="not valid JSON"):
+        Body.parse(b'{"vllm_xargs": {"\xed\xa0\x80": 1, "kv_transfer_params": {}}}')
+
+
+def test_a_body_of_countless_elements_is_not_taken_apart():
+    crowded = body(prompt=["abcd"] * 100_000, messages=[{"content": [{"type": "image"}]}] * 100_000)
+    assert len(crowded.prompts()) == 2
+    assert not COMPLETIONS.can_split(crowded)
+    assert estimate_tokens(crowded) == pytest.approx(len(crowded.encode()) / 4, rel=0.01)
+
+
+def test_text_is_estimated_and_ids_are_counted():
+    assert estimate_tokens(body(prompt="x" * 4000)) == 1000
+    assert estimate_tokens(body(prompt=[123456] * 300)) == 300
+    assert estimate_tokens(body(prompt=[[1, 2], [3]])) == 3
+    assert (
+        2000 < estimate_tokens(body(messages=[{"content": "x" * 4000}], tools=["y" * 4000])) < 2010
+    )
+
+
+def test_media_counts_a_fixed_amount():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**6}}
+    content = [image, {"type": "text", "text": "x" * 400}]
+    tokens = estimate_tokens(body(messages=[{"role": "user", "content": content}]))
+    assert 100 < tokens - MEDIA_TOKENS < 120
+
+
+@pytest.mark.parametrize("odd", [None, 7, "x", {}, [7], [{"content": [7, {"type": 7}]}]])
+def test_what_the_engine_will_reject_still_has_a_cost(odd):
+    assert cost_of(request(messages=odd, prompt=odd, tools=odd), FleetConfig()).decode > 0
+
+
+def test_costs_follow_the_settings():
+    assert cost_of(request(prompt=[1] * 2000), FleetConfig()) == Cost(
+        2000, prefill=189, decode=2256
+    )
+    cheap = FleetConfig(prefill_base_cost=10, prefill_token_cost=0.01)
+    assert cost_of(request(prompt=[1] * 2000), cheap).prefill == 30
