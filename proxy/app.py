@@ -15,9 +15,8 @@ from proxy.api import errors
 from proxy.api.activity import Activity
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
-from proxy.api.context import ContextLengths
 from proxy.api.cors import Cors
-from proxy.api.generate import TokenInference
+from proxy.api.generate import ContextLengths, TokenInference
 from proxy.api.inference import Express, Inference
 from proxy.api.intake import Intake
 from proxy.api.metrics import Metrics
@@ -37,10 +36,9 @@ from proxy.fleet.pods import Pods
 from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
 from proxy.protocol.routes import ROUTES
-from proxy.relay.blocks import BlockReleaser
-from proxy.relay.budget import RetryBudget
-from proxy.relay.engines import Engines
+from proxy.relay.engines import BlockReleaser, Engines
 from proxy.relay.legs import Relay
+from proxy.relay.retries import RetryBudget
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal

@@ -6,8 +6,8 @@ from tests.support.basics import ROOT
 
 # Each may import only what stands in the rows above its own.
 LAYERS = [
-    ["core", "upstream", "rollout"],
-    ["config", "protocol"],
+    ["core", "upstream"],
+    ["config", "protocol", "rollout"],
     ["connectors", "store"],
     ["scheduler"],
     ["fleet", "telemetry"],

@@ -1,7 +1,7 @@
 -- Not a Redis script: a replica runs this itself, for the rules that it needs without Redis.
 -- The fleet is then its last view, with its own load. See proxy/scheduler/fallback.py.
 --
--- Result: the functions that proxy/store/rules.py calls
+-- Result: the functions that proxy/store/scripts.py calls
 --include lib/fleet/state
 --include lib/scheduling/charge
 --include lib/scheduling/order

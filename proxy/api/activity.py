@@ -7,8 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from proxy.api.auth import Auth
-from proxy.api.errors import AdminError
-from proxy.api.query import is_on
+from proxy.api.errors import AdminError, is_on
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.journal import STEP_SECONDS, Journal
 from proxy.telemetry.tally import quantile

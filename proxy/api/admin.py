@@ -14,16 +14,15 @@ from proxy.api.changes import apply_change, log_change
 from proxy.api.errors import AdminError
 from proxy.api.intake import read_body
 from proxy.api.status import describe, members
-from proxy.cli.table import progress_of
 from proxy.config.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
 from proxy.core.address import Address, parse_address, split_list
-from proxy.core.backend import ROLES, Role
+from proxy.core.backend import ROLES, Role, progress_of
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.membership import Membership
 from proxy.fleet.probe import Prober
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure
+from proxy.protocol.errors import Failure
 from proxy.relay.client import ClientGone
 from proxy.store.view import View
 

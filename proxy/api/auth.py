@@ -12,7 +12,7 @@ from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
 from proxy.core.aliases import Headers
 from proxy.protocol import headers
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # Anthropic's clients use the second
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")

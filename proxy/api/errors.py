@@ -4,7 +4,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.protocol.reply import Reply, error_reply
+from proxy.config.flags import switch
+from proxy.protocol.errors import Reply, error_reply
 
 
 class AdminError(Exception):
@@ -37,3 +38,12 @@ async def on_admin_error(request: Request, error: Exception) -> Response:
 
 async def on_crash(request: Request, error: Exception) -> Response:
     return response_of(error_reply(500, "the proxy failed; its log has the cause"))
+
+
+def is_on(request: Request, name: str, default: bool = False) -> bool:
+    """Reads a parameter such as ?engines=false. Its name alone turns it on."""
+    given = request.query_params.get(name)
+    try:
+        return default if given is None else switch(given or "true")
+    except ValueError as problem:
+        raise AdminError(400, f"{name}: {problem}") from None

@@ -6,8 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import JSON_TYPE
+from proxy.protocol.errors import JSON_TYPE, Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
 from proxy.protocol.shortcut import EXTENSION

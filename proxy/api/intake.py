@@ -7,7 +7,7 @@ from starlette.types import Message, Receive
 
 from proxy.config.settings import Settings
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.relay.client import ClientGone
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
 

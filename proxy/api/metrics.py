@@ -13,13 +13,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from proxy.api.query import is_on
+from proxy.api.errors import is_on
 from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, State
 from proxy.core.tasks import Tasks
 from proxy.fleet.membership import Membership, Snapshot
-from proxy.fleet.scrape import scrape
+from proxy.fleet.metrics import scrape
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal
 from proxy.telemetry.families import BACKEND_LABELS, Labels, expose, replica_families

@@ -13,8 +13,7 @@ from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
 from proxy.core.tasks import Tasks
 from proxy.fleet.cards import Card, Listing, read_cards
-from proxy.protocol.failure import Failure
-from proxy.protocol.reply import JSON_TYPE, Reply, error_reply
+from proxy.protocol.errors import JSON_TYPE, Failure, Reply, error_reply
 from proxy.scheduler.outliers import Target
 from proxy.scheduler.scheduler import Scheduler
 

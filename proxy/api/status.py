@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth
-from proxy.api.query import is_on
+from proxy.api.errors import is_on
 from proxy.api.verdict import add_up, degraded, judge, serving_roles
 from proxy.core.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery

@@ -9,12 +9,6 @@ from proxy.core.backend import ROLES
 BAR_WIDTH = 20
 
 
-def progress_of(backend: Json) -> str:
-    """A backend's state, with what it is waiting for."""
-    note = _note(backend)
-    return f"{backend['state']} ({note})" if note else str(backend["state"])
-
-
 def render(status: Json) -> str:
     backends = sorted(status["backends"], key=lambda each: ROLES.index(each["role"]))
     # Prefill and decode load have different units, so each role has its own scale.

@@ -2,7 +2,7 @@ from msgspec import Raw
 
 from proxy.connectors.base import Params
 from proxy.connectors.nixl import Nixl
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 
 
 class Ascend(Nixl):

@@ -10,7 +10,7 @@ from proxy.config.settings import Settings
 from proxy.connectors.base import Dialect, Legs
 from proxy.core.placement import Charge
 from proxy.protocol import headers
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 
 # A restarted prefiller has new engine ids, and takes far longer than this to come back.

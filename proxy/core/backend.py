@@ -4,6 +4,8 @@ from typing import Literal, get_args
 
 import msgspec
 
+from proxy.core.aliases import Json
+
 Role = Literal["prefill", "decode", "mixed"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
@@ -71,3 +73,9 @@ class Backend(msgspec.Struct, frozen=True):
     @property
     def capabilities(self) -> Capabilities:
         return _CAPABILITIES_BY_OWNER.get(self.owned_by, _VLLM)
+
+
+def progress_of(backend: Json) -> str:
+    """A backend's state, with what it is waiting for."""
+    note = _note(backend)
+    return f"{backend['state']} ({note})" if note else str(backend["state"])

@@ -1,12 +1,12 @@
 """Shares the pods that this replica has found. lua/lib/fleet/reports.lua weighs the reports."""
 
 import asyncio
+import enum
 from collections.abc import Iterable
 
 import msgspec
 
-from proxy.fleet.pod import Pod
-from proxy.fleet.pod_fallback import assume_pods
+from proxy.core.backend import Backend, Intent, Role
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.heartbeat import Heartbeat
 from proxy.store.link import Link
@@ -14,6 +14,27 @@ from proxy.store.view import View
 
 # A burst of pod events is answered by one report, not by one each.
 MIN_REPORT_SECONDS = 0.05
+
+
+class Standing(enum.IntEnum):
+    """Of two pods that show one address, the higher has it; and of equals, the younger."""
+
+    ENDED = 0
+    TERMINATING = 1
+    UNREADY = 2
+    READY = 3
+
+
+class Pod(msgspec.Struct, frozen=True):
+    name: str
+    uid: str
+    version: str
+    created: str
+    role: Role
+    group: str
+    address: str  # empty while it has no IP
+    standing: Standing
+    problem: str  # why it may not serve; empty if it may
 
 
 class Report(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -101,3 +122,46 @@ class Pods:
                 report = msgspec.structs.replace(report, pods=msgspec.json.encode(pods).decode())
             reports.append(report)
         return reports
+
+
+def assume_pods(view: View, selection: str, pods: list[Pod]) -> None:
+    """Without Redis, a replica follows its own watch, and keeps the commands that it knows."""
+    pods.sort(key=lambda pod: (pod.standing, pod.created))
+    holders = {pod.address: pod for pod in pods if pod.address}
+    backends = {
+        address: backend
+        for address, backend in view.backends.items()
+        if backend.pod_selection != selection or address in holders or _is_by_hand(backend)
+    }
+    for address, pod in holders.items():
+        backend = backends.get(address)
+        if backend and backend.pod_uid != pod.uid and not _is_by_hand(backend):
+            if pod.problem and backend.pod_selection != selection:
+                continue
+            backend = None
+        backends[address] = view.rules.with_state(
+            msgspec.structs.replace(
+                backend or _new_backend(view, pod),
+                by_kubernetes=True,
+                pod=pod.name,
+                pod_uid=pod.uid,
+                pod_problem=pod.problem,
+                pod_selection=selection,
+            )
+        )
+    view.assume(backends)
+
+
+def _new_backend(view: View, pod: Pod) -> Backend:
+    """An operator's command is about the pod, and moves with it to a new address."""
+    intents = {
+        record["intent"]
+        for record in view.memory.records.values()
+        if (record.get("pod_uid"), record["role"]) == (pod.uid, pod.role)
+    }
+    intent: Intent = "remove" if "remove" in intents else "drain" if "drain" in intents else "serve"
+    return Backend(pod.address, f"http://{pod.address}", pod.role, intent=intent, group=pod.group)
+
+
+def _is_by_hand(backend: Backend) -> bool:
+    return backend.by_flags or backend.by_api

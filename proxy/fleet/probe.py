@@ -10,7 +10,7 @@ import msgspec
 
 from proxy.core.backend import Backend, Reading
 from proxy.fleet.cards import read_cards
-from proxy.fleet.reading import read_page
+from proxy.fleet.metrics import read_page
 from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
-from proxy.protocol.conversation import Conversation
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
+
+_MEDIA = ("image", "audio", "video", "file", "document")
+
 
 T = TypeVar("T")
 
@@ -27,6 +29,52 @@ _UNSET = (b"null", b"false")
 _MAX_SPELLING_BYTES = 16
 # vLLM also takes transfer parameters from these.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
+
+
+class _Message(msgspec.Struct):
+    content: Raw = Raw(b"null")
+
+
+class _Part(msgspec.Struct):
+    type: str = "text"
+
+
+_decode_list = msgspec.json.Decoder(list[Raw]).decode
+_decode_message = msgspec.json.Decoder(_Message).decode
+_decode_part = msgspec.json.Decoder(_Part).decode
+_NOT_AS_EXPECTED = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+class Conversation:
+    """A body's messages, and the media among them. What is malformed counts as plain text."""
+
+    __slots__ = ("_media", "messages", "raw")
+
+    def __init__(self, raw: Raw | None, is_crowded: bool) -> None:
+        self.raw = raw
+        self._media: list[Raw] | None = None
+        try:
+            self.messages = _decode_list(raw) if raw and not is_crowded else []
+        except _NOT_AS_EXPECTED:
+            self.messages = []
+
+    def media(self) -> list[Raw]:
+        if self._media is None:
+            try:
+                contents = [_decode_message(message).content for message in self.messages]
+                parts = [part for each in contents if is_list(each) for part in _decode_list(each)]
+                self._media = [part for part in parts if _is_media(_decode_part(part).type)]
+            except _NOT_AS_EXPECTED:
+                self._media = []
+        return self._media
+
+
+def is_list(raw: Raw) -> bool:
+    return memoryview(raw)[0] == ord("[")
+
+
+def _is_media(kind: str) -> bool:
+    return any(medium in kind for medium in _MEDIA)
 
 
 def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:

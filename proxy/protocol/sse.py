@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 
 MAX_EVENT_BYTES = 64 * 1024**2
 DONE_EVENT = b"data: [DONE]\n\n"

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Kind
 

@@ -10,9 +10,9 @@ from typing import Any
 from starlette.types import Receive, Send
 
 from proxy.core.aliases import Headers
-from proxy.protocol.reply import Reply
+from proxy.core.tasks import Interruption
+from proxy.protocol.errors import Reply
 from proxy.protocol.shortcut import Shortcut
-from proxy.relay.interruption import Interruption
 
 
 class ClientGone(Exception):

@@ -1,21 +1,37 @@
-"""Sends one leg of a request to an engine."""
+"""Sends one leg of a request to an engine, and frees the KV of a decode that is never sent."""
 
+import asyncio
+import contextlib
 import functools
+import logging
+import random
 from collections.abc import Callable
 
 import httpx
 
+from proxy.connectors.base import Dialect, Params
 from proxy.core.aliases import Headers
+from proxy.core.tasks import Tasks
 from proxy.protocol import headers
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Fault, Reply
+from proxy.scheduler.outliers import Suspicions
+from proxy.store.view import View
 from proxy.upstream.connection import Connection
 from proxy.upstream.transport import Transport, encode_head
+
+logger = logging.getLogger(__name__)
+
 
 # An unstreamed answer is read whole before any of it is passed on, so that it can be retried.
 MAX_ANSWER_BYTES = 256 * 1024**2
 CACHED_URLS = 4096
+
+
+# Past these bounds the blocks are left to the prefiller's own timer.
+MAX_RELEASES = 1000
+MAX_DECODERS_TRIED = 3
+RELEASE_SECONDS = 10
 
 
 class Engines:
@@ -84,3 +100,45 @@ class Call:
             self._engines.pool.give_back(self._url, self.connection)
         if isinstance(error, httpx.TransportError):
             raise Failure.of_transport(error) from None
+
+
+class BlockReleaser:
+    """Frees the KV that a prefiller holds for a decode that will never be sent."""
+
+    def __init__(
+        self, engines: Engines, dialect: Dialect, view: View, suspicions: Suspicions
+    ) -> None:
+        self.tasks = Tasks()
+        self._engines = engines
+        self._dialect = dialect
+        self._view = view
+        self._suspicions = suspicions
+
+    def release(self, params: Params, model: str | None, headers: Headers) -> None:
+        body = self._dialect.release_body(params)
+        if body and len(self.tasks) < MAX_RELEASES:
+            self.tasks.start(self._release(body, model, headers))
+
+    async def _release(self, body: Body, model: str | None, headers: Headers) -> None:
+        # Only a decoder can tell the prefiller. One that is draining does it as well as any.
+        decoders = [
+            backend
+            for backend in self._view.backends.values()
+            if backend.role == "decode" and (model is None or model in backend.models)
+        ]
+        avoided = self._suspicions.avoided
+        decoders.sort(
+            key=lambda each: (each.health != "up", each.address in avoided, random.random())
+        )
+        for decoder in decoders[:MAX_DECODERS_TRIED]:
+            sent = asyncio.Event()
+            with (
+                contextlib.suppress(Failure, TimeoutError),
+                Call(self._engines, decoder.url) as call,
+            ):
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    await call.post(b"/v1/completions", headers, body, sent.set)
+                    await call.read()
+            if sent.is_set():
+                return
+        logger.debug("no decoder could free a prefiller's blocks")

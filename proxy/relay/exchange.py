@@ -8,15 +8,15 @@ from proxy.config.fleet import FleetConfig
 from proxy.core.aliases import Json
 from proxy.core.placement import Leg
 from proxy.protocol.body import decode_or
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Step
-from proxy.relay.blame import Blame
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
 from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
+from proxy.relay.retries import Blame
 from proxy.relay.stream import EventStream
 from proxy.telemetry.trace import Attempt, Trace
 

@@ -16,14 +16,12 @@ from proxy.core.aliases import Headers, Json
 from proxy.core.tasks import Tasks
 from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
-from proxy.relay.blame import Blame
-from proxy.relay.blocks import BlockReleaser
-from proxy.relay.budget import RetryBudget
-from proxy.relay.engines import Call, Engines
+from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.placer import Placer
+from proxy.relay.retries import Blame, RetryBudget
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.scheduler import Scheduler

@@ -4,10 +4,10 @@ import asyncio
 
 from proxy.connectors.base import Dialect
 from proxy.core.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
-from proxy.relay.avoidance import Avoidance
-from proxy.relay.models import model_of
+from proxy.relay.hints import model_of
+from proxy.relay.retries import Avoidance
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.ledger import Lease

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from proxy.core.aliases import Headers
 from proxy.protocol import headers, sse
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.watchdog import NO_LIMIT, Watch

@@ -8,10 +8,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from proxy.core.tasks import ticks
-from proxy.protocol.failure import Failure, Fault
-from proxy.relay.interruption import Interruption
-from proxy.scheduler.suspicions import Suspicions
+from proxy.core.tasks import Interruption, ticks
+from proxy.protocol.errors import Failure, Fault
+from proxy.scheduler.outliers import Suspicions
 from proxy.store.view import View
 
 SWEEP_SECONDS = 0.1

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from proxy.config.fleet import FleetConfig
-from proxy.protocol.body import Body
-from proxy.protocol.conversation import is_list
+from proxy.protocol.body import Body, is_list
 from proxy.protocol.request import Request
 
 BYTES_PER_TOKEN = 4

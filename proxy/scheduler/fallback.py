@@ -5,7 +5,7 @@ from typing import Literal
 
 from proxy.core.backend import Backend
 from proxy.core.placement import Charge, Charges, Demand
-from proxy.store.rules import Table
+from proxy.store.scripts import Table
 from proxy.store.view import View
 
 

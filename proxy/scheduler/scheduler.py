@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator
 from proxy.config.settings import Settings
 from proxy.core.tasks import Tasks
 from proxy.scheduler.ledger import Ledger
-from proxy.scheduler.outliers import Outliers
-from proxy.scheduler.suspicions import Suspicions
+from proxy.scheduler.outliers import Outliers, Suspicions
 from proxy.scheduler.weights import Weights
 from proxy.store.endpoint import Endpoint
 from proxy.store.heartbeat import Heartbeat

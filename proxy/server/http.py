@@ -19,7 +19,7 @@ import uvicorn
 
 from proxy.app import Replica
 from proxy.protocol.shortcut import ShortcutProtocol
-from proxy.server.listener import BACKLOG
+from proxy.server.processes import BACKLOG
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """`pd-proxy serve`: checks what can be checked, then runs one replica or several workers."""
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -15,16 +16,19 @@ from pathlib import Path
 from proxy.app import Replica
 from proxy.config.settings import Settings, misspelt_variables
 from proxy.core.address import join_host_port
+from proxy.core.errors import CommandError
 from proxy.fleet.kubernetes.discovery import check_discovery
 from proxy.server.embedded import embedded_redis
 from proxy.server.http import Server, tune_process
-from proxy.server.listener import listen
-from proxy.server.processes import interrupt_on_sigterm, start_child, stop_children
-from proxy.store.preflight import check_redis
+from proxy.server.processes import interrupt_on_sigterm, listen, start_child, stop_children
+from proxy.store.endpoint import Endpoint, RedisUnavailable, RedisUnusable
+from proxy.store.heartbeat import FORMAT
+from proxy.store.link import Link
 from proxy.telemetry.logs import configure_logging
 from proxy.telemetry.workers import tally_files
 
 logger = logging.getLogger(__name__)
+
 
 RESTART_SECONDS = 0.5
 
@@ -87,3 +91,22 @@ def _supervise_workers(settings: Settings, listener: socket.socket, files: list[
             signal.signal(stop_signal, signal.SIG_IGN)
         listener.close()
         stop_children(workers.values())
+
+
+def check_redis(settings: Settings) -> None:
+    """Stops the command if its Redis can never work. One that is merely down may come up."""
+    assert settings.redis_url
+    endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
+    link = Link(endpoint, settings.redis_prefix, "preflight", settings.redis_timeout)
+    with contextlib.suppress(RedisUnavailable):
+        asyncio.run(_check(link))
+
+
+async def _check(link: Link) -> None:
+    try:
+        async with link.opened():
+            await link.call("check", format=FORMAT)
+    except RedisUnusable as problem:
+        raise CommandError(f"cannot use Redis at {link.endpoint}: {problem}") from None
+    finally:
+        await link.endpoint.aclose()

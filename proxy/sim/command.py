@@ -9,8 +9,7 @@ from starlette.types import ASGIApp
 
 from proxy.config.flags import Parser, read_flags
 from proxy.core.address import join_host_port
-from proxy.server.listener import BACKLOG, listen
-from proxy.server.processes import interrupt_on_sigterm
+from proxy.server.processes import BACKLOG, interrupt_on_sigterm, listen
 from proxy.sim.app import SimApp
 from proxy.sim.engine import Engine, SimSettings
 from proxy.telemetry.logs import configure_logging

@@ -20,8 +20,7 @@ from proxy.config.settings import Settings
 from proxy.core.address import Address, parse_address
 from proxy.core.errors import CommandError
 from proxy.server.embedded import embedded_redis
-from proxy.server.listener import listen
-from proxy.server.processes import interrupt_on_sigterm, start_child, stop_children
+from proxy.server.processes import interrupt_on_sigterm, listen, start_child, stop_children
 from proxy.server.serve import run_replica
 from proxy.sim.command import run_engine
 from proxy.sim.engine import SimSettings

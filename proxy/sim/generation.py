@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from proxy.core.aliases import Json
-from proxy.protocol.reply import JSON_TYPE, Reply
+from proxy.protocol.errors import JSON_TYPE, Reply
 from proxy.relay.client import Client, ClientGone
 from proxy.sim.choice import Choice
 from proxy.sim.engine import Engine

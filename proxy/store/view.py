@@ -13,7 +13,7 @@ import xxhash
 
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Role
-from proxy.store.rules import Rules
+from proxy.store.scripts import Rules
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from proxy.core.backend import Reading
-from proxy.fleet.reading import read_page
+from proxy.fleet.metrics import read_page
 from tests.support.basics import capture, until
 from tests.support.requests import completion
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.protocol.body import MAX_COPIED_BYTES, TRANSFER_PARAMS, Body
-from proxy.protocol.failure import Failure
+from proxy.protocol.errors import Failure
 from proxy.protocol.routes import ROUTES
 from proxy.relay.hints import MAX_PRIORITY, read_hints
 from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.config.fleet import FleetConfig
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure
+from proxy.protocol.errors import Failure
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.scheduler.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens

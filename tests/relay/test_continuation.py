@@ -6,7 +6,7 @@ import re
 import pytest
 
 from proxy.protocol.body import Body
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Reply
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.relay.continuation.answer import ContinuableAnswer

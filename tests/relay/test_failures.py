@@ -6,7 +6,7 @@ import openai
 import pytest
 from starlette.responses import Response, StreamingResponse
 
-from proxy.protocol.failure import Failure
+from proxy.protocol.errors import Failure
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,

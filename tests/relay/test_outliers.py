@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from starlette.responses import Response
 
-from proxy.relay import budget
+from proxy.relay import retries as budget
 from proxy.scheduler import outliers
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from proxy.protocol import sse
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.relay.answer import Answer, Step

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from proxy.core.placement import Charges, Release, Reserve
-from proxy.store import rules
+from proxy.store import scripts as rules
 from proxy.store.scripts import read_source
 from tests.support.basics import ROOT
 from tests.support.stepped import Stepped

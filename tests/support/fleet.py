@@ -11,7 +11,7 @@ from starlette.responses import Response
 from proxy.app import Replica
 from proxy.config.settings import read_settings
 from proxy.server.http import Server
-from proxy.server.listener import listen
+from proxy.server.processes import listen
 from proxy.sim.app import SimApp
 from proxy.sim.command import server_config
 from proxy.sim.engine import Engine, SimSettings

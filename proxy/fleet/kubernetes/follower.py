@@ -11,8 +11,7 @@ from proxy.config.settings import Settings
 from proxy.fleet.kubernetes.api import Api, ApiProblem
 from proxy.fleet.kubernetes.objects import PodObject
 from proxy.fleet.kubernetes.selection import Selection
-from proxy.fleet.pod import Pod
-from proxy.fleet.pods import Pods
+from proxy.fleet.pods import Pod, Pods
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from proxy.config.settings import Settings
 from proxy.core.address import join_host_port
 from proxy.core.backend import Role
 from proxy.fleet.kubernetes.objects import PodObject
-from proxy.fleet.pod import Pod, Standing
+from proxy.fleet.pods import Pod, Standing
 
 GROUP_LABEL = "openfuyao.com/pdGroupID"
 

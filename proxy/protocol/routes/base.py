@@ -7,8 +7,7 @@ from msgspec import Raw
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import JSON_TYPE, Reply
+from proxy.protocol.errors import JSON_TYPE, Failure, Fault, Reply
 
 
 class Kind(enum.Enum):

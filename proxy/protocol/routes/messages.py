@@ -5,8 +5,7 @@ import msgspec
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import Body, decode_or
-from proxy.protocol.failure import Failure
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Reply
 from proxy.protocol.routes.base import Kind, Route, error_event_failure, interruption
 
 _ERROR_TYPES = {

@@ -8,7 +8,7 @@ from msgspec import Raw
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
-from proxy.protocol.failure import Failure
+from proxy.protocol.errors import Failure
 from proxy.protocol.routes.base import Kind, Route, error_event_failure, error_json, interruption
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number":\s*(\d+)')

@@ -3,13 +3,16 @@
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import decode_or
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Step
-from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.chunk import (
+    Chunk,
+    split_off_prompt_ids,
+    split_off_sglang_ids,
+    without_ids,
+)
 from proxy.relay.continuation.collector import Collector
-from proxy.relay.continuation.ids import split_off_prompt_ids, split_off_sglang_ids, without_ids
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.seam import Seam

@@ -3,7 +3,7 @@
 import msgspec
 
 from proxy.core.aliases import Json
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Reply
 from proxy.relay.continuation.chunk import REASONING_FIELDS, TEXT_FIELDS, Chunk
 
 

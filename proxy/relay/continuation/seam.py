@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from proxy.core.aliases import Json
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.relay.continuation.chunk import Chunk
 
 

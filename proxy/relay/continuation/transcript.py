@@ -7,7 +7,7 @@ import msgspec
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
 
 T = TypeVar("T")

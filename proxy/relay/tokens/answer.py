@@ -5,8 +5,7 @@ import msgspec
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import decode_or
-from proxy.protocol.failure import Failure, Fault
-from proxy.protocol.reply import Reply
+from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Step
 from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED

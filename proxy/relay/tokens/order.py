@@ -6,7 +6,7 @@ import msgspec
 
 from proxy.core.aliases import Json
 from proxy.protocol.body import Body
-from proxy.protocol.failure import Failure, Fault
+from proxy.protocol.errors import Failure, Fault
 
 MAX_STOP_STRINGS = 256
 MAX_TOKEN_IDS = 2_000_000

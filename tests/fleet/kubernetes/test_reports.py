@@ -5,8 +5,7 @@ import random
 import pytest
 
 from proxy.core.address import parse_address
-from proxy.fleet.pod import Pod, Standing
-from proxy.fleet.pods import Pods
+from proxy.fleet.pods import Pod, Pods, Standing
 from tests.support.stepped import Stepped, dump, losing_writes
 
 X, Y, Z = "10.0.0.1:1", "10.0.0.2:1", "10.0.0.3:1"

@@ -1,4 +1,4 @@
-"""Whom a request holds its failures against.
+"""What a request learns from its failures: where not to go, and whom to count them against.
 
 A failure may be the request's own fault. So it counts against a backend only once another has
 got further with the same request. Overload is never the request's fault, and counts at once.
@@ -6,12 +6,14 @@ got further with the same request. Overload is never the request's fault, and co
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from proxy.core.placement import Charge, Leg
-from proxy.protocol.failure import Failure, Fault
+from proxy.core.backend import Role
+from proxy.core.placement import Charge, Demand, Leg
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
-from proxy.relay.avoidance import Avoidance
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
 from proxy.scheduler.scheduler import Scheduler
 
@@ -21,6 +23,88 @@ ACCEPTED_AFTER_SECONDS = 1
 
 _SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
 _SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
+
+
+RETRIES_A_REQUEST = 0.2
+RETRIES_A_SECOND = 5
+BURST = 50
+
+
+class Avoidance:
+    """Which backends a request stays away from, by its own failures and by this replica's."""
+
+    def __init__(self, scheduler: Scheduler, scope: Scope, needs_mixed: bool) -> None:
+        self.scope = scope
+        self.failures: Counter[str] = Counter()
+        self.refusers: set[str] = set()  # answered 401, 403 or 404
+        self.ill_prefillers: set[str] = set()
+        self.fallen: set[str] = set()  # failed while they had the request, so maybe because of it
+        self._view = scheduler.view
+        self._suspicions = scheduler.suspicions
+        self._outliers = scheduler.outliers
+        self._needs_mixed = needs_mixed
+
+    def inherit(self, parent: "Avoidance") -> None:
+        """A subrequest avoids the same backends, and the engines that it fells count for both."""
+        self.failures, self.fallen = parent.failures.copy(), parent.fallen
+        self.ill_prefillers = parent.ill_prefillers
+
+    def peers(self, leg: Leg) -> Iterator[str]:
+        """The backends that could take a leg."""
+        roles: tuple[Role, ...] = ("mixed",) if self._needs_mixed else (leg, "mixed")
+        for role in roles:
+            for backend in self._view.serving(role, self.scope[0]):
+                if backend.address not in self._suspicions.unreachable:
+                    yield backend.address
+
+    def has_working_peer(self, leg: Leg) -> bool:
+        return any(map(self._outliers.is_working, self.peers(leg)))
+
+    def apply_to(self, demand: Demand, given_up: set[str], is_last_attempt: bool) -> None:
+        suspicions, outliers = self._suspicions, self._outliers
+        excluded = given_up | suspicions.unreachable
+        failed = excluded.union(self.failures, suspicions.stalled & suspicions.avoided)
+        avoided, demand.unpaired = failed | suspicions.avoided, {}
+        if outliers.ejections or self.failures:
+            # A retry is not staked on a trial.
+            for target in outliers.shunned(self.scope, allows_trials=not self.failures):
+                if target.prefiller:
+                    demand.unpaired.setdefault(target.backend, []).append(target.prefiller)
+                else:
+                    avoided.add(target.backend)
+            self._narrow("decode", avoided, excluded, is_last_attempt)
+            self._narrow("prefill", avoided, excluded, is_last_attempt)
+        demand.excluded = self._serving(excluded)
+        demand.failed = self._serving(failed)
+        demand.avoided = self._serving(avoided)
+
+    def _narrow(self, leg: Leg, avoided: set[str], excluded: set[str], is_last: bool) -> None:
+        """Leaves the backends that are best known to work, since a broken one has least load."""
+        if all(each in avoided for each in self.peers(leg)):
+            usable = (each for each in self.peers(leg) if each not in excluded)
+            avoided.discard(min(usable, key=self._risk_of, default=""))
+        elif is_last and not self.failures.keys().isdisjoint(self.peers(leg)):
+            # The half that has answered most lately.
+            left, answered = set(self.peers(leg)) - avoided, self._outliers.last_answered
+            known = sorted(left & answered.keys(), key=answered.__getitem__, reverse=True)
+            avoided |= left.difference(known[: (len(left) + 1) // 2] or left)
+
+    def _risk_of(self, address: str) -> tuple[bool, bool, int, float]:
+        return (
+            address in self._suspicions.avoided,
+            address in self.refusers,
+            self.failures[address],
+            -self._outliers.last_answered.get(address, 0),
+        )
+
+    def _serving(self, addresses: set[str]) -> list[str]:
+        """The others are in no pool, and would only make every reservation longer."""
+        backends = self._view.backends
+        if not addresses:
+            return []
+        return sorted(
+            each for each in addresses if each in backends and backends[each].state == "serving"
+        )
 
 
 class _Doubt(NamedTuple):
@@ -175,3 +259,23 @@ class Blame:
         elif guilty:
             self._outliers.eject(Target(guilty[0], scope=doubt.scope), doubt.incident)
             self._suspicions.to_probe.update(guilty if doubt.scope else ())  # for its models
+
+
+class RetryBudget:
+    """Pays for retries that have no working backend to go to: a token bucket, as in Finagle."""
+
+    def __init__(self) -> None:
+        self._balance: float = BURST
+        self._refilled = time.monotonic()
+
+    def count_request(self) -> None:
+        self._balance = min(BURST, self._balance + RETRIES_A_REQUEST)
+
+    def spend(self) -> bool:
+        now = time.monotonic()
+        self._balance = min(BURST, self._balance + (now - self._refilled) * RETRIES_A_SECOND)
+        self._refilled = now
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
