@@ -57,7 +57,7 @@ class Replica:
         self.scheduler = scheduler = Scheduler(settings)
         link, heartbeat, view = scheduler.link, scheduler.heartbeat, scheduler.view
         self.readiness = Readiness()
-        self.watchdog = Watchdog(view, scheduler.suspicions)
+        self.watchdog = Watchdog(view, scheduler.passive_health)
 
         transport = Transport()
         auth = Auth(settings)
@@ -67,14 +67,14 @@ class Replica:
             timeout=httpx.Timeout(None, connect=settings.connect_timeout),
             trust_env=False,
         )
-        dialect = connector_named(settings.connector)(settings, client)
-        last_alive = scheduler.suspicions.last_alive
+        connector = connector_named(settings.connector)(settings, client)
+        last_alive = scheduler.passive_health.last_alive
         prober = Prober(
             client,
             view,
             settings.probe_timeout,
             last_alive,
-            dialect.decoders_survive_prefill,
+            connector.decoders_survive_prefill,
         )
         self.membership = membership = Membership(
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
@@ -85,11 +85,11 @@ class Replica:
         gatekeeper = Gatekeeper(link, heartbeat, settings.replica_ttl)
 
         engines = Engines(transport, settings.connect_timeout)
-        self._releaser = BlockReleaser(engines, dialect, view, scheduler.suspicions)
+        self._releaser = BlockReleaser(engines, connector, view, scheduler.passive_health)
         self._relay = relay = Relay(
             settings,
             scheduler,
-            dialect,
+            connector,
             engines,
             self.watchdog,
             self._releaser,
@@ -168,7 +168,7 @@ class Replica:
             tasks.start(self._workers.keep_saving())
             await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
             relay = self._relay
-            async with self._metrics.tasks, relay.lasting_prefills, relay.dialect.running():
+            async with self._metrics.tasks, relay.lasting_prefills, relay.connector.running():
                 yield
 
     async def _become_ready(self) -> None:

@@ -28,7 +28,7 @@ class Models:
         self, scheduler: Scheduler, client: httpx.AsyncClient, auth: Auth, timeout: float
     ) -> None:
         self._view = scheduler.view
-        self._suspicions = scheduler.suspicions
+        self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
         self._client = client
         self._auth = auth
@@ -62,7 +62,9 @@ class Models:
 
     def _is_doubted(self, backend: Backend) -> bool:
         is_ejected = Target(backend.address) in self._outliers.ejections
-        return is_ejected or backend.health != "up" or backend.address in self._suspicions.avoided
+        return (
+            is_ejected or backend.health != "up" or backend.address in self._passive_health.avoided
+        )
 
     async def _ask(self, backends: list[Backend], headers: Headers) -> list[Card] | Reply:
         refusals: list[httpx.Response] = []

@@ -58,7 +58,7 @@ def judge(
         if not serving_roles(fleet) - {"prefill"}:
             text = "no decoder or mixed backend is serving"
             problems.insert(0, Problem("cannot-serve", "critical", "cannot serve", text))
-        problems += [*_of_silence(fleet, outcomes)] or _of_impatience(fleet, outcomes)
+        problems += [*_of_silence(fleet, outcomes)] or _of_abandoned(fleet, outcomes)
     if 0 < queue_size <= fleet.queued:
         text = f"all {queue_size} places in the queue are taken, so new requests get 429"
         problems.append(Problem("queue-full", "critical", "queue full", text))
@@ -130,7 +130,7 @@ def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Probl
     )
 
 
-def _of_impatience(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+def _of_abandoned(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
     """A stall whose clients leave before any of them has waited long."""
     abandoned = sum(each.abandoned for each in outcomes)
     readings = (each.reading for each in fleet.backends if each.backend.role != "prefill")

@@ -11,12 +11,12 @@ from urllib.parse import urlencode
 
 import httpx
 
-from proxy.cli.table import progress_of, render
+from proxy.cli.table import render
 from proxy.cli.timeline import render_list, render_story
 from proxy.config.flags import Parser, flag, read_flags, seconds, secret_key, whole_number
 from proxy.core.address import Address, parse_address, split_list
 from proxy.core.aliases import Json
-from proxy.core.backend import ROLES
+from proxy.core.backend import ROLES, progress_of
 from proxy.core.errors import CommandError, UsageError
 
 REQUEST_SECONDS = 30

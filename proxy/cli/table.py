@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from proxy.core.aliases import Json
-from proxy.core.backend import ROLES
+from proxy.core.backend import ROLES, note_on
 
 BAR_WIDTH = 20
 
@@ -21,7 +21,7 @@ def render(status: Json) -> str:
             *(each[column] for column in ("role", "address", "state", "inflight", "load")),
             bar(each["load"], peaks[each["role"]]),
             _engine(each["engine"]),
-            "; ".join(filter(None, (*_labels(each), each["reason"], _note(each)))),
+            "; ".join(filter(None, (*_labels(each), each["reason"], note_on(each)))),
         )
         for each in backends
     ]
@@ -60,26 +60,6 @@ def _engine(engine: Json | None) -> str:
 def _labels(backend: Json) -> tuple[str, str]:
     group, weight = backend["group"], backend["weight"]
     return f"group {group}" if group else "", f"weight {weight:g}" if weight != 1 else ""
-
-
-def _note(backend: Json) -> str:
-    if backend["state"] in ("draining", "tainted"):
-        inflight = backend["inflight"]
-        return f"{inflight} in flight" if inflight else "waiting for all replicas to report"
-    if backend["state"] == "drained":
-        count = backend["engine_requests"]
-        if count is None and backend["failing"]:
-            return f"not confirmed: the engine {next(iter(backend['failing'].values()))}"
-        if count is None:
-            return "not confirmed: the engine does not report its requests"
-        return f"not confirmed: the engine still has {count}" if count else "confirmed"
-    if backend["state"] == "unready":
-        return f"{backend['pod']}: {backend['pod_problem']}"
-    if failing := backend["failing"]:
-        return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
-    if ejected := backend.get("ejected"):
-        return f"ejected by {len(ejected)} of the replicas: {next(iter(ejected.values()))}"
-    return ""
 
 
 def bar(load: int, peak: int) -> str:

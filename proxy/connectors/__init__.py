@@ -2,10 +2,10 @@
 
 import importlib
 
-from proxy.connectors.base import Dialect
+from proxy.connectors.base import Connector
 
 
-def connector_named(name: str) -> type[Dialect]:
+def connector_named(name: str) -> type[Connector]:
     module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-    connector: type[Dialect] = getattr(module, name.title().replace("-", ""))
+    connector: type[Connector] = getattr(module, name.title().replace("-", ""))
     return connector

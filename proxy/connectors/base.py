@@ -30,7 +30,7 @@ class Legs(Protocol):
         """
 
 
-class Dialect:
+class Connector:
     """One handshake, and what its engines can do. The defaults are what vLLM's connectors share."""
 
     decoders_can_prefill: ClassVar[bool] = True

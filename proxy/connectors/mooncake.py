@@ -7,7 +7,7 @@ import httpx
 import msgspec
 
 from proxy.config.settings import Settings
-from proxy.connectors.base import Dialect, Legs
+from proxy.connectors.base import Connector, Legs
 from proxy.core.placement import Charge
 from proxy.protocol import headers
 from proxy.protocol.errors import Failure, Fault
@@ -23,7 +23,7 @@ class _Engine(msgspec.Struct):
     engine_id: str
 
 
-class Mooncake(Dialect):
+class Mooncake(Connector):
     """vLLM's MooncakeConnector: the legs meet under an id, by the prefiller's bootstrap server."""
 
     # The prefiller would never tell the decoder, which then keeps its blocks for 480 s.

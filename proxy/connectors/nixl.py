@@ -1,9 +1,9 @@
-from proxy.connectors.base import Dialect, Legs
+from proxy.connectors.base import Connector, Legs
 from proxy.core.placement import Charge
 from proxy.protocol.request import Request
 
 
-class Nixl(Dialect):
+class Nixl(Connector):
     """The prefiller answers with parameters, by which the decoder then pulls the KV.
 
     With a shared store, the answer has none.

@@ -1,12 +1,12 @@
 import secrets
 
-from proxy.connectors.base import Dialect, Legs, Params
+from proxy.connectors.base import Connector, Legs, Params
 from proxy.core.placement import Charge
 from proxy.protocol.body import Body
 from proxy.protocol.request import Request
 
 
-class Sglang(Dialect):
+class Sglang(Connector):
     """Both engines get the same body at once, and meet in a room of the bootstrap server."""
 
     decoders_can_prefill = False

@@ -77,5 +77,25 @@ class Backend(msgspec.Struct, frozen=True):
 
 def progress_of(backend: Json) -> str:
     """A backend's state, with what it is waiting for."""
-    note = _note(backend)
+    note = note_on(backend)
     return f"{backend['state']} ({note})" if note else str(backend["state"])
+
+
+def note_on(backend: Json) -> str:
+    if backend["state"] in ("draining", "tainted"):
+        inflight = backend["inflight"]
+        return f"{inflight} in flight" if inflight else "waiting for all replicas to report"
+    if backend["state"] == "drained":
+        count = backend["engine_requests"]
+        if count is None and backend["failing"]:
+            return f"not confirmed: the engine {next(iter(backend['failing'].values()))}"
+        if count is None:
+            return "not confirmed: the engine does not report its requests"
+        return f"not confirmed: the engine still has {count}" if count else "confirmed"
+    if backend["state"] == "unready":
+        return f"{backend['pod']}: {backend['pod_problem']}"
+    if failing := backend["failing"]:
+        return f"{next(iter(failing.values()))}, for {len(failing)} of the replicas"
+    if ejected := backend.get("ejected"):
+        return f"ejected by {len(ejected)} of the replicas: {next(iter(ejected.values()))}"
+    return ""

@@ -14,8 +14,8 @@ Leg = Literal["prefill", "decode"]
 Plan = Literal["split", "whole", "mixed", "decode"]
 
 
-class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """In Lua, a field that has its default is nil."""
+class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """In Lua, a field that has its default is nil. Replicas of every release read this JSON."""
 
     plan: Plan
     tokens: int
@@ -37,7 +37,7 @@ class Demand(msgspec.Struct, kw_only=True, omit_defaults=True):
     follows: str | None = None  # the request id of the reply before, if its client chose it
     reply: str | None = None  # the request id of this one, likewise
 
-    marks: list[str] = []  # hashes of prefixes of the prompt
+    prefix_hashes: list[str] = msgspec.field(default_factory=list, name="marks")
     lengths: list[int] = []  # of those prefixes
     length: int = 0  # of the whole prompt
 
@@ -53,7 +53,7 @@ class Step(msgspec.Struct, tag_field="step", tag=str.lower, omit_defaults=True):
 
 
 class Reserve(Step):
-    request: Demand
+    request: SchedulingRequest
 
 
 class Reduce(Step):

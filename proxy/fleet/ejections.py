@@ -38,11 +38,13 @@ class EjectionMonitor:
             if not target.prefiller
         }
         for address in self._ejected - ejections.keys():
-            ledger.forgive(address)
+            ledger.stop_avoiding(address)
         for address, ejection in ejections.items():
             if now >= ejection.next_trial:
                 # A retry has few attempts left, so others have to show first that it answers.
-                ledger.forgive(address, at_most=1, retries=ejection.pause < FIRST_PAUSE_SECONDS)
+                ledger.stop_avoiding(
+                    address, at_most=1, retries=ejection.pause < FIRST_PAUSE_SECONDS
+                )
         self._ejected = set(ejections)
 
     def _report(self, causes: dict[str, str]) -> None:

@@ -42,7 +42,7 @@ class HealthMonitor:
     ) -> None:
         self._replica = scheduler.replica
         self._view = scheduler.view
-        self._suspicions = scheduler.suspicions
+        self._passive_health = scheduler.passive_health
         self._membership = membership
         self._ledger = scheduler.ledger
         self._prober = prober
@@ -59,23 +59,25 @@ class HealthMonitor:
                         self._start_probe(backend)
                 await asyncio.sleep(SCAN_SECONDS)
 
-    async def probe_now(self, addresses: Iterable[str], patience: float | None = None) -> None:
-        """Returns with the results in the view, or when `patience` is over."""
+    async def probe_now(self, addresses: Iterable[str], timeout: float | None = None) -> None:
+        """Returns with the results in the view, or when `timeout` is over."""
         backends = self._view.backends
         if probes := [self._start_probe(backends[each]) for each in addresses if each in backends]:
-            await asyncio.wait(probes, timeout=patience)
+            await asyncio.wait(probes, timeout=timeout)
             await self._membership.refresh()
 
     def _forget_the_departed(self) -> None:
         known = (
-            self._histories.keys() | self._suspicions.to_probe | self._suspicions.last_alive.keys()
+            self._histories.keys()
+            | self._passive_health.to_probe
+            | self._passive_health.last_alive.keys()
         )
         backends = self._view.backends
         for address in known:
             past = self._histories.get(address)
             if address in backends and (not past or past.pod_uid == backends[address].pod_uid):
                 continue
-            self._suspicions.forget(address)
+            self._passive_health.forget(address)
             history = self._histories.pop(address, None)
             if history and history.probe:
                 history.probe.cancel()
@@ -84,7 +86,7 @@ class HealthMonitor:
         history = self._histories.get(backend.address) or History()
         if history.probe:
             return False
-        if backend.address in self._suspicions.to_probe and not history.failures:
+        if backend.address in self._passive_health.to_probe and not history.failures:
             return True
         if history.failures or backend.failing or backend.health != "up":
             interval = self._settings.waiting_retry_interval
@@ -109,8 +111,10 @@ class HealthMonitor:
 
     async def _probe(self, backend: Backend, history: History) -> None:
         address = backend.address
-        self._suspicions.to_probe.discard(address)
-        must_generate = address in self._suspicions.stalled or WEDGED in backend.failing.values()
+        self._passive_health.to_probe.discard(address)
+        must_generate = (
+            address in self._passive_health.stalled or WEDGED in backend.failing.values()
+        )
         can_generate = self._view.gate.state == "awake" and not backend.asleep
         try:
             verdict = await self._prober.probe(backend, must_generate and can_generate)
@@ -137,22 +141,22 @@ class HealthMonitor:
             history.reader = None
 
     def _judge(self, address: str, history: History, verdict: Verdict) -> None:
-        suspicions = self._suspicions
+        passive_health = self._passive_health
         if verdict.problem:
             history.failures += 1
             history.wedges = history.wedges + 1 if verdict.problem == WEDGED else 0
-            suspicions.avoided.add(address)
+            passive_health.avoided.add(address)
             if history.wedges:
-                suspicions.stalled.add(address)
+                passive_health.stalled.add(address)
             if history.failures == FAILURES_TO_GIVE_UP:
-                suspicions.unreachable.add(address)
+                passive_health.unreachable.add(address)
                 logger.warning("this replica finds that %s %s", address, verdict.problem)
             return
         if history.failures >= FAILURES_TO_GIVE_UP:
             logger.info("this replica reaches %s again", address)
         history.failures = history.wedges = 0
-        suspicions.unreachable.discard(address)
-        if address not in suspicions.to_probe:  # or a request failed while the probe ran
-            if address in suspicions.avoided:
-                self._ledger.forgive(address)
-            suspicions.clear(address)
+        passive_health.unreachable.discard(address)
+        if address not in passive_health.to_probe:  # or a request failed while the probe ran
+            if address in passive_health.avoided:
+                self._ledger.stop_avoiding(address)
+            passive_health.clear(address)

@@ -16,7 +16,7 @@ from proxy.store.view import View
 MIN_REPORT_SECONDS = 0.05
 
 
-class Standing(enum.IntEnum):
+class Precedence(enum.IntEnum):
     """Of two pods that show one address, the higher has it; and of equals, the younger."""
 
     ENDED = 0
@@ -33,7 +33,7 @@ class Pod(msgspec.Struct, frozen=True):
     role: Role
     group: str
     address: str  # empty while it has no IP
-    standing: Standing
+    precedence: Precedence = msgspec.field(name="standing")
     problem: str  # why it may not serve; empty if it may
 
 
@@ -126,7 +126,7 @@ class Pods:
 
 def assume_pods(view: View, selection: str, pods: list[Pod]) -> None:
     """Without Redis, a replica follows its own watch, and keeps the commands that it knows."""
-    pods.sort(key=lambda pod: (pod.standing, pod.created))
+    pods.sort(key=lambda pod: (pod.precedence, pod.created))
     holders = {pod.address: pod for pod in pods if pod.address}
     backends = {
         address: backend

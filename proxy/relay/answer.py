@@ -16,7 +16,7 @@ Ask = Callable[[Request], Awaitable[Json | None]]
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 
 
-class Step(enum.Enum):
+class Recovery(enum.Enum):
     GIVE_UP = "the client gets the error"
     START_AGAIN = "the last attempt gained nothing"
     GO_ON = "from the tokens so far, or in another way than the one that was refused"
@@ -82,11 +82,13 @@ class Answer:
                 break
         check_held(len(self._preamble))
 
-    async def recover(self, failure: Failure, ask: Ask) -> Step:
+    async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         """Prepares for another attempt, if there can be one."""
         self.has_token = False
         self._preamble.clear()
-        return Step.START_AGAIN if failure.can_retry and not self.has_output else Step.GIVE_UP
+        return (
+            Recovery.START_AGAIN if failure.can_retry and not self.has_output else Recovery.GIVE_UP
+        )
 
     def _kind_of(self, data: bytes) -> Kind:
         route = self.request.route

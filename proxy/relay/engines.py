@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import httpx
 
-from proxy.connectors.base import Dialect, Params
+from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers
 from proxy.core.tasks import Tasks
 from proxy.protocol import headers
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault, Reply
-from proxy.scheduler.outliers import Suspicions
+from proxy.scheduler.outliers import PassiveHealth
 from proxy.store.view import View
 from proxy.upstream.connection import Connection
 from proxy.upstream.transport import Transport, encode_head
@@ -106,16 +106,16 @@ class BlockReleaser:
     """Frees the KV that a prefiller holds for a decode that will never be sent."""
 
     def __init__(
-        self, engines: Engines, dialect: Dialect, view: View, suspicions: Suspicions
+        self, engines: Engines, connector: Connector, view: View, passive_health: PassiveHealth
     ) -> None:
         self.tasks = Tasks()
         self._engines = engines
-        self._dialect = dialect
+        self._connector = connector
         self._view = view
-        self._suspicions = suspicions
+        self._passive_health = passive_health
 
     def release(self, params: Params, model: str | None, headers: Headers) -> None:
-        body = self._dialect.release_body(params)
+        body = self._connector.release_body(params)
         if body and len(self.tasks) < MAX_RELEASES:
             self.tasks.start(self._release(body, model, headers))
 
@@ -126,7 +126,7 @@ class BlockReleaser:
             for backend in self._view.backends.values()
             if backend.role == "decode" and (model is None or model in backend.models)
         ]
-        avoided = self._suspicions.avoided
+        avoided = self._passive_health.avoided
         decoders.sort(
             key=lambda each: (each.health != "up", each.address in avoided, random.random())
         )

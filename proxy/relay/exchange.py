@@ -10,13 +10,13 @@ from proxy.core.placement import Leg
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
-from proxy.relay.answer import Answer, Step
+from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
 from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
-from proxy.relay.retries import Blame
+from proxy.relay.retries import RetryState
 from proxy.relay.stream import EventStream
 from proxy.telemetry.trace import Attempt, Trace
 
@@ -46,16 +46,16 @@ class Exchange:
         self._answer = answer
         self._client = client
         self._trace = trace
-        self._is_aside = parent is not None  # asked on behalf of a request that will go on
+        self._is_subrequest = parent is not None  # asked on behalf of a request that will go on
         self._placer = placer = Placer(
-            relay.scheduler, relay.dialect, relay.watchdog, answer.request
+            relay.scheduler, relay.connector, relay.watchdog, answer.request
         )
         if parent:
             placer.was_admitted = parent.was_admitted
             placer.avoidance.inherit(parent.avoidance)
-        self._blame = Blame(relay.scheduler, placer.avoidance, answer.request)
+        self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, client, trace.headers)
-        self._legs = Legs(relay, placer, self._blame, answer, self._stream, trace)
+        self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
 
@@ -71,11 +71,11 @@ class Exchange:
                     if not (self._answer.is_complete or await self._recover(failure)):
                         raise
             if self._placer.is_placed:
-                self._blame.answered()
+                self._retry_state.answered()
         finally:
             if keeping_alive:
                 keeping_alive.cancel()
-            self._release(will_return=self._is_aside)
+            self._release(will_return=self._is_subrequest)
         if not self._client.is_answered:
             await self._stream.flush()
 
@@ -89,7 +89,7 @@ class Exchange:
             self._release(will_return=True)
             await placer.reserve(self._answer.request, is_last)
             self._note_placement()
-        self._blame.placed(placer.prefiller, placer.decoder)
+        self._retry_state.placed(placer.prefiller, placer.decoder)
         attempt.prefill = placer.prefiller.backend if placer.prefiller else None
         attempt.decode = placer.decoder.backend
         self._trace.is_degraded = placer.is_degraded
@@ -115,25 +115,29 @@ class Exchange:
         if failure.fault is Fault.REFUSED and request.route.needs_one_engine(request.body):
             failure.fault = Fault.REJECTED
         if attempt.decode and self._legs.is_refusal_of_our_ids(failure):
-            self._relay.scheduler.suspicions.refuse_ids.add(attempt.decode)
+            self._relay.scheduler.passive_health.refuse_ids.add(attempt.decode)
             return True
         if self._placer.is_placed:
-            self._blame.failed(failure)
+            self._retry_state.failed(failure)
         if not self._legs.has_fresh_prefill:
             self._release(will_return=failure.can_retry)
         await self._stream.flush()
 
-        step = Step.GIVE_UP if self._is_poison() else await self._answer.recover(failure, self._ask)
-        if step is Step.GIVE_UP or self._is_poison():
+        recovery = (
+            Recovery.GIVE_UP
+            if self._is_poison()
+            else await self._answer.recover(failure, self._ask)
+        )
+        if recovery is Recovery.GIVE_UP or self._is_poison():
             return False
-        if step is Step.START_AGAIN and failure.fault not in _ORDERED:
+        if recovery is Recovery.START_AGAIN and failure.fault not in _ORDERED:
             self._fruitless_attempts += 1
             if not self._may_retry(failure):
                 return False
             await asyncio.sleep(self._retry_delay())
         if failure.fault is not Fault.PARKED:
-            self._trace.retries += step is Step.START_AGAIN
-            self._trace.continuations += step is Step.GO_ON
+            self._trace.retries += recovery is Recovery.START_AGAIN
+            self._trace.continuations += recovery is Recovery.GO_ON
         return True
 
     def _may_retry(self, failure: Failure) -> bool:
@@ -174,6 +178,6 @@ class Exchange:
 
     def _release(self, will_return: bool) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
-        self._blame.end_attempt()
+        self._retry_state.end_attempt()
         self._placer.release(will_return)
         self._legs.free_blocks()

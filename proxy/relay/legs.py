@@ -11,7 +11,7 @@ import msgspec
 
 from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
-from proxy.connectors.base import Dialect, Params
+from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
 from proxy.core.tasks import Tasks
 from proxy.protocol import sse
@@ -21,7 +21,7 @@ from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.placer import Placer
-from proxy.relay.retries import Blame, RetryBudget
+from proxy.relay.retries import RetryBudget, RetryState
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.scheduler import Scheduler
@@ -37,7 +37,7 @@ class Relay:
 
     settings: Settings
     scheduler: Scheduler
-    dialect: Dialect
+    connector: Connector
     engines: Engines
     watchdog: Watchdog
     releaser: BlockReleaser
@@ -67,7 +67,7 @@ class Legs:
         self,
         relay: Relay,
         placer: Placer,
-        blame: Blame,
+        retry_state: RetryState,
         answer: Answer,
         stream: EventStream,
         trace: Trace,
@@ -75,7 +75,7 @@ class Legs:
         self._relay = relay
         self._view = relay.scheduler.view
         self._placer = placer
-        self._blame = blame
+        self._retry_state = retry_state
         self._answer = answer
         self._stream = stream
         self._trace = trace
@@ -97,7 +97,7 @@ class Legs:
             await self.decode(self._handoff.params)
         elif prefiller := self._placer.prefiller:
             self._trace.enter("prefill")
-            await self._relay.dialect.handshake(self, self._request, prefiller)
+            await self._relay.connector.handshake(self, self._request, prefiller)
         else:
             await self.decode({})
 
@@ -128,7 +128,7 @@ class Legs:
                 await self._send_decode(params, watch)
             except asyncio.CancelledError:  # it is we who leave a decoder that may be pulling
                 is_pulling = self._is_decode_sent and not task.done()
-                is_abandoned = is_pulling and not self._relay.dialect.survives_cancelled_prefill
+                is_abandoned = is_pulling and not self._relay.connector.survives_cancelled_prefill
                 raise
             finally:
                 if is_abandoned:
@@ -155,8 +155,8 @@ class Legs:
         backend = self._view.backends.get(decoder.backend)
         if self._asks_for_own_ids and (
             (backend and not backend.capabilities.streams_chat_ids)
-            or decoder.backend in self._relay.scheduler.suspicions.refuse_ids
-            or not (decoder.role == "mixed" or self._relay.dialect.streams_chat_ids)
+            or decoder.backend in self._relay.scheduler.passive_health.refuse_ids
+            or not (decoder.role == "mixed" or self._relay.connector.streams_chat_ids)
         ):
             self._asks_for_own_ids = False
             return request._replace(body=request.body.changed(without=("return_token_ids",)))
@@ -191,12 +191,12 @@ class Legs:
             raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
         params = self._decoders_params or answer.kv_transfer_params or {}
         if not self._is_decode_sent:
-            self._relay.dialect.check_params(params)
+            self._relay.connector.check_params(params)
             expires = time.monotonic() + HANDOFF_SECONDS
             self._handoff = Handoff(self._answer.request, params, expires)
         self._placer.prefilled()
         self._answer.check_prefill(data, answer.usage or {})
-        self._blame.prefilled()
+        self._retry_state.prefilled()
         return params
 
     async def _send_decode(self, params: Params, watch: Watch) -> None:
@@ -207,7 +207,7 @@ class Legs:
             await call.post(
                 request.target,
                 self._with_id(request.headers),
-                relay.dialect.decode_body(request, params),
+                relay.connector.decode_body(request, params),
                 on_sent=self._spend_handoff,
             )
             if call.is_stream:
@@ -238,12 +238,12 @@ class Legs:
 
     def _spend_handoff(self) -> None:
         self._handoff, self._is_decode_sent = None, True
-        self._blame.decode_sent()
+        self._retry_state.decode_sent()
 
     def _got_first_token(self) -> None:
         self._trace.got_first_token()
         self._placer.got_first_token()
-        self._blame.got_first_token()
+        self._retry_state.got_first_token()
 
 
 def _is_streamed_chat(request: Request) -> bool:

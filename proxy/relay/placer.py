@@ -2,8 +2,8 @@
 
 import asyncio
 
-from proxy.connectors.base import Dialect
-from proxy.core.placement import Charge, Charges, Demand, Leg, Plan, QueueFull
+from proxy.connectors.base import Connector
+from proxy.core.placement import Charge, Charges, Leg, Plan, QueueFull, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.hints import model_of
@@ -11,10 +11,10 @@ from proxy.relay.retries import Avoidance
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.ledger import Lease
-from proxy.scheduler.prefix import Marks, marks_of
+from proxy.scheduler.prefix import PrefixHashes, hash_prefixes
 from proxy.scheduler.scheduler import Scheduler
 
-_NO_MARKS = Marks([], [], 0)
+_NO_HASHES = PrefixHashes([], [], 0)
 _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
@@ -28,7 +28,7 @@ class Placer:
     def __init__(
         self,
         scheduler: Scheduler,
-        dialect: Dialect,
+        connector: Connector,
         watchdog: Watchdog,
         request: Request,
     ) -> None:
@@ -39,19 +39,21 @@ class Placer:
         self._scheduler = scheduler
         self._watchdog = watchdog
         self._hints = request.hints
-        can_split = dialect.can_split(request)
+        can_split = connector.can_split(request)
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
         route = request.route
         self._decoders_can_serve = not route.runs_model or (
-            dialect.decoders_can_prefill if route.generates else dialect.decoders_survive_prefill
+            connector.decoders_can_prefill
+            if route.generates
+            else connector.decoders_survive_prefill
         )
-        self._allow_alone = dialect.decoders_can_prefill and not view.config.require_prefiller
+        self._allow_alone = connector.decoders_can_prefill and not view.config.require_prefiller
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
-        # A continuation keeps the marks of its first attempt, which the index knows.
+        # A continuation keeps the prefix hashes of its first attempt, which the index knows.
         is_cache_aware = view.config.policy == "cache-aware" and request.route.generates
-        self._marks = marks_of(request.body) if is_cache_aware else _NO_MARKS
+        self._prefixes = hash_prefixes(request.body) if is_cache_aware else _NO_HASHES
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
@@ -85,10 +87,10 @@ class Placer:
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
-        demand = self._demand(self._plan, self.cost.prefill)
-        demand.marks, demand.lengths, demand.length = self._marks
+        scheduling = self._scheduling_request(self._plan, self.cost.prefill)
+        scheduling.prefix_hashes, scheduling.lengths, scheduling.length = self._prefixes
         try:
-            if not await self._take(demand, given_up, is_last_attempt):
+            if not await self._take(scheduling, given_up, is_last_attempt):
                 raise Failure(Fault.NO_BACKEND, 503, f"no {self._needed()} backend is available")
         except QueueFull:
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
@@ -97,12 +99,12 @@ class Placer:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
         self._leases[-1].reduce("decode", 0)
         has_mixed = any(self._view.serving("mixed", self.model))
-        demand = self._demand("decode", 0)
+        scheduling = self._scheduling_request("decode", 0)
         prefiller = self._view.backends.get(self.prefiller.backend if self.prefiller else "")
-        if self._view.config.pair_by_group and prefiller and not demand.pinned:
-            demand.group = prefiller.group
+        if self._view.config.pair_by_group and prefiller and not scheduling.pinned:
+            scheduling.group = prefiller.group
         given_up = set(self.avoidance.failures if has_mixed else ())
-        return await self._take(demand, given_up, is_last_attempt)
+        return await self._take(scheduling, given_up, is_last_attempt)
 
     def prefilled(self) -> None:
         if self.prefiller:
@@ -158,9 +160,9 @@ class Placer:
             for each in self._view.backends.values()
         )
 
-    def _demand(self, plan: Plan, prefill_load: int) -> Demand:
+    def _scheduling_request(self, plan: Plan, prefill_load: int) -> SchedulingRequest:
         hints, draw = self._hints, self._scheduler.weights.draw(self.model)
-        return Demand(
+        return SchedulingRequest(
             plan=plan,
             model=self.model,
             tokens=self.cost.tokens,
@@ -178,21 +180,23 @@ class Placer:
             priority=hints.priority,
         )
 
-    async def _take(self, demand: Demand, given_up: set[str], is_last_attempt: bool) -> bool:
+    async def _take(
+        self, scheduling: SchedulingRequest, given_up: set[str], is_last_attempt: bool
+    ) -> bool:
         def still_suits(charges: Charges) -> bool:
             """A backend that has begun to fail has a slot for every waiter, one after another."""
-            known = demand.avoided
-            self.avoidance.apply_to(demand, given_up, is_last_attempt)
-            newly_avoided = set(demand.avoided).difference(known)
+            known = scheduling.avoided
+            self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
+            newly_avoided = set(scheduling.avoided).difference(known)
             # A replica of an older release takes the plan `mixed` for any decoder.
-            is_wrong = demand.plan == "mixed" and charges["decode"].role != "mixed"
+            is_wrong = scheduling.plan == "mixed" and charges["decode"].role != "mixed"
             return not is_wrong and newly_avoided.isdisjoint(
                 each.backend for each in charges.values()
             )
 
-        self.avoidance.apply_to(demand, given_up, is_last_attempt)
+        self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
         ledger = self._scheduler.ledger
-        if lease := await ledger.reserve(demand, self._watchdog.watch_queue, still_suits):
+        if lease := await ledger.reserve(scheduling, self._watchdog.watch_queue, still_suits):
             self._leases.append(lease)
             self.was_admitted = True
         return lease is not None

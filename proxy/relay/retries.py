@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.core.backend import Role
-from proxy.core.placement import Charge, Demand, Leg
+from proxy.core.placement import Charge, Leg, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
@@ -40,7 +40,7 @@ class Avoidance:
         self.ill_prefillers: set[str] = set()
         self.fallen: set[str] = set()  # failed while they had the request, so maybe because of it
         self._view = scheduler.view
-        self._suspicions = scheduler.suspicions
+        self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
         self._needs_mixed = needs_mixed
 
@@ -54,29 +54,31 @@ class Avoidance:
         roles: tuple[Role, ...] = ("mixed",) if self._needs_mixed else (leg, "mixed")
         for role in roles:
             for backend in self._view.serving(role, self.scope[0]):
-                if backend.address not in self._suspicions.unreachable:
+                if backend.address not in self._passive_health.unreachable:
                     yield backend.address
 
     def has_working_peer(self, leg: Leg) -> bool:
         return any(map(self._outliers.is_working, self.peers(leg)))
 
-    def apply_to(self, demand: Demand, given_up: set[str], is_last_attempt: bool) -> None:
-        suspicions, outliers = self._suspicions, self._outliers
-        excluded = given_up | suspicions.unreachable
-        failed = excluded.union(self.failures, suspicions.stalled & suspicions.avoided)
-        avoided, demand.unpaired = failed | suspicions.avoided, {}
+    def apply_to(
+        self, scheduling: SchedulingRequest, given_up: set[str], is_last_attempt: bool
+    ) -> None:
+        passive_health, outliers = self._passive_health, self._outliers
+        excluded = given_up | passive_health.unreachable
+        failed = excluded.union(self.failures, passive_health.stalled & passive_health.avoided)
+        avoided, scheduling.unpaired = failed | passive_health.avoided, {}
         if outliers.ejections or self.failures:
             # A retry is not staked on a trial.
             for target in outliers.shunned(self.scope, allows_trials=not self.failures):
                 if target.prefiller:
-                    demand.unpaired.setdefault(target.backend, []).append(target.prefiller)
+                    scheduling.unpaired.setdefault(target.backend, []).append(target.prefiller)
                 else:
                     avoided.add(target.backend)
             self._narrow("decode", avoided, excluded, is_last_attempt)
             self._narrow("prefill", avoided, excluded, is_last_attempt)
-        demand.excluded = self._serving(excluded)
-        demand.failed = self._serving(failed)
-        demand.avoided = self._serving(avoided)
+        scheduling.excluded = self._serving(excluded)
+        scheduling.failed = self._serving(failed)
+        scheduling.avoided = self._serving(avoided)
 
     def _narrow(self, leg: Leg, avoided: set[str], excluded: set[str], is_last: bool) -> None:
         """Leaves the backends that are best known to work, since a broken one has least load."""
@@ -91,7 +93,7 @@ class Avoidance:
 
     def _risk_of(self, address: str) -> tuple[bool, bool, int, float]:
         return (
-            address in self._suspicions.avoided,
+            address in self._passive_health.avoided,
             address in self.refusers,
             self.failures[address],
             -self._outliers.last_answered.get(address, 0),
@@ -107,7 +109,7 @@ class Avoidance:
         )
 
 
-class _Doubt(NamedTuple):
+class _Unconfirmed(NamedTuple):
     """A failure that no other backend has confirmed yet."""
 
     incident: Incident
@@ -117,15 +119,15 @@ class _Doubt(NamedTuple):
     had_token: bool
 
 
-class Blame:
+class RetryState:
     """It is told how each attempt goes, in the order of its methods."""
 
     def __init__(self, scheduler: Scheduler, avoidance: Avoidance, request: Request) -> None:
         self._request = request
-        self._suspicions = scheduler.suspicions
+        self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
         self._avoidance = avoidance
-        self._doubts: list[_Doubt] = []
+        self._unconfirmed: list[_Unconfirmed] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
@@ -148,9 +150,9 @@ class Blame:
 
     def decode_sent(self) -> None:
         self._leg_began = time.monotonic()
-        if (self._doubts or self._trials) and not self._request.body.is_set("stream"):
+        if (self._unconfirmed or self._trials) and not self._request.body.is_set("stream"):
             ejections = filter(None, map(self._outliers.ejections.get, self._trials))
-            times = [each.incident.took for each in self._doubts]
+            times = [each.incident.took for each in self._unconfirmed]
             times += [each.incident.took for each in ejections]
             seconds = ACCEPTED_AFTER_SECONDS + 2 * max(times, default=0)
             self._timer = asyncio.get_running_loop().call_later(seconds, self._presume_accepted)
@@ -166,8 +168,8 @@ class Blame:
         if not self._has_token:
             self.got_first_token()
         self._outliers.note_room(self._decoder)
-        for doubt in self._doubts:
-            self._confirm(doubt)
+        for failed in self._unconfirmed:
+            self._confirm(failed)
 
     def failed(self, failure: Failure) -> None:
         self.end_attempt()
@@ -197,8 +199,8 @@ class Blame:
         elif fault is Fault.REFUSED or fault in _SIGNS_OF_ILLNESS:
             # An engine that lacks one model or route may well have the others.
             scope = self._avoidance.scope if failure.status == 404 else None
-            doubt = _Doubt(incident, suspects, scope, bool(self._prefiller), self._has_token)
-            self._doubts.append(doubt)
+            failed = _Unconfirmed(incident, suspects, scope, bool(self._prefiller), self._has_token)
+            self._unconfirmed.append(failed)
         if fault is Fault.REFUSED:
             self._avoidance.refusers.add(reporter)
             failure.is_fleets_fault |= leg == "decode" and self._has_prefilled
@@ -213,22 +215,22 @@ class Blame:
     def _note_answer(self, address: str) -> None:
         if self._request.route.runs_model:
             self._outliers.note_answer(address)
-            self._suspicions.errors.pop(address, None)
+            self._passive_health.errors.pop(address, None)
 
     def _have_probed(self, fault: Fault, reporter: str, suspects: list[str]) -> None:
-        suspicions = self._suspicions
-        suspicions.to_probe.update(suspects)
+        passive_health = self._passive_health
+        passive_health.to_probe.update(suspects)
         if fault in _SIGNS_OF_DEATH:
             self._avoidance.fallen.add(reporter)
         if (suspects[0] if fault is Fault.ERROR else reporter) == self._prefiller:
             self._avoidance.ill_prefillers.add(suspects[0])
         if fault is Fault.ERROR:
             for address in suspects:
-                suspicions.count_error(address)
+                passive_health.count_error(address)
         elif fault is not Fault.STALLED:
-            suspicions.suspect(reporter)
-        elif suspicions.last_alive.get(reporter, 0) < time.monotonic() - RECENT_SECONDS:
-            suspicions.suspect(reporter, stalled=True)
+            passive_health.suspect(reporter)
+        elif passive_health.last_alive.get(reporter, 0) < time.monotonic() - RECENT_SECONDS:
+            passive_health.suspect(reporter, stalled=True)
 
     def _presume_accepted(self) -> None:
         before = set(self._outliers.ejections)
@@ -245,20 +247,20 @@ class Blame:
     def _got_through(self, leg: Leg) -> None:
         for target in self._trials:
             self._outliers.pass_trial(target, leg, self._began)
-        for doubt in [each for each in self._doubts if each.incident.leg == leg]:
-            if not doubt.had_token:
-                self._doubts.remove(doubt)
-                self._confirm(doubt)
+        for failed in [each for each in self._unconfirmed if each.incident.leg == leg]:
+            if not failed.had_token:
+                self._unconfirmed.remove(failed)
+                self._confirm(failed)
 
-    def _confirm(self, doubt: _Doubt) -> None:
-        if doubt.had_prefiller and self._is_alone:
+    def _confirm(self, failed: _Unconfirmed) -> None:
+        if failed.had_prefiller and self._is_alone:
             return  # it was asked for something else
-        guilty = [each for each in doubt.suspects if each not in (self._prefiller, self._decoder)]
+        guilty = [each for each in failed.suspects if each not in (self._prefiller, self._decoder)]
         if len(guilty) == 2:
-            self._outliers.eject_pair(guilty[0], guilty[1], doubt.incident)
+            self._outliers.eject_pair(guilty[0], guilty[1], failed.incident)
         elif guilty:
-            self._outliers.eject(Target(guilty[0], scope=doubt.scope), doubt.incident)
-            self._suspicions.to_probe.update(guilty if doubt.scope else ())  # for its models
+            self._outliers.eject(Target(guilty[0], scope=failed.scope), failed.incident)
+            self._passive_health.to_probe.update(guilty if failed.scope else ())  # for its models
 
 
 class RetryBudget:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from proxy.core.tasks import Interruption, ticks
 from proxy.protocol.errors import Failure, Fault
-from proxy.scheduler.outliers import Suspicions
+from proxy.scheduler.outliers import PassiveHealth
 from proxy.store.view import View
 
 SWEEP_SECONDS = 0.1
@@ -60,9 +60,9 @@ class Watch(Interruption):
 
 
 class Watchdog:
-    def __init__(self, view: View, suspicions: Suspicions) -> None:
+    def __init__(self, view: View, passive_health: PassiveHealth) -> None:
         self._view = view
-        self._suspicions = suspicions
+        self._passive_health = passive_health
         self._watches: set[Watch] = set()
         self._is_cutting_off = False
 
@@ -76,7 +76,7 @@ class Watchdog:
 
     def count_silent(self, seconds: float, unstreamed: bool) -> Counter[str]:
         """By backend, the requests that have waited this long while it sent nobody anything."""
-        since, last_alive = time.monotonic() - seconds, self._suspicions.last_alive
+        since, last_alive = time.monotonic() - seconds, self._passive_health.last_alive
         return Counter(
             watch.backend
             for watch in self._watches
@@ -102,7 +102,7 @@ class Watchdog:
         for watch in self._watches:
             is_timed = is_awake or (sleep == "falling_asleep" and not watch.is_in_queue)
             if watch.count_down(elapsed if is_timed else 0):
-                self._suspicions.last_alive[watch.backend] = now
+                self._passive_health.last_alive[watch.backend] = now
             try:
                 if failure := self._check(watch):
                     watch.trip(failure)
@@ -116,8 +116,8 @@ class Watchdog:
             if not watch.renewal:
                 return Failure(*watch.expiry, f"timed out waiting for {watch.awaited}")
             watch.seconds_left = watch.renewal
-            self._suspicions.test(watch.backend)
-        if watch.backend in self._suspicions.unreachable and not watch.has_fresh_tokens:
+            self._passive_health.test(watch.backend)
+        if watch.backend in self._passive_health.unreachable and not watch.has_fresh_tokens:
             return Failure(Fault.DISCONNECTED, 503, "the engine stopped passing its probes")
         if watch.backend in self._view.overdue and watch.can_move and watch.can_move():
             return Failure(Fault.MOVED, 503, "the backend's drain timed out")

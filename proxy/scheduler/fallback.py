@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from proxy.core.backend import Backend
-from proxy.core.placement import Charge, Charges, Demand
+from proxy.core.placement import Charge, Charges, SchedulingRequest
 from proxy.store.scripts import Table
 from proxy.store.view import View
 
@@ -29,7 +29,7 @@ class Fallback:
         if self._copied and address in self._copied:
             self._changed.add(address)
 
-    def place(self, request: Demand) -> Charges | Literal["wait"] | None:
+    def place(self, request: SchedulingRequest) -> Charges | Literal["wait"] | None:
         view = self._view
         if not view.lets_in(request.is_resumed):
             return "wait"

@@ -12,12 +12,12 @@ import msgspec
 
 from proxy.core.placement import (
     Charges,
-    Demand,
     Leg,
     QueueFull,
     Reduce,
     Release,
     Reserve,
+    SchedulingRequest,
 )
 from proxy.scheduler.fallback import Fallback
 from proxy.store.endpoint import RedisUnavailable
@@ -25,9 +25,9 @@ from proxy.store.link import Link
 from proxy.store.view import View, record_of
 
 # Makes the block in which a request waits in the queue, which may end the wait by raising.
-Patience = Callable[[], contextlib.AbstractContextManager[object]]
+QueueTimeout = Callable[[], contextlib.AbstractContextManager[object]]
 
-# Whether a lease that was long in coming still suits its demand. If not, it updates the demand.
+# Whether a lease that was long in coming still suits its request. If not, it updates the request.
 Review = Callable[[Charges], bool]
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
@@ -62,27 +62,27 @@ class Ledger:
 
     async def reserve(
         self,
-        demand: Demand,
-        patience: Patience = contextlib.nullcontext,
+        request: SchedulingRequest,
+        queue_timeout: QueueTimeout = contextlib.nullcontext,
         review: Review | None = None,
     ) -> Lease | None:
-        """Returns None if nothing can serve the demand, and may raise QueueFull."""
+        """Returns None if nothing can serve the request, and may raise QueueFull."""
         lease_id = str(next(self._ids))
         try:
-            if waiting := await self._ask(lease_id, demand, is_accepted=demand.is_resumed):
-                with patience():
+            if waiting := await self._ask(lease_id, request, is_accepted=request.is_resumed):
+                with queue_timeout():
                     while waiting:
                         if not await waiting:
-                            waiting = self._ask_fallback(lease_id, demand, is_accepted=True)
+                            waiting = self._ask_fallback(lease_id, request, is_accepted=True)
                             continue
                         if lease_id in self.held:
                             if not review or review(self.held[lease_id]):
                                 break
                             self.release(lease_id)
-                        # The demand has changed, or Redis has gone or come back: the id is void.
+                        # The request has changed, or Redis has gone or come back: the id is void.
                         self.pending.discard(lease_id)
                         lease_id = str(next(self._ids))
-                        waiting = await self._ask(lease_id, demand, is_accepted=True)
+                        waiting = await self._ask(lease_id, request, is_accepted=True)
         except BaseException:
             self.release(lease_id)  # a script runs even if nobody waits for it any more
             raise
@@ -125,12 +125,12 @@ class Ledger:
                 self.fallback.count(charge, -1)
             self.admit_local()
 
-    def forgive(self, address: str, at_most: int | None = None, retries: bool = True) -> None:
+    def stop_avoiding(self, address: str, at_most: int | None = None, retries: bool = True) -> None:
         """Has the waiters that shun a backend ask again, now that it may be tried."""
         waiters = self.waiters.avoiding(address).items()
         chosen = (each for each in waiters if retries or not each[1].is_resumed)
-        for lease_id, demand in itertools.islice(chosen, at_most):
-            for shunned in (demand.avoided, demand.failed, demand.excluded):
+        for lease_id, request in itertools.islice(chosen, at_most):
+            for shunned in (request.avoided, request.failed, request.excluded):
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)
 
@@ -145,20 +145,20 @@ class Ledger:
         return Counter(charge.backend for lease in self.held.values() for charge in lease.values())
 
     async def _ask(
-        self, lease_id: str, demand: Demand, is_accepted: bool
+        self, lease_id: str, request: SchedulingRequest, is_accepted: bool
     ) -> asyncio.Future[bool] | None:
         """Gets a lease, or finds that there is none to get, or returns what to wait for."""
         self.pending.add(lease_id)
         try:
-            result = await self._link.ask(Reserve(lease_id, demand))
+            result = await self._link.ask(Reserve(lease_id, request))
         except RedisUnavailable:
             self._withdraw(lease_id)
-            return self._ask_fallback(lease_id, demand, is_accepted)
+            return self._ask_fallback(lease_id, request, is_accepted)
         if isinstance(result, str):
             self._hold(lease_id, _decode_charges(result))
         elif result and result[0] == "queued":
-            demand.arrived = result[1]
-            return None if lease_id in self.held else self.waiters.add(lease_id, demand)
+            request.arrived = result[1]
+            return None if lease_id in self.held else self.waiters.add(lease_id, request)
         self.pending.discard(lease_id)
         if result == ["full"]:
             raise QueueFull
@@ -171,20 +171,20 @@ class Ledger:
             self._link.tell(Release(lease_id))
 
     def _ask_fallback(
-        self, lease_id: str, demand: Demand, is_accepted: bool
+        self, lease_id: str, request: SchedulingRequest, is_accepted: bool
     ) -> asyncio.Future[bool] | None:
-        placed = self.fallback.place(demand)
+        placed = self.fallback.place(request)
         if isinstance(placed, dict):
             self._hold(lease_id, placed)
-        if placed != "wait" or demand.plan == "decode":
+        if placed != "wait" or request.plan == "decode":
             return None
         if not is_accepted and len(self.waiters) >= self._view.config.queue_size:
             raise QueueFull
-        order, lane = self._view.rules.queue_position(demand, self._view.config)
-        return self.waiters.add_local(lease_id, demand, order, lane)
+        order, lane = self._view.rules.queue_position(request, self._view.config)
+        return self.waiters.add_local(lease_id, request, order, lane)
 
-    def _place_locally(self, lease_id: str, demand: Demand) -> bool:
-        placed = self.fallback.place(demand)
+    def _place_locally(self, lease_id: str, request: SchedulingRequest) -> bool:
+        placed = self.fallback.place(request)
         if isinstance(placed, dict):
             self._hold(lease_id, placed)
         return isinstance(placed, dict)
@@ -200,7 +200,7 @@ class _Local(NamedTuple):
     order: tuple[float, str, int]
     lane: str
     id: str
-    demand: Demand
+    request: SchedulingRequest
 
 
 class Waiters:
@@ -211,7 +211,7 @@ class Waiters:
 
     def __init__(self) -> None:
         self._futures: dict[str, asyncio.Future[bool]] = {}
-        self._demands: dict[str, Demand] = {}
+        self._requests: dict[str, SchedulingRequest] = {}
         self._local: list[_Local] = []
 
     def __len__(self) -> int:
@@ -220,26 +220,26 @@ class Waiters:
     def __contains__(self, lease_id: str) -> bool:
         return lease_id in self._futures
 
-    def avoiding(self, address: str) -> dict[str, Demand]:
-        return {id: demand for id, demand in self._demands.items() if address in demand.avoided}
+    def avoiding(self, address: str) -> dict[str, SchedulingRequest]:
+        return {id: request for id, request in self._requests.items() if address in request.avoided}
 
-    def add(self, lease_id: str, demand: Demand) -> asyncio.Future[bool]:
-        self._demands[lease_id] = demand
+    def add(self, lease_id: str, request: SchedulingRequest) -> asyncio.Future[bool]:
+        self._requests[lease_id] = request
         future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
         return future
 
     def add_local(
-        self, lease_id: str, demand: Demand, order: float, lane: str
+        self, lease_id: str, request: SchedulingRequest, order: float, lane: str
     ) -> asyncio.Future[bool]:
         if len(self._local) > 2 * len(self):
             self._forget_the_woken()
-        place = (order, demand.arrived or "later", int(lease_id))
-        bisect.insort(self._local, _Local(place, lane, lease_id, demand))
-        return self.add(lease_id, demand)
+        place = (order, request.arrived or "later", int(lease_id))
+        bisect.insort(self._local, _Local(place, lane, lease_id, request))
+        return self.add(lease_id, request)
 
     def wake(self, lease_id: str, can_use_redis: bool = True) -> None:
         future = self._futures.pop(lease_id, None)
-        self._demands.pop(lease_id, None)
+        self._requests.pop(lease_id, None)
         if future and not future.done():
             future.set_result(can_use_redis)
 
@@ -248,13 +248,13 @@ class Waiters:
             self.wake(lease_id)
         self._local.clear()
 
-    def admit_local(self, try_to_place: Callable[[str, Demand], bool]) -> None:
+    def admit_local(self, try_to_place: Callable[[str, SchedulingRequest], bool]) -> None:
         if not self._local:
             return
         blocked = set()
         for waiter in self._local:
             if waiter.lane not in blocked and waiter.id in self:
-                if try_to_place(waiter.id, waiter.demand):
+                if try_to_place(waiter.id, waiter.request):
                     self.wake(waiter.id)
                 else:
                     blocked.add(waiter.lane)

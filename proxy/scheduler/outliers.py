@@ -21,7 +21,7 @@ MAX_EJECTIONS = 10_000
 # What a backend did this lately says how it is now.
 RECENT_SECONDS = 2
 # A backend whose transfers fail with this many partners in a row is itself at fault.
-PARTNERS_TO_BLAME = 2
+PARTNERS_TO_EJECT = 2
 
 Scope = tuple[str | None, str]  # a model, and a route's path
 
@@ -142,7 +142,7 @@ class Outliers:
         for one, other in ((decoder, prefiller), (prefiller, decoder)):
             if Target(other) not in self.ejections:
                 self._bad_partners[one].add(other)
-                if len(self._bad_partners[one]) >= PARTNERS_TO_BLAME:
+                if len(self._bad_partners[one]) >= PARTNERS_TO_EJECT:
                     self.eject(Target(one), incident)
 
     def causes(self) -> dict[str, str]:
@@ -173,7 +173,7 @@ class Outliers:
                 del table[address]
 
 
-class Suspicions:
+class PassiveHealth:
     """What this replica alone thinks of the backends. Requests raise doubts; probes settle them.
 
     Each set holds addresses of registered backends only.

@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from proxy.protocol.body import Body
 
-# Lengths that grow by half: few marks cover any prompt, and all prompts share them.
+# Lengths that grow by half: few hashes cover any prompt, and all prompts share them.
 _LADDER = [round(512 * 1.5**step) for step in range(64)]
 MAX_RUNGS = 6
 MAX_TURNS = 2
@@ -36,22 +36,22 @@ _BILLING_BLOCK = "x-anthropic-billing-header"
 _NOTHING = (b"null", b'""', b"[]", b"{}")
 
 
-class Marks(NamedTuple):
+class PrefixHashes(NamedTuple):
     hashes: list[str]
     lengths: list[int]  # in bytes, of the prefix that each stands for
     length: int
 
 
-def marks_of(body: Body) -> Marks:
+def hash_prefixes(body: Body) -> PrefixHashes:
     pieces, message_count = pieces_of(body)
     ends = list(itertools.accumulate(map(len, pieces)))
     if not ends:
-        return Marks([], [], 0)
+        return PrefixHashes([], [], 0)
 
     top = bisect.bisect_left(_LADDER, ends[-1])
     turns = map(ends.__getitem__, _turn_ends(pieces[len(pieces) - message_count :]))
     lengths = sorted({*_LADDER[max(0, top - MAX_RUNGS) : top], *turns})
-    return Marks(_hashes_at(lengths, salt_of(body), pieces), lengths, ends[-1])
+    return PrefixHashes(_hashes_at(lengths, salt_of(body), pieces), lengths, ends[-1])
 
 
 def _turn_ends(messages: list[bytes | Raw]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from proxy.config.settings import Settings
 from proxy.core.tasks import Tasks
 from proxy.scheduler.ledger import Ledger
-from proxy.scheduler.outliers import Outliers, Suspicions
+from proxy.scheduler.outliers import Outliers, PassiveHealth
 from proxy.scheduler.weights import Weights
 from proxy.store.endpoint import Endpoint
 from proxy.store.heartbeat import Heartbeat
@@ -23,8 +23,8 @@ class Scheduler:
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
         self.view = View(settings)
         self.weights = Weights(self.view)
-        self.suspicions = Suspicions()
-        self.outliers = Outliers(self.suspicions.last_alive)
+        self.passive_health = PassiveHealth()
+        self.outliers = Outliers(self.passive_health.last_alive)
         self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
 

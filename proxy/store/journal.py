@@ -31,7 +31,7 @@ class Outcomes(msgspec.Struct, omit_defaults=True):
     lost_replicas: int = 0  # whose load this one returned in the last LOST_REPLICA_SECONDS
 
 
-class Step(NamedTuple):
+class Interval(NamedTuple):
     time: int  # of its end, by Redis's clock
     requests: int
     failures: int
@@ -76,7 +76,7 @@ class Journal:
         *_, requests = await self._link.call("read_journal", requests=MAX_REQUESTS)
         return _newest_first(requests)
 
-    async def latest(self, rows: int) -> tuple[list[Step], list[Json], list[Json]]:
+    async def latest(self, rows: int) -> tuple[list[Interval], list[Json], list[Json]]:
         """The traffic of each whole step, oldest first, and as many events and requests."""
         now, ring, events, requests = await self._link.call(
             "read_journal", events=rows, requests=rows
@@ -85,7 +85,7 @@ class Journal:
         current, traffic = now // 1000 // STEP_SECONDS, []
         for number in range(current - STEPS + 1, current):
             ended, failed, *first_token = stored.get(number, (0, 0))
-            traffic.append(Step((number + 1) * STEP_SECONDS, ended, failed, first_token))
+            traffic.append(Interval((number + 1) * STEP_SECONDS, ended, failed, first_token))
         return traffic, list(map(msgspec.json.decode, events)), _newest_first(requests)
 
 

@@ -10,7 +10,7 @@ from lupa.lua51 import LuaRuntime  # the version that Redis has
 
 from proxy.config.fleet import FleetConfig
 from proxy.core.backend import Backend, Health, State
-from proxy.core.placement import Charge, Charges, Demand
+from proxy.core.placement import Charge, Charges, SchedulingRequest
 
 _INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -56,14 +56,14 @@ class Rules:
         return self._lua.table_from(msgspec.to_builtins(value), recursive=True)
 
     def place(
-        self, request: Demand, config: FleetConfig, backends: Table, turns: Table
+        self, request: SchedulingRequest, config: FleetConfig, backends: Table, turns: Table
     ) -> Charges | Literal["wait"] | None:
         placed = self._rules.place(self.table(request), self.table(config.stored), backends, turns)
         if placed is None or placed == "wait":
             return "wait" if placed else None
         return {leg: msgspec.convert(dict(charge), Charge) for leg, charge in placed.items()}
 
-    def queue_position(self, request: Demand, config: FleetConfig) -> tuple[float, str]:
+    def queue_position(self, request: SchedulingRequest, config: FleetConfig) -> tuple[float, str]:
         """Its order, and its lane."""
         order, lane = self._rules.queue_position(self.table(request), self.table(config.stored))
         return order, lane

@@ -10,7 +10,7 @@ import httptools
 from tests.bench.wire import TOKEN_MARK
 
 IDLE_SECONDS = 1  # below every server's keep-alive
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 _MARK = TOKEN_MARK.encode()
 _SENT_AT = re.compile(_MARK + rb'([\d.]+)"')
@@ -50,10 +50,10 @@ class Call:
 
     async def wait(self, event):
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 await event.wait()
         except TimeoutError:
-            self.hang_up(f"no answer in {PATIENCE_SECONDS} s")
+            self.hang_up(f"no answer in {TIMEOUT_SECONDS} s")
         return self
 
 

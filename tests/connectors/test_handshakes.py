@@ -44,7 +44,7 @@ async def test_when_one_leg_fails_the_other_is_cancelled(fleet, connector, faili
     await doomed.kill()
     assert (await asking).status_code == 502
     await until(lambda: not other.running, seconds=3)
-    assert fleet.replicas[0].scheduler.suspicions.avoided == {doomed.address}
+    assert fleet.replicas[0].scheduler.passive_health.avoided == {doomed.address}
     await fleet.idle()
 
 
@@ -177,7 +177,7 @@ async def test_an_ascend_decoder_never_prefills(fleet, trouble, stream):
         assert response.status_code == 503
     else:
         assert_right(response, body)
-    await until(lambda: not fleet.replicas[0].scheduler.suspicions.stalled)
+    await until(lambda: not fleet.replicas[0].scheduler.passive_health.stalled)
     assert not any(each.engine.is_dead for each in fleet.decoders)
 
 

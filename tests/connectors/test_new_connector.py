@@ -15,10 +15,10 @@ import asyncio
 import contextlib
 import uuid
 
-from proxy.connectors.base import Dialect
+from proxy.connectors.base import Connector
 
 
-class DecoderFirst(Dialect):
+class DecoderFirst(Connector):
     @contextlib.asynccontextmanager
     async def running(self):
         self.callbacks = {}

@@ -80,7 +80,7 @@ async def test_one_replicas_broken_network_takes_nothing_from_the_others(fleet, 
         return Verdict("cannot be reached") if is_far else await probe(backend, must_generate)
 
     monkeypatch.setattr(prober, "probe", probe_on_a_broken_network)
-    cut_off.scheduler.suspicions.suspect(far.address)
+    cut_off.scheduler.passive_health.suspect(far.address)
     await until(lambda: fleet.replicas[1].scheduler.view.backends[far.address].failing)
     assert far.address not in [(await fleet.hold(at=0))[1] for _ in range(2)]
     assert (await fleet.hold(at=1))[1] == far.address
@@ -102,8 +102,8 @@ async def test_one_replica_probes_a_healthy_backend(fleet):
 async def test_a_refusal_says_nothing_about_health(fleet, status):
     await fleet.up(flags="--probe-interval 1h")
     fleet.decoders[0].fail("status", status=status, times=None)
-    suspicions = fleet.replicas[0].scheduler.suspicions
-    suspicions.suspect = lambda *_, **__: pytest.fail("an engine was suspected")
+    passive_health = fleet.replicas[0].scheduler.passive_health
+    passive_health.suspect = lambda *_, **__: pytest.fail("an engine was suspected")
     assert (await fleet.ask(chat())).status_code == status
 
 

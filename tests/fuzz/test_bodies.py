@@ -12,7 +12,7 @@ from proxy.protocol.routes import ROUTES
 from proxy.relay.hints import MAX_PRIORITY, read_hints
 from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions
 from proxy.scheduler.cost import estimate_tokens
-from proxy.scheduler.prefix import marks_of
+from proxy.scheduler.prefix import hash_prefixes
 from tests.support.fuzz import damaged, fuzzed, json_of, made_of, written
 
 TEXTS = made_of(*'a,"\\[]é😀\n\0', "image", "assistant", "nan", "1", most=3)
@@ -34,8 +34,8 @@ ID_LISTS = st.lists(st.integers(0, 99), min_size=1, max_size=3)
 
 def inspect(body):
     """Does all that the relay does with a body before an engine has seen it."""
-    marks = marks_of(body)
-    assert len(marks.hashes) == len(marks.lengths)
+    prefixes = hash_prefixes(body)
+    assert len(prefixes.hashes) == len(prefixes.lengths)
     assert estimate_tokens(body) >= 0
     assert abs(read_hints({b"x-session-id": b"s"}, body, None, True).priority) <= MAX_PRIORITY
     for route in ROUTES:
@@ -91,13 +91,13 @@ def test_prompts_are_told_apart(prompts, is_alone, data):
 @fuzzed
 @given(st.lists(st.integers(0, 1500), min_size=2, max_size=6), st.data())
 def test_a_turn_has_the_mark_of_the_turn_before_and_not_of_another_past(sizes, data):
-    def marks(messages):
-        return marks_of(Body.parse(json.dumps({"messages": messages}).encode())).hashes
+    def prefixes(messages):
+        return hash_prefixes(Body.parse(json.dumps({"messages": messages}).encode())).hashes
 
     *past, answer = [{"role": "user", "content": "x" * size} for size in sizes]
     turn = [answer | {"role": "assistant"}, {"role": "user", "content": data.draw(TEXTS)}]
-    assert marks(past)[-1] in marks(past + turn)
-    assert not set(marks([{"role": "system"}, *past, *turn])) & set(marks(past + turn))
+    assert prefixes(past)[-1] in prefixes(past + turn)
+    assert not set(prefixes([{"role": "system"}, *past, *turn])) & set(prefixes(past + turn))
 
 
 def options_of(shape):

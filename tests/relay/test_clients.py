@@ -118,7 +118,7 @@ async def test_cancelling_at_every_await_leaves_no_load(fleet, trouble, stream, 
     if trouble == "a swap":
         await fleet.decoders[0].kill()
     for point in itertools.count():
-        replica.scheduler.suspicions.clear(fleet.decoders[0].address)
+        replica.scheduler.passive_health.clear(fleet.decoders[0].address)
         replica.scheduler.outliers.keep_only(())
         fleet.redis.client.hset(
             "pd:turns",
@@ -150,7 +150,7 @@ async def test_leaving_between_the_legs_frees_the_prefillers_blocks(fleet):
         dead = fleet.decoders[1]
     await dead.kill()
     asking = fleet.later(fleet.ask(chat()))
-    await until(lambda: dead.address in fleet.replicas[0].scheduler.suspicions.avoided)
+    await until(lambda: dead.address in fleet.replicas[0].scheduler.passive_health.avoided)
     assert prefiller.held == 1
     asking.cancel()
     await until(lambda: prefiller.held == 0, seconds=3)

@@ -158,7 +158,7 @@ OPTIONS = {
 
 @every_shape
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-async def test_every_token_can_be_the_seam(pair, make, shape, options):
+async def test_every_token_can_be_the_resume_point(pair, make, shape, options):
     await pair.up()
     options = options if shape or "stream_options" not in options else {}
     while "🙂" not in expected(body := make(max_tokens=12, **shape | options)):
@@ -193,7 +193,7 @@ async def test_an_id_that_the_client_has_seen_is_never_told_twice(pair):
 
 @every_shape
 @pytest.mark.parametrize("include", [False, True])
-async def test_a_stop_string_is_found_across_the_seam(pair, make, shape, include):
+async def test_a_stop_string_is_found_across_the_resume_point(pair, make, shape, include):
     await pair.up()
     body = make(**LONG, **shape, include_stop_str_in_output=include)
     body["stop"] = ["never said", expected(body)[40:52]]
@@ -206,7 +206,7 @@ async def test_a_stop_string_is_found_across_the_seam(pair, make, shape, include
         assert got | {"usage": None} == wanted | {"usage": None}
 
 
-async def test_a_stop_string_across_the_seam_counts_once_the_minimum_is_reached(pair):
+async def test_a_stop_string_across_the_resume_point_counts_once_the_minimum_is_reached(pair):
     await pair.up()
     while not expected(body := completion(**LONG, **USAGE))[:60].isascii():
         pass

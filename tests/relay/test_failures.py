@@ -100,7 +100,7 @@ async def test_a_decoder_that_cannot_be_reached_is_swapped_without_a_second_pref
         body = chat()
         assert_right(await fleet.ask(body), body)
         await fleet.idle()
-    assert fleet.decoders[0].address in fleet.replicas[0].scheduler.suspicions.avoided
+    assert fleet.decoders[0].address in fleet.replicas[0].scheduler.passive_health.avoided
     assert (len(fleet.prefillers[0].requests), fleet.prefillers[0].held) == (2, 0)
 
 
@@ -138,9 +138,9 @@ async def test_an_old_prefill_is_not_handed_to_another_decoder(fleet, monkeypatc
 
 
 @either_way
-async def test_a_prefiller_that_dies_between_the_legs_is_blamed_and_not_its_decoder(fleet, stream):
+async def test_a_prefiller_that_dies_between_the_legs_is_ejected_and_not_its_decoder(fleet, stream):
     await fleet.up(2, 1, flags=NO_PROBES)
-    suspicions, decoder = fleet.replicas[0].scheduler.suspicions, fleet.decoders[0]
+    passive_health, decoder = fleet.replicas[0].scheduler.passive_health, fleet.decoders[0]
     decoder.fail("freeze")
     body = chat(stream=stream)
     asking = fleet.later(fleet.ask(body))
@@ -149,8 +149,8 @@ async def test_a_prefiller_that_dies_between_the_legs_is_blamed_and_not_its_deco
     await dead.kill()
     decoder.heal()
     assert_right(await asking, body)
-    await until(lambda: suspicions.avoided)
-    assert suspicions.avoided == {dead.address}
+    await until(lambda: passive_health.avoided)
+    assert passive_health.avoided == {dead.address}
     assert [each.backend for each in fleet.replicas[0].scheduler.outliers.ejections] == [
         dead.address
     ]

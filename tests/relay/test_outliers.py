@@ -166,7 +166,7 @@ async def test_a_request_that_fails_everywhere_marks_no_engine_and_moves_no_sess
     for _ in range(8):
         replies = await asyncio.gather(*(fleet.ask(chat(user="poison")) for _ in range(3)))
         assert {each.status_code for each in replies} == {500}
-        assert not (ejected(fleet) or scheduler.suspicions.avoided)
+        assert not (ejected(fleet) or scheduler.passive_health.avoided)
         assert await places() == before
 
 
@@ -236,11 +236,11 @@ async def test_tokenizing_is_no_trial_and_no_sign_of_life(fleet):
         await fleet.ask(chat())
     scheduler, sick = fleet.replicas[0].scheduler, fleet.mixed[0]
     (ejection,) = scheduler.outliers.ejections.values()
-    ejection.next_trial, last_alive = 0, dict(scheduler.suspicions.last_alive)
+    ejection.next_trial, last_alive = 0, dict(scheduler.passive_health.last_alive)
     for _ in range(10):
         await fleet.post("/tokenize", {"model": "sim", "prompt": "hi"})
     assert any(seen.path == "/tokenize" for seen in sick.seen)
-    assert (ejected(fleet), scheduler.suspicions.last_alive) == ({sick.address}, last_alive)
+    assert (ejected(fleet), scheduler.passive_health.last_alive) == ({sick.address}, last_alive)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -12,7 +12,7 @@ from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
-from proxy.relay.answer import Answer, Step
+from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
@@ -174,7 +174,7 @@ async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids
     for stop, cuts in interruptions:
         data = rest_of(name, answer.request)
         failure = await reader.relay(data[: stop % len(data)], cuts)
-        assert await answer.recover(failure, recorded_detokenizer(name)) is not Step.GIVE_UP
+        assert await answer.recover(failure, recorded_detokenizer(name)) is not Recovery.GIVE_UP
     assert await reader.relay(rest_of(name, answer.request)) is None
 
     wanted = [Chunk(event) for event in parsed(recorded(name))]
@@ -256,7 +256,9 @@ async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_texts, wa
     answer = ContinuableAnswer(request_of("decode_chat_stream"), after_failures=True)
     reader = Reader(answer)
     failure = await reader.relay(chat_events((2, "reasoning", "Okay"), (3, "reasoning", ".")))
-    assert await answer.recover(failure, detokenize) is (Step.GO_ON if wanted else Step.GIVE_UP)
+    assert await answer.recover(failure, detokenize) is (
+        Recovery.GO_ON if wanted else Recovery.GIVE_UP
+    )
     if wanted:
         rest = chat_events((4, "reasoning", "Next")).replace(b"[1]", b"[1, 2, 3]")
         await reader.relay(rest + sse.DONE_EVENT)
@@ -288,7 +290,9 @@ async def test_ids_are_used_only_if_they_spell_all_of_the_text(lead, tokens, is_
     reader, numbered = Reader(ContinuableAnswer(request, True)), list(enumerate(tokens, 2))
     failure = await reader.relay(chat_events(*((i, *token[1:]) for i, token in numbered)))
     ask = detokenizer({1: lead} | {i: token[0] for i, token in numbered})
-    assert await reader.answer.recover(failure, ask) is (Step.GO_ON if is_whole else Step.GIVE_UP)
+    assert await reader.answer.recover(failure, ask) is (
+        Recovery.GO_ON if is_whole else Recovery.GIVE_UP
+    )
 
 
 @pytest.mark.parametrize("ids", [None, []])

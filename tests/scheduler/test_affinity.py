@@ -8,7 +8,7 @@ import pytest
 from proxy.core.address import parse_address
 from proxy.core.backend import Reading
 from proxy.protocol.body import Body
-from proxy.scheduler.prefix import marks_of
+from proxy.scheduler.prefix import hash_prefixes
 from tests.support.basics import until
 from tests.support.stepped import Stepped, dump
 
@@ -19,15 +19,15 @@ SYSTEM = {"role": "system", "content": "Be brief. " * 3000}
 
 async def place(replica, keep=False, **body):
     """The charge of the backend that prefills."""
-    marks = marks_of(Body.parse(msgspec.json.encode(body)))
-    tokens = marks.length // 4
+    prefixes = hash_prefixes(Body.parse(msgspec.json.encode(body)))
+    tokens = prefixes.length // 4
     lease = await replica.reserve(
         tokens=tokens,
         prefill_load=round(120 + 0.0345 * tokens),
         decode_load=tokens + 256,
-        marks=marks.hashes,
-        lengths=marks.lengths,
-        length=marks.length,
+        prefix_hashes=prefixes.hashes,
+        lengths=prefixes.lengths,
+        length=prefixes.length,
     )
     if not keep:
         lease.release()

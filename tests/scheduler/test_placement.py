@@ -27,15 +27,15 @@ def start(request, any_redis):
     return start
 
 
-async def chosen(replica, times=12, **demand):
+async def chosen(replica, times=12, **fields):
     """How often each backend is chosen while all are idle."""
     for shunned in ("avoided", "failed", "excluded"):
-        demand[shunned] = [f"{host}:1" for host in demand.get(shunned, "").split()]
-    demand["failed"] += demand["excluded"]
-    demand["avoided"] += demand["failed"]
+        fields[shunned] = [f"{host}:1" for host in fields.get(shunned, "").split()]
+    fields["failed"] += fields["excluded"]
+    fields["avoided"] += fields["failed"]
     counts = Counter()
     for _ in range(times):
-        if lease := await replica.reserve(**demand):
+        if lease := await replica.reserve(**fields):
             counts.update(charge.backend[:-2] for charge in (lease.prefill, lease.decode) if charge)
             lease.release()
     return counts
@@ -82,9 +82,9 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize(("flags", "demand", "wanted"), RULES.values(), ids=RULES)
-async def test_eligibility(start, flags, demand, wanted):
-    assert set(await chosen(await start(flags), **demand)) == set(wanted.split())
+@pytest.mark.parametrize(("flags", "fields", "wanted"), RULES.values(), ids=RULES)
+async def test_eligibility(start, flags, fields, wanted):
+    assert set(await chosen(await start(flags), **fields)) == set(wanted.split())
 
 
 STATES = {

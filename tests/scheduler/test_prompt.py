@@ -6,13 +6,13 @@ import random
 import pytest
 
 from proxy.protocol.body import Body
-from proxy.scheduler.prefix import marks_of
+from proxy.scheduler.prefix import hash_prefixes
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"a": 1, "b": ["é"]}}}
 
 
 def hashes(fields, **style):
-    return marks_of(Body.parse(json.dumps(fields, **style).encode()))[0]
+    return hash_prefixes(Body.parse(json.dumps(fields, **style).encode()))[0]
 
 
 def conversation(turns=3):

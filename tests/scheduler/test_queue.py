@@ -27,8 +27,8 @@ async def start(any_redis):
             await replica.sweep()
         return replicas if count > 1 else replicas[0]
 
-    async def wait(replica, plan="whole", **demand):
-        tasks.append(asyncio.create_task(replica.reserve(plan, **demand)))
+    async def wait(replica, plan="whole", **fields):
+        tasks.append(asyncio.create_task(replica.reserve(plan, **fields)))
         await asyncio.sleep(0)
         return tasks[-1]
 
@@ -63,7 +63,7 @@ async def test_the_order_is_continuations_then_priority_then_arrival(start, has_
         replicas[0].link.close()
         replicas = [replicas[0]] * 2
     first = await replicas[0].reserve("whole")
-    demands = {
+    requests = {
         "late": {"priority": 5},
         "usual": {},
         "usual, and later": {},
@@ -71,8 +71,8 @@ async def test_the_order_is_continuations_then_priority_then_arrival(start, has_
         "continuation": {"priority": 9, "is_resumed": True},
     }
     waiting = {
-        name: await start.wait(replicas[number % 2], **demand)
-        for number, (name, demand) in enumerate(demands.items())
+        name: await start.wait(replicas[number % 2], **fields)
+        for number, (name, fields) in enumerate(requests.items())
     }
     order = await served_in_order(start, first, waiting)
     assert order == ["continuation", "urgent", "usual", "usual, and later", "late"]
@@ -240,7 +240,7 @@ async def test_a_waiter_uses_a_backend_that_was_cleared_meanwhile(start, has_red
         replica.link.close()
     await replica.reserve("whole", avoided=["d2:1"])
     waiting = await start.wait(replica, avoided=["d2:1"])
-    replica.ledger.forgive("d2:1")
+    replica.ledger.stop_avoiding("d2:1")
     await start.settle()
     assert waiting.result().decode.backend == "d2:1"
 
@@ -285,7 +285,7 @@ async def test_no_release_leaves_a_waiter_that_could_be_served(start, any_redis,
     def run(script, given):
         return replica.link.run((script, replica.link.generation, json.dumps(given)))
 
-    def demand():
+    def fields():
         options = {
             "session": str(rng.randrange(6)),
             "avoided": [rng.choice(decoders)],
@@ -302,7 +302,7 @@ async def test_no_release_leaves_a_waiter_that_could_be_served(start, any_redis,
     def step():
         if len(live) < rng.randrange(1, 25):
             live.append(str(next(ids)))
-            return {"step": "reserve", "id": live[-1], "request": demand()}
+            return {"step": "reserve", "id": live[-1], "request": fields()}
         if rng.random() < 0.5:
             return {"step": "reduce", "id": rng.choice(live), "leg": "prefill", "load": 3}
         return {"step": "release", "id": live.pop(rng.randrange(len(live)))}
@@ -363,11 +363,11 @@ async def test_only_a_waiting_sleep_is_overtaken(start, any_redis):
 
 async def test_an_error_in_a_step_leaves_the_others_and_their_load(start, any_redis):
     replica = await start("--decode d1:1")
-    demand = {"plan": "whole", "prefill_load": 1, "decode_load": 9}
+    fields = {"plan": "whole", "prefill_load": 1, "decode_load": 9}
     steps = [
-        {"step": "reserve", "id": "1", "request": demand},
-        {"step": "reserve", "id": "2", "request": demand | {"decode_load": "much"}},
-        {"step": "reserve", "id": "3", "request": demand},
+        {"step": "reserve", "id": "1", "request": fields},
+        {"step": "reserve", "id": "2", "request": fields | {"decode_load": "much"}},
+        {"step": "reserve", "id": "3", "request": fields},
     ]
     _, failed, _ = replica.link.run(("requests", replica.link.generation, json.dumps(steps)))
     assert failed[0] == "error"

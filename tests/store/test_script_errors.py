@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from proxy.core.placement import Demand
+from proxy.core.placement import SchedulingRequest
 from proxy.protocol.routes import ROUTES
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat
@@ -39,7 +39,7 @@ async def test_no_body_on_any_route_takes_a_replica_off_redis(fleet, is_queued):
     schedulers = [replica.scheduler for replica in fleet.replicas]
     for path in paths:
         bodies = KNOWN_ODD + [object_of(rng, 2) for _ in range(8)]
-        lease = await schedulers[1].ledger.reserve(plain_demand())
+        lease = await schedulers[1].ledger.reserve(plain_request())
         asking = [fleet.later(fleet.post(path, content=json.dumps(body))) for body in bodies]
         if is_queued:  # so that the other replica's script grants the first of them
             await until_queued_or_answered(fleet, asking)
@@ -56,17 +56,19 @@ async def until_queued_or_answered(fleet, asking):
     )
 
 
-def plain_demand(**fields):
-    return Demand(plan="whole", tokens=1, prefill_load=1, decode_load=1, alone=True, **fields)
+def plain_request(**fields):
+    return SchedulingRequest(
+        plan="whole", tokens=1, prefill_load=1, decode_load=1, alone=True, **fields
+    )
 
 
 @pytest.mark.parametrize("is_queued", [False, True])
 async def test_a_bug_in_one_reservation_is_counted_and_costs_no_request(fleet, is_queued, caplog):
     await fleet.up(0, 0, mixed=1, replicas=2, flags="--max-inflight 2")
     ours, other = (replica.scheduler for replica in fleet.replicas)
-    blockers = [await other.ledger.reserve(plain_demand()) for _ in range(2 * is_queued)]
+    blockers = [await other.ledger.reserve(plain_request()) for _ in range(2 * is_queued)]
     # An id that is no text, which the script trips over as it grants the lease.
-    faulty = fleet.later(ours.ledger.reserve(plain_demand(reply=["a"])))
+    faulty = fleet.later(ours.ledger.reserve(plain_request(reply=["a"])))
     asking = fleet.later(fleet.ask(body := chat(), at=1))
     if is_queued:
         await until(lambda: fleet.redis.client.zcard("pd:queue") == 2)

@@ -9,7 +9,7 @@ import msgspec
 import redis
 
 from proxy.config.settings import read_settings
-from proxy.core.placement import Demand
+from proxy.core.placement import SchedulingRequest
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.membership import Membership
 from proxy.scheduler.ledger import Ledger
@@ -127,7 +127,7 @@ class Stepped:
 
     def request(self, plan="split", **fields):
         loads = {"tokens": 0, "prefill_load": 10, "decode_load": 100, "alone": True}
-        return Demand(plan=plan, **(loads | fields))
+        return SchedulingRequest(plan=plan, **(loads | fields))
 
     async def reserve(self, plan="split", **fields):
         return await self.ledger.reserve(self.request(plan, **fields))

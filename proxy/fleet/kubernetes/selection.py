@@ -7,7 +7,7 @@ from proxy.config.settings import Settings
 from proxy.core.address import join_host_port
 from proxy.core.backend import Role
 from proxy.fleet.kubernetes.objects import PodObject
-from proxy.fleet.pods import Pod, Standing
+from proxy.fleet.pods import Pod, Precedence
 
 GROUP_LABEL = "openfuyao.com/pdGroupID"
 
@@ -26,10 +26,10 @@ class Selection(NamedTuple):
         return f"{self.role} {self.namespace} {self.container}/{self.port_name} {self.labels}"
 
     def read(self, pod: PodObject) -> Pod:
-        standing, problem = _judge(pod)
+        precedence, problem = _judge(pod)
         address = ""
         # A pod that has ended still shows the IP that it has given back.
-        if pod.status.pod_ip and standing != Standing.ENDED:
+        if pod.status.pod_ip and precedence != Precedence.ENDED:
             host = str(ipaddress.ip_address(pod.status.pod_ip))
             address = join_host_port(host, self.port_of(pod)[0])
         return Pod(
@@ -40,7 +40,7 @@ class Selection(NamedTuple):
             role=self.role,
             group=pod.metadata.labels.get(GROUP_LABEL, ""),
             address=address,
-            standing=standing,
+            precedence=precedence,
             problem=problem,
         )
 
@@ -70,15 +70,15 @@ def selections_of(settings: Settings, namespace: str) -> list[Selection]:
     ]
 
 
-def _judge(pod: PodObject) -> tuple[Standing, str]:
+def _judge(pod: PodObject) -> tuple[Precedence, str]:
     status = pod.status
     ready = next((each.status for each in status.conditions if each.type == "Ready"), "Unknown")
     if status.phase in ("Succeeded", "Failed"):
-        return Standing.ENDED, status.phase
+        return Precedence.ENDED, status.phase
     if pod.metadata.deletion_timestamp:  # it stays Ready until its kubelet says otherwise
-        return Standing.TERMINATING, "Terminating"
+        return Precedence.TERMINATING, "Terminating"
     if status.phase != "Running":
-        return Standing.UNREADY, status.phase
+        return Precedence.UNREADY, status.phase
     if ready != "True":
-        return Standing.UNREADY, f"Ready={ready}"
-    return (Standing.READY, "") if status.pod_ip else (Standing.UNREADY, "no IP")
+        return Precedence.UNREADY, f"Ready={ready}"
+    return (Precedence.READY, "") if status.pod_ip else (Precedence.UNREADY, "no IP")

@@ -5,7 +5,7 @@ from proxy.protocol import sse
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Answer, Ask, Step
+from proxy.relay.answer import Answer, Ask, Recovery
 from proxy.relay.continuation.chunk import (
     Chunk,
     split_off_prompt_ids,
@@ -15,7 +15,7 @@ from proxy.relay.continuation.chunk import (
 from proxy.relay.continuation.collector import Collector
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.resume_point import ResumePoint
 from proxy.relay.continuation.segment import Segment
 from proxy.relay.continuation.transcript import Transcript
 
@@ -33,7 +33,7 @@ class ContinuableAnswer(Answer):
         self._first = request
         self._after_failures = after_failures
         self._collector: Collector | None = None
-        self._seam: Seam | None = None
+        self._resume_point: ResumePoint | None = None
         self._can_scan = self._has_progressed = False
         self._start_over()
 
@@ -44,13 +44,13 @@ class ContinuableAnswer(Answer):
         return max(self._transcript.count_ids(), super().count_tokens())  # either may lack some
 
     def check_prefill(self, answer: bytes, usage: Json) -> None:
-        if not self._seam:
+        if not self._resume_point:
             super().check_prefill(answer, usage)
         elif used := split_off_prompt_ids(answer)[1]:
             self._check_prompt(used)
 
     def take_reply(self, reply: Reply) -> None:
-        if self._seam or self._collector:
+        if self._resume_point or self._collector:
             raise Failure(Fault.ERROR, 502, "the engine did not stream a continuation")
         bare, prompt_ids = split_off_prompt_ids(reply.body)
         bare, is_sglang_chat = split_off_sglang_ids(bare)
@@ -85,37 +85,40 @@ class ContinuableAnswer(Answer):
                 return
         self.has_token = segment.has_token
         self._can_scan = self._has_progressed and not (
-            self._seam or self._collector or segment.held
+            self._resume_point or self._collector or segment.held
         )
 
-    async def recover(self, failure: Failure, ask: Ask) -> Step:
-        if failure.fault is Fault.REJECTED and self._seam:
+    async def recover(self, failure: Failure, ask: Ask) -> Recovery:
+        if failure.fault is Fault.REJECTED and self._resume_point:
             self._methods.give_up_current()  # it is our continuation that is at fault
             may_go_on = True
         elif not failure.can_retry:
-            return Step.GIVE_UP
+            return Recovery.GIVE_UP
         elif not self._has_progressed:
             self._begin_segment()
-            return Step.START_AGAIN
+            return Recovery.START_AGAIN
         else:
             may_go_on = self._after_failures or failure.fault in PLANNED
 
         resumption = await self._methods.resume(ask) if may_go_on else None
         if not resumption:
             if self.has_output:
-                return Step.GIVE_UP
+                return Recovery.GIVE_UP
             self._start_over()
-            return Step.START_AGAIN
-        self._seam, self.request = resumption.seam, resumption.request or self.request
-        self._seam.cached_tokens = self.cached_tokens
+            return Recovery.START_AGAIN
+        self._resume_point, self.request = (
+            resumption.resume_point,
+            resumption.request or self.request,
+        )
+        self._resume_point.cached_tokens = self.cached_tokens
         self._begin_segment()
         if not resumption.request:
-            self._segment.finish_early(resumption.seam.untold, "length")
+            self._segment.finish_early(resumption.resume_point.untold, "length")
             self._pass_on()
-        return Step.GO_ON
+        return Recovery.GO_ON
 
     def _start_over(self) -> None:
-        self.request, self._seam = self._first, None
+        self.request, self._resume_point = self._first, None
         self._transcript = Transcript(self._options.is_chat)
         self._methods = Methods(self._first, self._options, self._transcript)
         if self._collector:
@@ -123,7 +126,7 @@ class ContinuableAnswer(Answer):
         self._begin_segment()
 
     def _begin_segment(self) -> None:
-        self._segment = Segment(self._options, self._transcript, self._seam)
+        self._segment = Segment(self._options, self._transcript, self._resume_point)
         self.has_token = self._can_scan = self._has_begun = self._has_progressed = False
 
     def _go_on_as_a_stream(self, reply: Reply, prompt_ids: bytes) -> None:
@@ -161,7 +164,7 @@ class ContinuableAnswer(Answer):
 
     def _check_prompt(self, used: bytes) -> None:
         wanted = self.request.prompt_ids
-        if not self._seam:
+        if not self._resume_point:
             self._transcript.prompt_ids = used
         elif wanted and decode_or(None, used, list[int]) != wanted:
             raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")

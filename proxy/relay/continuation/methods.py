@@ -10,14 +10,14 @@ from proxy.protocol.request import Request
 from proxy.relay.answer import Ask
 from proxy.relay.continuation.chunk import REASONING_FIELDS
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.resume_point import ResumePoint
 from proxy.relay.continuation.spelling import spell
 from proxy.relay.continuation.transcript import Transcript
 
 
 class Resumption(NamedTuple):
     request: Request | None  # None if the limit is spent
-    seam: Seam
+    resume_point: ResumePoint
 
 
 class Methods:
@@ -122,7 +122,7 @@ class Methods:
         if options.min_tokens:
             limits["min_tokens"] = min_tokens
         is_reasoning = transcript.field in REASONING_FIELDS
-        seam = Seam(
+        resume_point = ResumePoint(
             prompt_tokens=prompt,
             generated=generated,
             reasoning_tokens=generated if is_reasoning else transcript.reasoning_tokens,
@@ -134,9 +134,9 @@ class Methods:
             includes_stop=options.includes_stop,
         )
         if limits.get("max_tokens", 1) < 1:
-            return Resumption(None, seam)
+            return Resumption(None, resume_point)
         body = body.changed(without=("echo", "return_prompt_text"), **limits)
-        return Resumption(self._first._replace(body=body, prompt_ids=ids), seam)
+        return Resumption(self._first._replace(body=body, prompt_ids=ids), resume_point)
 
 
 def _text_prompt(body: Body) -> str | None:

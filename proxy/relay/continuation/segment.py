@@ -8,7 +8,7 @@ engine fails is dropped, and generated again.
 from proxy.relay.answer import check_held
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.seam import Seam
+from proxy.relay.continuation.resume_point import ResumePoint
 from proxy.relay.continuation.transcript import Transcript
 
 # More than any character takes. Some engines and some tokens give no text at all.
@@ -16,7 +16,9 @@ MAX_SILENT_EVENTS = 8
 
 
 class Segment:
-    def __init__(self, options: Options, transcript: Transcript, seam: Seam | None) -> None:
+    def __init__(
+        self, options: Options, transcript: Transcript, resume_point: ResumePoint | None
+    ) -> None:
         self.has_token = False
         self.is_complete = False
         self.held: list[Chunk] = []
@@ -24,16 +26,16 @@ class Segment:
         self._held_bytes = 0
         self._silent_events = 0
         self._is_finishing = False
-        self._is_joined = seam is None
+        self._is_joined = resume_point is None
         self._options = options
         self._transcript = transcript
-        self._seam = seam
+        self._resume_point = resume_point
 
     def take(self, chunk: Chunk, size: int = 0) -> None:
-        if self._seam:
+        if self._resume_point:
             if chunk.is_only_a_role:
                 return
-            self._seam.adjust(chunk, self._transcript.head)
+            self._resume_point.adjust(chunk, self._transcript.head)
         self.held.append(chunk)
         self._held_bytes += size
         check_held(self._held_bytes)
@@ -59,7 +61,7 @@ class Segment:
 
     def finish_early(self, text: str, reason: str, stop: str | None = None) -> None:
         """Ends the answer at its limit or at a stop string, where no engine knows to."""
-        assert self._seam
+        assert self._resume_point
         self.held = [chunk for chunk in self.held if chunk.choice]
         new_tokens = sum(1 if chunk.ids is None else len(chunk.ids) for chunk in self.held)
         for chunk in self.held:
@@ -67,23 +69,23 @@ class Segment:
             chunk.drop_text(len(chunk.text))
         self.held.append(self._own_chunk(text, finish_reason=reason, stop_reason=stop))
         if self._options.wants_usage:
-            usage = self._seam.usage(new_tokens)
+            usage = self._resume_point.usage(new_tokens)
             self.held.append(Chunk(self._transcript.head | {"choices": [], "usage": usage}))
         self._is_joined = True
         self.end()
 
     def _release(self) -> None:
-        if self._seam and not self._is_joined:
+        if self._resume_point and not self._is_joined:
             text = "".join(chunk.text for chunk in self.held)
-            self._seam.check(text)
-            if found := self._seam.find_stop(text):
+            self._resume_point.check(text)
+            if found := self._resume_point.find_stop(text):
                 self.finish_early(found.text_before, "stop", found.stop)
                 return
-            if len(text) < self._seam.reach and not self.is_complete:
+            if len(text) < self._resume_point.reach and not self.is_complete:
                 return
             self._is_joined = True
-            if self._seam.untold:
-                self.held.insert(0, self._own_chunk(self._seam.untold))
+            if self._resume_point.untold:
+                self.held.insert(0, self._own_chunk(self._resume_point.untold))
         for chunk in self.held:
             self._transcript.add(chunk)
         self.released += self.held

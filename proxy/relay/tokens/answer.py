@@ -7,7 +7,7 @@ from proxy.protocol import sse
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Answer, Ask, Step
+from proxy.relay.answer import Answer, Ask, Recovery
 from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED
 from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
 from proxy.relay.tokens.holdback import Holdback
@@ -59,19 +59,19 @@ class TokenAnswer(Answer):
             if data:
                 self._take_chunk(data)
 
-    async def recover(self, failure: Failure, ask: Ask) -> Step:
+    async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         if self._complete_if_finished():  # only the end of the stream was lost
-            return Step.GO_ON
+            return Recovery.GO_ON
         if not failure.can_retry:
-            return Step.GIVE_UP
+            return Recovery.GIVE_UP
         if not self._has_progressed:
             self._begin_attempt()
-            return Step.START_AGAIN
+            return Recovery.START_AGAIN
         is_planned = self._continuation == "planned" and failure.fault in PLANNED
         if not (is_planned or self._continuation == "always") or not await self._ends_cleanly(ask):
-            return Step.GIVE_UP
+            return Recovery.GIVE_UP
         self._go_on()
-        return Step.GO_ON
+        return Recovery.GO_ON
 
     def _begin_attempt(self) -> None:
         self.has_token = self._has_progressed = False

@@ -172,8 +172,8 @@ async def test_a_reused_ip_is_probed_afresh_and_is_not_drained(fleet, pods):
     await becomes(fleet, engine, "drained")
     await pods.terminate("old")
     await engine.kill()
-    suspicions = replica.scheduler.suspicions
-    suspicions.suspect(engine.address)  # its failed probe puts the next one off by an hour
+    passive_health = replica.scheduler.passive_health
+    passive_health.suspect(engine.address)  # its failed probe puts the next one off by an hour
     await until(lambda: replica.replica._monitor._histories[engine.address].failures)
 
     engine.settings = type(engine.settings)(model="other", prefill_time=0, token_time=0.001)
@@ -181,7 +181,7 @@ async def test_a_reused_ip_is_probed_afresh_and_is_not_drained(fleet, pods):
     await pods.run("new", "decode", engine)
     await health_says(fleet, "1/2 ready\nold: Terminating\n")
     await until(lambda: replica.scheduler.view.backends[engine.address].models == ("other",))
-    assert not suspicions.avoided
+    assert not passive_health.avoided
     await pods.delete("old")
     await health_says(fleet, "")
     assert (await fleet.ask(chat(model="other"))).status_code == 200

@@ -5,15 +5,15 @@ import random
 import pytest
 
 from proxy.core.address import parse_address
-from proxy.fleet.pods import Pod, Pods, Standing
+from proxy.fleet.pods import Pod, Pods, Precedence
 from tests.support.stepped import Stepped, dump, losing_writes
 
 X, Y, Z = "10.0.0.1:1", "10.0.0.2:1", "10.0.0.3:1"
 PROBLEMS = {"READY": "", "UNREADY": "Ready=False", "TERMINATING": "Terminating", "ENDED": "Failed"}
 
 
-def pod(name, address, standing="READY", role="decode", version=1, created="2026", group="g"):
-    rank, problem = Standing[standing], PROBLEMS[standing]
+def pod(name, address, precedence="READY", role="decode", version=1, created="2026", group="g"):
+    rank, problem = Precedence[precedence], PROBLEMS[precedence]
     return Pod(name, f"uid-{name}", str(version), created, role, group, address, rank, problem)
 
 

@@ -14,12 +14,12 @@ class Stop(NamedTuple):
 
 
 @dataclasses.dataclass
-class Seam:
+class ResumePoint:
     prompt_tokens: int  # of the client's own request
-    generated: int  # tokens before the seam
+    generated: int  # tokens before the resume point
     reasoning_tokens: int
     text_offset: int
-    # The end of the text before the seam: what the client has, and what the engine held back.
+    # The end of the text so far: what the client has, and what the engine held back.
     told: str
     untold: str
     stops: list[str]
@@ -29,7 +29,7 @@ class Seam:
 
     @property
     def reach(self) -> int:
-        """How much new text may still complete a stop string that began before the seam."""
+        """How much new text may still complete a stop string that began before the resume point."""
         return max(map(len, self.stops), default=1) - 1
 
     def check(self, new_text: str) -> None:
@@ -39,12 +39,17 @@ class Seam:
             raise Failure(Fault.REJECTED, 502, "the answer broke off inside a stop string")
 
     def find_stop(self, new_text: str) -> Stop | None:
-        """A stop string across the seam, which neither engine can see."""
-        text, seam = self.told + self.untold + new_text, len(self.told + self.untold)
+        """A stop string across the resume point, which neither engine can see."""
+        text, resume_point = self.told + self.untold + new_text, len(self.told + self.untold)
         matches = [
             (start + len(stop), start, stop)
             for stop in self.stops
-            if (start := text.find(stop, max(0, seam - len(stop) + 1), seam + len(stop) - 1)) >= 0
+            if (
+                start := text.find(
+                    stop, max(0, resume_point - len(stop) + 1), resume_point + len(stop) - 1
+                )
+            )
+            >= 0
         ]
         if not matches:
             return None
