@@ -74,7 +74,8 @@ async def test_ranks_start_on_their_nodes_and_are_drained_on_exit(nodes, fleet, 
     await asyncio.to_thread(manager.__exit__)
     assert_right(await asking, body)
     assert (fleet.redis.load(), manager.engines) == ({}, [])
-    assert processes and not any(map(is_running, processes))
+    assert processes
+    await until(lambda: not any(map(is_running, processes)))
 
 
 async def test_a_taken_port_is_never_registered_and_another_is_tried(fleet, manage, tmp_path):
@@ -116,9 +117,10 @@ async def test_whatever_dies_is_restarted_until_the_bound(fleet, manage):
             process = psutil.Process(old.pid)
             (process if victim == "engine" else process.parent()).kill()
         engines.append(await restarted(manager, restarts))
-        assert list(fleet.redis.load()) == [engines[-1].address]
+        await until(lambda: list(fleet.redis.load()) == [engines[-1].address])
         assert (await fleet.post("/wake_up", headers=ADMIN)).is_success
-        assert len(processes) > 1 and not any(map(is_running, processes))
+        assert len(processes) > 1
+        await until(lambda processes=processes: not any(map(is_running, processes)))
         assert_right(await fleet.ask(body := chat()), body)
     assert prepared == [(engine.address, None) for engine in engines]
 
@@ -126,7 +128,7 @@ async def test_whatever_dies_is_restarted_until_the_bound(fleet, manage):
     await until(lambda: not manager.engines)
     with pytest.raises(RolloutError, match=r"rank 0 .* after 3 restarts, the engine got signal 9"):
         await asyncio.to_thread(manager.wait_until_ready)
-    assert fleet.redis.load() == {}
+    await until(lambda: fleet.redis.load() == {})
 
 
 async def test_a_rank_that_cannot_start_stops_the_others(fleet, manage, tmp_path):
@@ -136,12 +138,13 @@ async def test_a_rank_that_cannot_start_stops_the_others(fleet, manage, tmp_path
     manager = manage(command, 2, role="decode", max_restarts=1, on_start=started.append)
     starting = fleet.later(asyncio.to_thread(manager.start))
     await until(lambda: manager.engines, 60)
+    await until(lambda: fleet.redis.client.zcard("pd:pool:decode"))
     assert (await fleet.get("/healthcheck")).json()["decode_instances"] == 1
     process = psutil.Process(started[0].pid)
     go.touch()
     with pytest.raises(RolloutError, match=r"rank 1 .* exited with status 7"):
         await starting
-    assert (fleet.redis.load(), is_running(process)) == ({}, False)
+    await until(lambda: (fleet.redis.load(), is_running(process)) == ({}, False))
 
 
 async def test_a_rank_that_ray_has_no_room_for_times_out(manage):
@@ -160,11 +163,11 @@ async def test_mistakes_are_named_before_anything_starts(manage):
 
 
 def test_ray_listens_only_on_loopback(nodes):
-    hosts = {
-        each.laddr.ip.removeprefix("::ffff:")
-        for process in psutil.Process().children(recursive=True)
-        if is_running(process)
-        for each in process.net_connections("tcp")
-        if each.status == psutil.CONN_LISTEN
-    }
+    hosts = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time
+            listening = [
+                c for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN
+            ]
+            hosts |= {each.laddr.ip.removeprefix("::ffff:") for each in listening}
     assert hosts == {"127.0.0.1"}

@@ -208,3 +208,23 @@ async def test_an_idle_canary_gets_its_share_whatever_another_role_weighs(any_re
         counts.update((lease.prefill.backend, lease.decode.backend))
         lease.release()
     assert counts == {"p1:1": 105, "p2:1": 105, "d1:1": 100, "d2:1": 100, "d3:1": 10}
+
+
+@pytest.mark.parametrize(
+    ("load", "winner", "charge"), [(900, "p1", 189), (3083, "p1", 189), (3085, "p2", 396)]
+)
+async def test_the_example_in_the_docs(redis_server, load, winner, charge):
+    flags = "--prefill p1:1 p2:1 p3:1 --decode d1:1 d2:1 --max-prefill-inflight 4"
+    replica = await Stepped(redis_server, "a", flags).start()
+    redis_server.end_recovery()
+    chat = {"tokens": 8000, "prefill_load": 396, "decode_load": 8256, "length": 32000}
+    chat |= {"prefix_hashes": ["last turn"], "lengths": [24000]}
+    (await replica.reserve(pinned={"prefill": "p1:1"}, **chat)).release()
+    for name, loads in {"p1": [400, load - 400], "p2": [600], "p3": [125] * 4}.items():
+        for each in loads:
+            pinned = {"prefill": f"{name}:1", "decode": "d1:1"}
+            await replica.reserve(pinned=pinned, prefill_load=each, decode_load=1300)
+    await replica.reserve("whole", pinned={"decode": "d2:1"}, decode_load=3990)
+    lease = await replica.reserve(**chat)
+    assert (lease.prefill.backend, lease.prefill.load) == (f"{winner}:1", charge)
+    assert (lease.decode.backend, lease.decode.load) == ("d2:1", 8256)

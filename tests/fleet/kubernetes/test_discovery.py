@@ -127,7 +127,7 @@ async def test_health_names_each_pod_that_may_not_serve(fleet, pods, caplog):
     await health_says(fleet, "1/2 ready\nd: Terminating\n")
     await pods.patch("d/status", {"status": {"phase": "Failed"}})
     await health_says(fleet, "1/2 ready\nd: Failed\n")
-    assert fleet.redis.load() == {steady.address: 0}
+    await until(lambda: fleet.redis.load() == {steady.address: 0})
     await pods.delete("d")
     await health_says(fleet, "")
     warning = (
@@ -181,7 +181,7 @@ async def test_a_reused_ip_is_probed_afresh_and_is_not_drained(fleet, pods):
     await pods.run("new", "decode", engine)
     await health_says(fleet, "1/2 ready\nold: Terminating\n")
     await until(lambda: replica.scheduler.view.backends[engine.address].models == ("other",))
-    assert not passive_health.avoided
+    await until(lambda: not passive_health.avoided)
     await pods.delete("old")
     await health_says(fleet, "")
     assert (await fleet.ask(chat(model="other"))).status_code == 200
@@ -234,7 +234,9 @@ async def test_a_replica_with_a_stale_watch_undoes_nothing_even_after_a_flush(fl
         await until(lambda: all(any(r.scheduler.view.serving("decode")) for r in fleet.replicas))
 
         events = fleet.redis.client.pubsub(ignore_subscribe_messages=True)
+        listeners = fleet.redis.client.pubsub_numsub("pd:events")
         events.subscribe("pd:events")
+        await until(lambda: fleet.redis.client.pubsub_numsub("pd:events") > listeners)
         fleet.redis.client.flushall()
         await until(lambda: fleet.redis.client.scard("pd:replicas") == 2)
         assert {await answered_by(fleet, at) for at in (0, 1, 0, 1)} == {new.address}
@@ -311,7 +313,7 @@ async def test_discovery_works_with_no_redis_installed(fleet, cluster, pods):
 
     await pods.run("d", "decode", await fleet.engine())
     replica = await cluster.replica("--kubeconfig", str(pods.kubeconfig), env={"PATH": ""})
-    assert await health_is("")
+    await until(lambda: health_is(""))
     await pods.set_ready("d", False)
     await until(lambda: health_is("0/1 ready\nd: Ready=False\n"))
     await pods.delete("d")
