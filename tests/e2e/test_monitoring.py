@@ -150,9 +150,8 @@ async def test_alerts_notice_engines_that_half_work_a_full_queue_and_a_bug(fleet
     await asyncio.gather(ask(), ask())
     await until(lambda: is_noticed("BackendEjected"))
     fleet.mixed[1].heal()
-    for _ in range(4):
-        ask(max_tokens=100000, ignore_eos=True)
-    await until(lambda: is_noticed("QueueFull"))
+    # Asking on, since the ejected engine takes a waiter out of the queue for its trial.
+    await until(lambda: ask(max_tokens=100000, ignore_eos=True) and is_noticed("QueueFull"))
     fleet.redis.client.set("pd:recent:traffic", "of the wrong type")
     ask(model="other")
     await until(lambda: is_noticed("ScriptErrors"))

@@ -333,6 +333,6 @@ def test_a_missing_package_names_its_extra(missing, module, extra):
 
 
 def test_a_replica_imports_none_of_this():
-    loaded = python("import sys, proxy.cli.main, proxy.app; print(*sys.modules)").stdout.split()
+    loaded = python("import sys, proxy.cli, proxy.app; print(*sys.modules)").stdout.split()
     assert "proxy.api.generate" in loaded
     assert not {"proxy.rollout", "openai", "ray", "tqdm"} & {*loaded}

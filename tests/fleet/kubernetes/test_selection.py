@@ -121,7 +121,7 @@ def test_a_missing_or_broken_configuration_stops_the_command(tmp_path, monkeypat
 
 def test_without_the_extra_one_line_names_the_install_command():
     hidden = "import sys; sys.modules.update(lightkube=None, httpx2=None, yaml=None)"
-    command = [sys.executable, "-c", f"{hidden}; from proxy.cli.main import main; main()"]
+    command = [sys.executable, "-c", f"{hidden}; from proxy.cli import main; main()"]
     flags = ["--kubernetes", "--workers", "2", "--port", str(free_port())]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=60)
     wanted = "pd-proxy: pod discovery needs an extra: pip install 'pd-proxy[kubernetes]'\n"
