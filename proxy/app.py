@@ -17,7 +17,7 @@ from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.cors import Cors
 from proxy.api.generate import ContextLengths, TokenInference
-from proxy.api.inference import Express, Inference
+from proxy.api.inference import Inference
 from proxy.api.intake import Intake
 from proxy.api.metrics import Metrics
 from proxy.api.models import Models
@@ -118,10 +118,7 @@ class Replica:
         sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client, settings), auth)
         inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
         inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
-        middleware = [Middleware(Express, inference)]
-        if settings.allowed_origins:
-            paths = {*inference, "/v1/models"}
-            middleware.insert(0, Middleware(Cors, settings.allowed_origins, paths))
+        cors = Middleware(Cors, settings.allowed_origins, {*inference, "/v1/models"})
         self.app = Starlette(
             routes=[
                 *(Route(path, each, methods=["POST"]) for path, each in inference.items()),
@@ -148,7 +145,7 @@ class Replica:
                 Route("/resume", sleep.wake, methods=["POST"]),
                 Route("/is_sleeping", sleep.is_sleeping),
             ],
-            middleware=middleware,
+            middleware=[cors] if settings.allowed_origins else [],
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,

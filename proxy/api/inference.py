@@ -1,8 +1,7 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
-from collections.abc import Awaitable, Mapping
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
@@ -83,15 +82,3 @@ class Inference:
             is_failed = failure.is_fleets_fault or is_our_key
             trace.finish("failed" if is_failed else "rejected", failure.cause)
             await client.reply(self._route.error_reply(failure), trace.headers())
-
-
-class Express:
-    """Takes inference requests past the router, which would add a twentieth to their cost."""
-
-    def __init__(self, app: ASGIApp, endpoints: Mapping[str, Inference]) -> None:
-        self._app = app
-        self._endpoints = endpoints
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        endpoint = scope.get("method") == "POST" and self._endpoints.get(scope["path"])
-        return (endpoint or self._app)(scope, receive, send)
