@@ -1,6 +1,5 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
-
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth

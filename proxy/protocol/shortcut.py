@@ -1,7 +1,7 @@
-"""An ASGI extension on uvicorn's protocol, for the three things that plain ASGI makes dear.
+"""An ASGI extension on uvicorn's protocol, and the bounds that uvicorn lacks.
 
-Headers and body share one write, an event of a stream wakes no task, and noticing a
-disconnect needs no task of its own.
+With it, a stream's event is written without waking a task, which saves a third of a token's CPU,
+and a disconnect is noticed without a task that waits for it.
 """
 
 import asyncio
@@ -11,8 +11,6 @@ from uvicorn.protocols.http.httptools_impl import (
     HttpToolsProtocol,
     RequestResponseCycle,
 )
-
-from proxy.core.aliases import Headers
 
 EXTENSION = "pd_proxy.shortcut"
 # What a slow client has yet to take. Below this its engine is not held up, and can finish.
@@ -52,32 +50,6 @@ class Shortcut:
         """Whether the headers are sent, and the client keeps up."""
         cycle = self._cycle
         return bool(cycle.chunked_encoding) and not cycle.flow.write_paused
-
-    def try_reply(self, status: int, headers: Headers, body: bytes) -> bool:
-        """Returns False where the caller has to use `send`."""
-        if status != 200 or not self._try_start(headers, body):
-            return False
-        self._cycle.response_complete = True
-        self._cycle.on_response()
-        return True
-
-    def try_stream(self, headers: Headers, first: bytes) -> bool:
-        """Starts a 200 together with its first chunk, likewise."""
-        chunked = [*headers, (b"transfer-encoding", b"chunked")]
-        if not self._try_start(chunked, _CHUNK % (len(first), first)):
-            return False
-        self._cycle.chunked_encoding = True
-        return True
-
-    def _try_start(self, headers: Headers, data: bytes) -> bool:
-        """The headers hold no line breaks, since they are ours or came through an HTTP parser."""
-        cycle = self._cycle
-        if not cycle.keep_alive or cycle.flow.write_paused or self.is_disconnected:
-            return False
-        lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
-        cycle.transport.write(b"HTTP/1.1 200 OK\r\n%s\r\n\r\n%s" % (lines, data))
-        cycle.response_started = True
-        return True
 
     def write_chunk(self, data: bytes) -> None:
         if not self._cycle.transport.is_closing():

@@ -51,17 +51,8 @@ class Client:
     async def reply(self, reply: Reply, extra: Headers) -> None:
         if not self.status:
             headers = [*reply.headers, *extra, (b"content-length", b"%d" % len(reply.body))]
-            if self.shortcut and self.shortcut.try_reply(reply.status, headers, reply.body):
-                self.status, self.is_answered = reply.status, True
-                return
             await self.start(reply.status, headers)
         await self.end(reply.body)
-
-    def try_stream(self, headers: Headers, first: bytes) -> bool:
-        """Does what `start` and `write` would, if it can without waiting."""
-        if self.shortcut and self.shortcut.try_stream(headers, first):
-            self.status = 200
-        return bool(self.status)
 
     async def start(self, status: int, headers: Headers) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -105,8 +105,6 @@ class EventStream:
         client = self._client
         if not client.status:
             head = [*self._engines_headers, *_STREAM_HEADERS, *self._own_headers()]
-            if not is_last and client.try_stream(head, data):
-                return
             await client.start(200, head)
         await (client.end if is_last else client.write)(data)
 
