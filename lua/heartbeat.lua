@@ -14,6 +14,7 @@
 --include lib/fleet/gate
 --include lib/fleet/pods
 --include lib/fleet/view
+--include lib/queue/ordering
 
 local ttl, description, version = input.ttl, input.description, input.version
 local held, pending = input.held, set_of(input.pending)
@@ -81,12 +82,16 @@ if not is_recovering() and now() >= meta('sweep_after') then
   redis.call('HDEL', key('meta'), 'uncertain')
   is_uncertain, reclaimed = false, reclaim_dead_replicas()
   adopt_config(input.config, false)
+  update_ordering()
   reopen_orphaned_gate()
   if redis.call('HDEL', key('meta'), 'review') == 1 then
     review_backends()
   end
   admit()
-elseif is_unsettled then
-  admit()
+else
+  update_ordering()
+  if is_unsettled then
+    admit()
+  end
 end
 return { has_same_leases() and 1 or 0, reclaimed, view_since(version) }

@@ -5,6 +5,7 @@
 --         ttl          milliseconds until the replica counts as dead
 --         description  text for people, kept in the heartbeat key
 --         config       the FleetConfig of its flags, as JSON text
+--         config_in_force  the same, as it last read it from Redis
 --         view         {version, forgotten_at, records, gate}, as last read from Redis
 --         declared     [{address, url, role, group, weight}], from the replica's flags
 --         reports      on the pods that it discovers; see lib/fleet/reports.lua
@@ -17,7 +18,7 @@
 --include lib/fleet/reports
 --include lib/fleet/restore
 --include lib/fleet/view
---include lib/queue/waiter
+--include lib/queue/ordering
 
 local format, ttl, description = input.format, input.ttl, input.description
 local view, declared, reached, leases = input.view, input.declared, input.reached, input.leases
@@ -58,7 +59,9 @@ if view.version > meta('version') then
   start_recovery(ttl)
 end
 
-adopt_config(input.config, view.version == 0)
+redis.call('HSET', key('flags'), replica, input.config)
+adopt_config(input.config_in_force, view.version == 0)
+update_ordering()
 restore(view)
 for _, backend in ipairs(declared) do
   declare(backend)

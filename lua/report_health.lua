@@ -3,7 +3,7 @@
 -- Input:  address
 --         problem  what the probe ran into; absent if it passed
 --         models   optional: what the engine serves, as JSON text
---         owned_by optional: what its model cards say there
+--         owned_by, context  optional: what its model cards say of its kind, and its tokens
 -- Result: nil
 --include lib/fence
 --include lib/fleet/backend
@@ -16,9 +16,10 @@ if not backend or backend.state == 'removed' then
 end
 
 local owned_by = input.owned_by or backend.owned_by
+local context = input.context and whole(input.context) or backend.context
 
 local before = cjson.decode(backend.failing)
-local failing, all_fail, changed = {}, true, owned_by ~= backend.owned_by
+local failing, all_fail, changed = {}, true, owned_by ~= backend.owned_by or context ~= backend.context
 for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   if id == replica then
     failing[id] = problem
@@ -41,11 +42,13 @@ if is_overdue and all_fail then
 elseif changed or health ~= backend.health or (models and models ~= backend.models) then
   if health == 'down' then
     forget_cache(backend)
+    backend.learned, backend.slowness, backend.decode_slowness, backend.hit_rate = '{}', '1', '1', '1'
   end
   if models and models ~= backend.models then
     redis.call('DEL', key('turns')) -- or it would keep a counter for every model there ever was
   end
   backend.health, backend.models, backend.owned_by = health, models or backend.models, owned_by
+  backend.context = context
   backend.failing = next(failing) and cjson.encode(failing) or '{}'
   save_backend(backend, 'health')
 end

@@ -5,7 +5,7 @@
 --         reading  the Reading of proxy/core/backend.py
 -- Result: nil
 --include lib/fence
---include lib/fleet/backend
+--include lib/fleet/speed
 
 local address, reading = input.address, input.reading
 
@@ -32,9 +32,29 @@ end
 reading.tokens_seen = reading.tokens_seen or before.tokens_seen
 if (reading.tokens_seen or 0) < (before.tokens_seen or 0) then -- it has restarted
   forget_cache(backend)
+  fade_speed(address, 0)
+elseif backend.inflight == '0' and backend.learned and backend.learned ~= '{}' then
+  fade_speed(address, KEPT_PER_IDLE_READING)
+end
+
+-- The load at which its KV memory is full. Load only estimates tokens, and knows neither long
+-- answers nor shared prefixes, so the engine's own figure corrects it.
+local function kv_limit()
+  local usage, limit = reading.kv_usage, tonumber(backend.kv_limit) or 0
+  if not (usage and reading.capacity) then
+    return 0
+  end
+  local estimate, weight = reading.capacity, 0.05
+  if usage >= 0.2 and load > 0 and (reading.running or 0) > 0 then
+    local in_memory = usage > 0.8 and reading.running / (reading.running + (reading.waiting or 0)) or 1
+    estimate, weight = math.max(load * in_memory / usage, reading.capacity / 50), usage / 2
+  end
+  limit = limit > 0 and limit or reading.capacity
+  return limit + weight * (estimate - limit)
 end
 
 redis.call('HSET', key('backend', address), 'reading', cjson.encode(reading),
   'excess', backend.excess, 'usual_load', backend.usual_load, 'peak', backend.inflight - backend.holding,
-  'capacity', reading.capacity or backend.capacity, 'cache', backend.cache)
+  'capacity', reading.capacity or backend.capacity, 'cache', backend.cache, 'kv_limit', whole(kv_limit()))
+forget_stats(address)
 score_in_pools(stats_of(address))

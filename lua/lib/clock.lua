@@ -6,6 +6,16 @@ local function now()
   return tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
 end
 
+local started -- read at most once in a script
+
+local function microseconds()
+  if not started then
+    local time = redis.call('TIME')
+    started = time[1] * 1e6 + time[2]
+  end
+  return started
+end
+
 local function meta(field)
   return tonumber(redis.call('HGET', key('meta'), field)) or 0
 end

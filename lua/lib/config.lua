@@ -1,9 +1,10 @@
 -- What all replicas must agree on. `config` is the FleetConfig of proxy/config/fleet.py, which is
--- stored as `rules`. `gate` says whether the fleet is awake; see fleet/gate.lua.
+-- stored as `rules`. `gate` says whether the fleet is awake; see fleet/gate.lua. `is_ordered`
+-- says which keys the queue is in; see queue/ordering.lua.
 --include lib/call
 
-local stored_config, gate, gate_mode, is_uncertain, is_unsettled = unpack(
-  redis.call('HMGET', key('meta'), 'rules', 'gate', 'gate_mode', 'uncertain', 'unsettled'))
+local stored_config, gate, gate_mode, is_uncertain, is_unsettled, is_ordered = unpack(
+  redis.call('HMGET', key('meta'), 'rules', 'gate', 'gate_mode', 'uncertain', 'unsettled', 'ordered'))
 local config = cjson.decode(stored_config or '{}')
 
 -- Notes that there may be room which the queue has not been offered, so that nobody jumps it.

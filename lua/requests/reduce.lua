@@ -17,13 +17,14 @@ local function reduce(call)
   local changes = tally({}, { charge }, -1)
   if load > 0 then
     charge.load, charge.is_holding = math.min(load, charge.load), leg == 'prefill' or nil
+    charge.work = nil
     tally(changes, { charge }, 1)
   else
     lease[leg] = nil
   end
   redis.call('HSET', key('leases', replica), id, cjson.encode(lease))
   commit(changes)
-  if cap_of(charge.role, config) then
+  if is_ordered or cap_of(charge.role, config) then
     admit(changes)
   end
 end

@@ -22,5 +22,8 @@ local function release(call)
     end
   elseif waiter then
     dequeue(waiter)
+    if waiter.due then -- the next one may be smaller, and fit
+      unsettle()
+    end
   end
 end

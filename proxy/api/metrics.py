@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.errors import is_on
+from proxy.api.latency import latency_families
 from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, State
@@ -62,6 +63,7 @@ class Metrics:
         queue_size = self._scheduler.view.config.queue_size
         verdict = judge(fleet, await self._journal.outcomes(), queue_size)
         shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
+        shared += await expose(latency_families(self._scheduler, fleet, labels))
         return _Parts(own + shared + engines)
 
     async def _engines(self) -> list[bytes]:

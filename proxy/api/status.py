@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth
 from proxy.api.errors import is_on
+from proxy.api.latency import describe_models, describe_speed
 from proxy.api.verdict import add_up, degraded, judge, serving_roles
 from proxy.core.backend import ROLES, Role
 from proxy.fleet.kubernetes.discovery import Discovery
@@ -100,7 +101,13 @@ class Status:
         queue_size = self._scheduler.view.config.queue_size
         verdict = judge(fleet, outcomes, queue_size, self._discovery.problems)
         timeout = QUICK_SECONDS if is_on(request, "quick") else None
+        view, backends = self._scheduler.view, await describe(fleet.backends, self._prober, timeout)
+        for entry, description in zip(fleet.backends, backends, strict=True):
+            description["speed"] = describe_speed(self._scheduler, entry)
+        is_degraded = view.config.policy == "latency" and not view.predicts
         details = {
+            "policy": "cache-aware" if is_degraded else view.config.policy,
+            "models": describe_models(self._scheduler, fleet),
             "verdict": msgspec.to_builtins(verdict),
             "recent": add_up(outcomes) | {"seconds": OUTCOME_SECONDS},
             "replica": self._scheduler.replica,
@@ -109,7 +116,7 @@ class Status:
             "request_num": _count_requests(fleet),
             "queue": {"waiting": fleet.queued, "size": queue_size},
             "sleep": fleet.sleep,
-            "backends": await describe(fleet.backends, self._prober, timeout),
+            "backends": backends,
             "replicas": [replica._asdict() for replica in fleet.replicas],
         }
         return JSONResponse(_degradation(fleet) | details)

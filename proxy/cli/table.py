@@ -21,6 +21,7 @@ def render(status: Json) -> str:
             *(each[column] for column in ("role", "address", "state", "inflight", "load")),
             bar(each["load"], peaks[each["role"]]),
             _engine(each["engine"]),
+            _speed(each.get("speed", {})),
             "; ".join(filter(None, (*_labels(each), each["reason"], note_on(each)))),
         )
         for each in backends
@@ -41,9 +42,13 @@ def render(status: Json) -> str:
     lines += [
         "",
         *table(
-            ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", ""), backend_rows
+            ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", "TOKENS/S", ""),
+            backend_rows,
         ),
     ]
+    if models := status.get("models"):
+        titles = ("MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS")
+        lines += ["", *table(titles, list(map(_model_row, models)))]
     lines += ["", *table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
     return "\n".join(lines)
 
@@ -55,6 +60,24 @@ def _engine(engine: Json | None) -> str:
     said += [f"KV {engine['kv_usage']:.0%}"] if engine["kv_usage"] is not None else []
     said += [f"{engine['excess']} not ours"] if engine["excess"] else []
     return ", ".join(said)
+
+
+def _speed(speed: Json) -> str:
+    return ", ".join(f"{phase} {speed[phase]:,.0f}" for phase in ROLES if phase in speed)
+
+
+def _model_row(model: Json) -> list[str]:
+    shares = (model["in_time"], model["prediction_error"])
+    serving, needed = model["serving"], model["needed"]
+    return [
+        model["model"],
+        f"{model['requests_per_second']:g}",
+        *("" if share is None else f"{share:.0%}" for share in shares),
+        *(
+            f"{serving[role]}, needs {needed[role]}" if role in needed else str(serving[role])
+            for role in ("prefill", "decode")
+        ),
+    ]
 
 
 def _labels(backend: Json) -> tuple[str, str]:

@@ -35,6 +35,13 @@ def render_list(requests: Sequence[Json]) -> str:
 
 def render_story(request: Json) -> str:
     facts = [(name, str(request[name])) for name in _FACTS if request.get(name)]
+    legs = zip(("prefiller", "decoder"), request.get("won_by", ()), strict=False)
+    facts += [(f"{leg} won by", why) for leg, why in legs if why]
+    for name, actual in (("prefill", "prefill_ms"), ("token", "token_ms")):
+        if predicted := request.get(f"predicted_{name}_ms"):
+            took = request[actual] or request["decoder_wait_ms"]  # on a mixed backend
+            facts.append((name, f"predicted {predicted:g} ms, took {took:g} ms"))
+    facts += [("in time", "yes" if request["in_time"] else "no")] if "in_time" in request else []
     total = round(request["total_ms"])
     spent = {name: round(request.get(field, 0)) for field, name in _PHASES.items()}
     phases = [(name, ms, bar(ms, total)) for name, ms in spent.items()]

@@ -13,9 +13,9 @@ import msgspec
 from proxy.config.flags import flag, number, one_of, seconds, whole_number
 from proxy.core.aliases import Json
 
-POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
+POLICIES = ("latency", "cache-aware", "least-load", "least-requests", "round-robin")
 
-# What Lua reads, and under which name. Replicas of every release share these names.
+# What decides where a request goes, under the names that replicas of every release share.
 _STORED = {
     "policy": "policy",
     "prefill_base_cost": "base_cost",
@@ -27,13 +27,23 @@ _STORED = {
     "pair_by_group": "pair_by_group",
     "max_inflight": "max_inflight",
     "max_prefill_inflight": "max_prefill_inflight",
+    "local_prefill_tokens": "local_prefill_tokens",
+    "require_prefiller": "require_prefiller",
+    "first_token_target": "first_token_target",
+    "token_target": "token_target",
+    "shed": "shed",
 }
 _CAPS = ("max_inflight", "max_prefill_inflight")
 
 
 @dataclasses.dataclass(frozen=True)
 class FleetConfig:
-    policy: str = flag("cache-aware", ", ".join(POLICIES), one_of(*POLICIES))
+    policy: str = flag("latency", ", ".join(POLICIES), one_of(*POLICIES))
+    first_token_target: float | None = flag(
+        None, "seconds to a first token, besides twice the prompt's own prefill", seconds()
+    )
+    token_target: float | None = flag(None, "seconds for each later token", seconds(0.0001))
+    shed: bool = flag(False, "answer 429 to a request that would miss its first-token target")
     pair_by_group: bool = flag(False, "take a prefiller and its decoder from one group")
     local_prefill_tokens: int = flag(
         0, "prompts with fewer tokens go straight to a decoder", whole_number(0)
@@ -69,16 +79,24 @@ class FleetConfig:
 
     @functools.cached_property
     def stored(self) -> Json:
-        """As Redis keeps it. A cap that is not set is left out, since Lua has no null."""
+        """As Redis keeps it. A setting that is not set is left out, since Lua has no null."""
         values = {stored: getattr(self, name) for name, stored in _STORED.items()}
         values["session_ttl"] = round(self.session_ttl * 1000)
+        if self.policy == "latency":  # the first release knows no such policy
+            values |= {"policy": "cache-aware", "latency": True}
         return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def uses_prefixes(self) -> bool:
+        return bool(self.stored["policy"] == "cache-aware")
 
     def with_stored(self, text: str) -> "FleetConfig":
         """A setting that an older release does not store stays as it is here."""
-        stored = dict.fromkeys(_CAPS) | msgspec.json.decode(text)
+        optional = (each.name for each in dataclasses.fields(self) if each.default is None)
+        stored = dict.fromkeys(optional) | msgspec.json.decode(text)
         values = {name: stored[key] for name, key in _STORED.items() if key in stored}
         values["session_ttl"] /= 1000
+        values["policy"] = "latency" if stored.get("latency") else values["policy"]
         return dataclasses.replace(self, **values)
 
     def share_of(self, replicas: int) -> "FleetConfig":

@@ -27,6 +27,15 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     is_moving: bool | None = None  # whether that has grown since the reading before
 
 
+class Speed(msgspec.Struct, frozen=True):
+    """What the `latency` policy has learned of one engine."""
+
+    slowness: float = 1  # of its prefills, against its model's usual engine
+    decode_slowness: float = 1
+    hit_rate: float = 1  # of the tokens that were expected in its cache
+    kv_limit: int = 0  # the load at which its memory is full; 0 if it does not say
+
+
 class Capabilities(msgspec.Struct, frozen=True):
     """What differs between kinds of engine, whatever the connector. The defaults are vLLM's."""
 
@@ -54,6 +63,7 @@ class Backend(msgspec.Struct, frozen=True):
     intent: Intent = "serve"
     models: tuple[str, ...] = ()
     owned_by: str = ""  # in its model cards, which is how an engine names its kind
+    context: int = 0  # the most tokens that a request may have, if its cards say
     incarnation: str = ""
     group: str = ""
     weight: float = 1
@@ -69,6 +79,11 @@ class Backend(msgspec.Struct, frozen=True):
     overdue: bool = False  # its drain has passed its timeout, so its requests are to move
     failing: dict[str, str] = {}  # replica -> what its probes run into
     ejected: dict[str, str] = {}  # replica -> how it fails requests that its peers answer
+
+    @property
+    def base_model(self) -> str:
+        """Engines list their adapters after it."""
+        return self.models[0] if self.models else ""
 
     @property
     def capabilities(self) -> Capabilities:

@@ -1,6 +1,6 @@
 """What a request asks the scheduler for, and what it is given."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,29 @@ Leg = Literal["prefill", "decode"]
 # mixed: one mixed backend, where decoders must not prefill
 # decode: one decoder, for a prefill that is done
 Plan = Literal["split", "whole", "mixed", "decode"]
+
+
+class Targets(NamedTuple):
+    """In seconds."""
+
+    first_token: float | None = None
+    token: float | None = None
+
+
+class Timing(msgspec.Struct, omit_defaults=True):
+    """What the `latency` policy knows of a request. Times are microseconds."""
+
+    linear: int  # with `square`, its prefill on a usual engine that has nothing cached
+    square: int
+    scale: int  # a time that matters to it: its first-token target, if it has one
+    max_delay: int  # for which it may give way to later requests
+    lead: int | None = None  # the backlog that keeps an engine busy; None until speeds are learned
+    deadline: int | None = None  # for the end of its prefill, after its arrival
+    grace: int | None = None  # the pause that a new stream on a mixed backend can afford
+    step_load: int | None = None  # the load that doubles an idle decoder's time for a token
+    pace_load: int | None = None  # the load at which a usual decoder meets its token target
+    is_mixed: bool = False  # all backends of its model are
+    is_newest_first: bool = False
 
 
 class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -45,6 +68,10 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     is_resumed: bool = False  # it has been admitted before, so it goes first
     arrived: str | None = None  # when Redis first queued it
 
+    timing: Timing | None = None
+    may_hold: bool = False  # while engines have a backlog, or no memory for it
+    is_overdue: bool = False  # it has been held for as long as it may, and goes now or never
+
 
 class Step(msgspec.Struct, tag_field="step", tag=str.lower, omit_defaults=True):
     """The input of the file of the same name in lua/requests/."""
@@ -72,6 +99,15 @@ class Charge(msgspec.Struct, omit_defaults=True):
     load: int
     is_holding: bool = False  # a prefill that is done
     cached: float | None = None  # the share of the prompt that the backend is thought to have
+    why: str = ""  # the backend won
+
+    # Under the `latency` policy, as they were when it was placed:
+    work: int | None = None  # microseconds of its prefill, until that is done
+    ahead: float = 0  # those of the prefills before it
+    beside: int = 0  # the load on its decoder
+    slowness: float = 1
+    decode_slowness: float = 1
+    is_measured: bool = False  # the engine has metrics
 
 
 Charges = dict[Leg, Charge]
@@ -79,3 +115,8 @@ Charges = dict[Leg, Charge]
 
 class QueueFull(Exception):
     pass
+
+
+class Queued(NamedTuple):
+    ahead: int = 0  # of the waiters that need the same backends
+    slack: float = 0  # seconds until it is late, if it has a target

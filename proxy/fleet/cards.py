@@ -50,4 +50,4 @@ async def read_cards(
 def _card_of(fields: dict[str, Any]) -> Card:
     length = fields.get("max_model_len")
     name = msgspec.convert(fields.get("id"), str)
-    return Card(name, length if isinstance(length, int) else None, fields)
+    return Card(name, length if isinstance(length, int) and 0 < length < 2**40 else None, fields)

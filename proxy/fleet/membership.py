@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.core.address import Address
-from proxy.core.backend import Backend, Reading, Role
+from proxy.core.backend import Backend, Reading, Role, Speed
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers
 from proxy.store.endpoint import RedisUnavailable
@@ -26,6 +26,7 @@ class BackendLoad(NamedTuple):
     inflight: int
     reading: Reading | None = None
     excess: int = 0  # the engine's requests that have lastingly not been ours
+    speed: Speed = Speed()
 
 
 class Replica(NamedTuple):
@@ -92,14 +93,20 @@ class Membership:
         problem: str | None,
         models: tuple[str, ...] | None = None,
         owned_by: str | None = None,
+        context: int | None = None,
     ) -> None:
         listed = None if models is None else msgspec.json.encode(models).decode()
         try:
             await self._link.call(
-                "report_health", address=address, problem=problem, models=listed, owned_by=owned_by
+                "report_health",
+                address=address,
+                problem=problem,
+                models=listed,
+                owned_by=owned_by,
+                context=context,
             )
         except RedisUnavailable:
-            self._view.assume_health(address, problem is None, models, owned_by)
+            self._view.assume_health(address, problem is None, models, owned_by, context)
             self._ledger.admit_local()
 
     def report_load(self, address: str, reading: Reading) -> None:
@@ -158,4 +165,5 @@ def _load_of(record: Record, replicas: set[str]) -> BackendLoad:
         int(record["inflight"]),
         None if reading.running is None else reading,
         int(record.get("excess", 0)),
+        msgspec.convert(record, Speed, strict=False),
     )

@@ -27,6 +27,7 @@ class Verdict(NamedTuple):
     problem: str | None  # one of a few fixed texts, since it is shared through Redis
     models: tuple[str, ...] | None = None  # None if the engine would not say
     owned_by: str | None = None
+    context: int | None = None
 
 
 class _Sleep(msgspec.Struct):
@@ -55,7 +56,8 @@ class Prober:
         verdict = Verdict(None)
         if cards is not None:
             models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
-            verdict = Verdict(None, models, cards[0].owned_by if cards else None)
+            kind = (cards[0].owned_by, cards[0].max_model_len) if cards else (None, None)
+            verdict = Verdict(None, models, *kind)
         if must_generate and not await self._generates(backend, verdict.models or backend.models):
             return Verdict(WEDGED)
         return verdict

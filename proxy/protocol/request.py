@@ -3,7 +3,7 @@ from typing import NamedTuple
 import msgspec
 
 from proxy.core.aliases import Headers
-from proxy.core.placement import Leg
+from proxy.core.placement import Leg, Targets
 from proxy.protocol.body import Body
 from proxy.protocol.routes.base import Route
 
@@ -17,6 +17,7 @@ class Hints(msgspec.Struct):
     follows: str | None = None
     reply: str | None = None
     priority: int = 0
+    targets: Targets = Targets()
 
 
 class Request(NamedTuple):

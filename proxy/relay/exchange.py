@@ -48,11 +48,9 @@ class Exchange:
         self._trace = trace
         self._is_subrequest = parent is not None  # asked on behalf of a request that will go on
         self._placer = placer = Placer(
-            relay.scheduler, relay.connector, relay.watchdog, answer.request
+            relay.scheduler, relay.connector, relay.watchdog, answer.request, parent
         )
-        if parent:
-            placer.was_admitted = parent.was_admitted
-            placer.avoidance.inherit(parent.avoidance)
+        trace.forecast = placer.forecast
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, client, trace.headers)
         self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
@@ -92,6 +90,10 @@ class Exchange:
         self._retry_state.placed(placer.prefiller, placer.decoder)
         attempt.prefill = placer.prefiller.backend if placer.prefiller else None
         attempt.decode = placer.decoder.backend
+        self._trace.won_by = (
+            placer.prefiller.why if placer.prefiller else None,
+            placer.decoder.why,
+        )
         self._trace.is_degraded = placer.is_degraded
 
         await self._legs.run()
@@ -117,6 +119,11 @@ class Exchange:
         if attempt.decode and self._legs.is_refusal_of_our_ids(failure):
             self._relay.scheduler.passive_health.refuse_ids.add(attempt.decode)
             return True
+        leg: Leg = "prefill" if failure.is_prefillers else "decode"
+        is_free = backend and not self._placer.is_pinned(leg)
+        if backend and is_free and self._placer.avoidance.needs_longer_context(backend, failure):
+            self._release(will_return=True)
+            failure.fault = Fault.MOVED  # another backend will do, and this one is not at fault
         if self._placer.is_placed:
             self._retry_state.failed(failure)
         if not self._legs.has_fresh_prefill:

@@ -5,8 +5,9 @@ import secrets
 
 import xxhash
 
+from proxy.config.flags import number
 from proxy.core.address import parse_address
-from proxy.core.placement import Leg
+from proxy.core.placement import Leg, Targets
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
@@ -22,6 +23,7 @@ PIN_HEADERS: dict[Leg, bytes] = {
     "prefill": b"x-openfuyao-prefill-pod-address-port",
     "decode": b"x-openfuyao-decode-pod-address-port",
 }
+_TARGET_HEADERS = (b"x-llm-d-slo-ttft-ms", b"x-llm-d-slo-tpot-ms")
 _REPLY_ID = re.compile(rb"(?:chatcmpl|cmpl|generate-tokens)-(.+)")
 # An id of our own: random, and then the tags of its prefiller and its decoder.
 _TAGGED_ID = re.compile(rb"[0-9a-f]{24}-([0-9a-f]{8})([0-9a-f]{8})")
@@ -61,7 +63,7 @@ def own_request_id(given: bytes) -> bytes | None:
 
 
 def read_hints(headers: dict[bytes, bytes], body: Body, view: View, is_trusted: bool) -> Hints:
-    hints = Hints()
+    hints = Hints(targets=Targets(view.config.first_token_target, view.config.token_target))
     if session := headers.get(b"x-session-id"):
         # Two models have different backends, and would keep moving one binding.
         hints.session = _hashed(b"%s\n%s" % (setting_of(body, "model"), session))
@@ -72,7 +74,18 @@ def read_hints(headers: dict[bytes, bytes], body: Body, view: View, is_trusted: 
         for leg, name in PIN_HEADERS.items():
             if text := headers.get(name):
                 _pin(hints.pinned, leg, text.decode(errors="replace"), body, view)
+        if not headers.keys().isdisjoint(_TARGET_HEADERS):
+            given = zip(_TARGET_HEADERS, hints.targets, strict=True)
+            hints.targets = Targets(*(_target(name, headers) or usual for name, usual in given))
     return hints
+
+
+def _target(name: bytes, headers: dict[bytes, bytes]) -> float | None:
+    try:
+        return number(headers.get(name, b"").decode(errors="replace") or "0") / 1000
+    except ValueError:
+        message = f"{name.decode()} must be a number of milliseconds"
+        raise Failure(Fault.REJECTED, 400, message) from None
 
 
 def _read_request_id(request_id: bytes, view: View, hints: Hints) -> None:

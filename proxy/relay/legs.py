@@ -82,6 +82,7 @@ class Legs:
         self._handoff: Handoff | None = None
         self._request = answer.request  # as the engines get it
         self._decoders_params: Params = {}  # where the decode does not wait for the prefill
+        self._sent_at = 0.0
         self._is_decode_sent = self._asks_for_own_ids = False
 
     @property
@@ -99,12 +100,14 @@ class Legs:
             self._trace.enter("prefill")
             await self._relay.connector.handshake(self, self._request, prefiller)
         else:
+            self._sent_at = time.monotonic()
             await self.decode({})
 
     async def prefill(self, body: Body, headers: Headers) -> Params:
         if self._view.gate.state != "awake":
             await self._check_gate()
         try:
+            self._sent_at = time.monotonic()
             data = await self._send_prefill(body, headers)
             return {} if self._has_outlived_its_attempt() else self._take_prefill(data)
         except Failure as failure:
@@ -194,10 +197,19 @@ class Legs:
             self._relay.connector.check_params(params)
             expires = time.monotonic() + HANDOFF_SECONDS
             self._handoff = Handoff(self._answer.request, params, expires)
-        self._placer.prefilled()
+        self._placer.prefilled(time.monotonic() - self._sent_at, self._cached_share(answer))
         self._answer.check_prefill(data, answer.usage or {})
         self._retry_state.prefilled()
         return params
+
+    def _cached_share(self, answer: _PrefillAnswer) -> float | None:
+        """NIXL's own count needs no flag on the engine, and that in the usage does."""
+        usage, params = answer.usage or {}, answer.kv_transfer_params or {}
+        cached = self._request.route.cached_tokens(usage)
+        if cached is None:
+            cached = decode_or(None, params.get("remote_prefill_cached_tokens"), int)
+        total = self._request.route.prompt_tokens(usage)
+        return min(1, max(0, cached) / total) if cached is not None and total else None
 
     async def _send_decode(self, params: Params, watch: Watch) -> None:
         if self._view.gate.state != "awake":
@@ -242,6 +254,8 @@ class Legs:
 
     def _got_first_token(self) -> None:
         self._trace.got_first_token()
+        if self._placer.decoder.role == "mixed":
+            self._placer.prefilled(time.monotonic() - self._sent_at, None)
         self._placer.got_first_token()
         self._retry_state.got_first_token()
 

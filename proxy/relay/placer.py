@@ -3,18 +3,20 @@
 import asyncio
 
 from proxy.connectors.base import Connector
-from proxy.core.placement import Charge, Charges, Leg, Plan, QueueFull, SchedulingRequest
+from proxy.core.placement import Charge, Charges, Leg, Plan, Queued, QueueFull, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.hints import model_of
 from proxy.relay.retries import Avoidance
-from proxy.relay.watchdog import Watchdog
+from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.cost import Cost, cost_of, holding_load
+from proxy.scheduler.forecast import Forecast
 from proxy.scheduler.ledger import Lease
 from proxy.scheduler.prefix import PrefixHashes, hash_prefixes
 from proxy.scheduler.scheduler import Scheduler
 
 _NO_HASHES = PrefixHashes([], [], 0)
+_QUEUE_TIMEOUT = (Fault.NO_ROOM, 503)
 _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
@@ -31,11 +33,12 @@ class Placer:
         connector: Connector,
         watchdog: Watchdog,
         request: Request,
+        parent: "Placer | None" = None,
     ) -> None:
         view = self._view = scheduler.view
         self.model = model_of(request.body, view)
         self.cost = Cost(0, 0, 0)
-        self.was_admitted = False
+        self.was_admitted: bool = bool(parent and parent.was_admitted)
         self._scheduler = scheduler
         self._watchdog = watchdog
         self._hints = request.hints
@@ -52,8 +55,15 @@ class Placer:
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
         # A continuation keeps the prefix hashes of its first attempt, which the index knows.
-        is_cache_aware = view.config.policy == "cache-aware" and request.route.generates
-        self._prefixes = hash_prefixes(request.body) if is_cache_aware else _NO_HASHES
+        has_prefixes = view.config.uses_prefixes and route.generates
+        self._prefixes = hash_prefixes(request.body) if has_prefixes else _NO_HASHES
+        self._base_model = view.base_models.get(self.model, "")
+        self.forecast: Forecast | None = None
+        if view.predicts and route.generates and not parent:
+            speeds, overload = scheduler.speeds, scheduler.overload
+            self.forecast = Forecast(speeds, overload, self._base_model, self._hints.targets)
+        if parent:
+            self.avoidance.inherit(parent.avoidance)
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
@@ -89,11 +99,25 @@ class Placer:
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
         scheduling = self._scheduling_request(self._plan, self.cost.prefill)
         scheduling.prefix_hashes, scheduling.lengths, scheduling.length = self._prefixes
+        if self._view.has_unlike_contexts:
+            self.avoidance.fit_context(self.cost.tokens, request.route.output_limit(request.body))
+        if self.forecast:
+            is_mixed = self._base_model in self._view.all_mixed
+            scheduling.timing = self.forecast.timing(self.cost, self._view.config, is_mixed)
+            scheduling.may_hold = not self.was_admitted
         try:
             if not await self._take(scheduling, given_up, is_last_attempt):
                 raise Failure(Fault.NO_BACKEND, 503, f"no {self._needed()} backend is available")
         except QueueFull:
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
+        except Failure as failure:
+            if not (scheduling.may_hold and (failure.fault, failure.status) == _QUEUE_TIMEOUT):
+                raise
+            scheduling.may_hold, scheduling.is_overdue = False, True  # holding refuses nothing
+            if not await self._take(scheduling, given_up, is_last_attempt):
+                raise
+        if self.forecast:
+            self.forecast.placed(self.prefiller, self.decoder)
 
     async def swap_decoder(self, is_last_attempt: bool) -> bool:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
@@ -106,7 +130,9 @@ class Placer:
         given_up = set(self.avoidance.failures if has_mixed else ())
         return await self._take(scheduling, given_up, is_last_attempt)
 
-    def prefilled(self) -> None:
+    def prefilled(self, seconds: float, cached_share: float | None) -> None:
+        if self.forecast:
+            self.forecast.prefilled(seconds, cached_share)
         if self.prefiller:
             self._leases[0].reduce("prefill", holding_load(self.prefiller.load))
 
@@ -196,10 +222,20 @@ class Placer:
 
         self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
         ledger = self._scheduler.ledger
-        if lease := await ledger.reserve(scheduling, self._watchdog.watch_queue, still_suits):
+        if lease := await ledger.reserve(scheduling, self._watch_queue, still_suits):
             self._leases.append(lease)
             self.was_admitted = True
         return lease is not None
+
+    def _watch_queue(self, queued: Queued) -> Watch:
+        watch, forecast = self._watchdog.watch_queue(), self.forecast
+        may_shed = self._view.config.shed and self._hints.targets.first_token
+        if may_shed and forecast and queued.slack and not self.was_admitted:
+            if forecast.wait_behind(queued.ahead) > queued.slack:
+                raise Failure(Fault.NO_ROOM, 429, "the request would miss its first-token target")
+            watch.seconds_left = min(watch.seconds_left, queued.slack)
+            watch.expiry, watch.awaited = (Fault.NO_ROOM, 429), "a backend within its target"
+        return watch
 
     def _needed(self) -> str:
         if self._hints.pinned:

@@ -5,12 +5,13 @@ got further with the same request. Overload is never the request's fault, and co
 """
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from proxy.core.backend import Role
+from proxy.core.backend import ROLES, Role
 from proxy.core.placement import Charge, Leg, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
@@ -20,6 +21,9 @@ from proxy.scheduler.scheduler import Scheduler
 # An unstreamed answer says nothing until it ends. An engine has accepted one that it has kept
 # this long, plus twice as long as the failure in question took.
 ACCEPTED_AFTER_SECONDS = 1
+
+CONTEXT_MARGIN = 1.5  # for a prompt's tokens, which are estimated
+_TOO_LONG = re.compile(rb"(?i)context|max_model_len|maximum model length")
 
 _SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
 _SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
@@ -43,6 +47,8 @@ class Avoidance:
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
         self._needs_mixed = needs_mixed
+        self._too_short: set[str] = set()  # for its context, for certain
+        self._maybe_too_short: set[str] = set()
 
     def inherit(self, parent: "Avoidance") -> None:
         """A subrequest avoids the same backends, and the engines that it fells count for both."""
@@ -60,13 +66,38 @@ class Avoidance:
     def has_working_peer(self, leg: Leg) -> bool:
         return any(map(self._outliers.is_working, self.peers(leg)))
 
+    def fit_context(self, prompt_tokens: int, output_tokens: int) -> None:
+        """Of each role, prefers the backends that are sure to take it, or else the longest."""
+        needed, self._maybe_too_short = CONTEXT_MARGIN * prompt_tokens + output_tokens, set()
+        for role in ROLES:
+            contexts = {b.address: b.context for b in self._view.serving(role, self.scope[0])}
+            enough = min(needed, max(contexts.values(), default=0))
+            self._maybe_too_short |= {name for name, its in contexts.items() if 0 < its < enough}
+
+    def needs_longer_context(self, address: str, failure: Failure) -> bool:
+        """Whether the engine refused it for its length, and a peer has more. Tokens are a guess."""
+        reply, backend = failure.engines_reply, self._view.backends.get(address)
+        if not (reply and reply.status == 400 and backend and _TOO_LONG.search(reply.body)):
+            return False
+        peers = map(
+            self._view.backends.__getitem__,
+            self.peers("prefill" if failure.is_prefillers else "decode"),
+        )
+        if not 0 < backend.context < max((each.context for each in peers), default=0):
+            return False
+        backends = self._view.backends.values()
+        self._too_short |= {
+            each.address for each in backends if 0 < each.context <= backend.context
+        }
+        return True
+
     def apply_to(
         self, scheduling: SchedulingRequest, given_up: set[str], is_last_attempt: bool
     ) -> None:
         passive_health, outliers = self._passive_health, self._outliers
-        excluded = given_up | passive_health.unreachable
+        excluded = given_up | passive_health.unreachable | self._too_short
         failed = excluded.union(self.failures, passive_health.stalled & passive_health.avoided)
-        avoided, scheduling.unpaired = failed | passive_health.avoided, {}
+        avoided, scheduling.unpaired = failed | passive_health.avoided | self._maybe_too_short, {}
         if outliers.ejections or self.failures:
             # A retry is not staked on a trial.
             for target in outliers.shunned(self.scope, allows_trials=not self.failures):

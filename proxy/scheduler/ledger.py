@@ -13,6 +13,7 @@ import msgspec
 from proxy.core.placement import (
     Charges,
     Leg,
+    Queued,
     QueueFull,
     Reduce,
     Release,
@@ -25,10 +26,13 @@ from proxy.store.link import Link
 from proxy.store.view import View, record_of
 
 # Makes the block in which a request waits in the queue, which may end the wait by raising.
-QueueTimeout = Callable[[], contextlib.AbstractContextManager[object]]
+QueueTimeout = Callable[[Queued], contextlib.AbstractContextManager[object]]
 
 # Whether a lease that was long in coming still suits its request. If not, it updates the request.
 Review = Callable[[Charges], bool]
+
+# Room on a mixed backend comes with time, and Redis has no timers.
+RECONSIDERATIONS, MIN_RECONSIDER_SECONDS = 8, 0.02  # in a request's time scale
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
 
@@ -58,6 +62,8 @@ class Ledger:
         self.fallback = Fallback(view)
         self._link = link
         self._view = view
+        self._queued = Queued()  # where the request that has just asked stands
+        self._reconsidering: asyncio.TimerHandle | None = None
         self._ids = itertools.count(1)
 
     async def reserve(
@@ -70,7 +76,7 @@ class Ledger:
         lease_id = str(next(self._ids))
         try:
             if waiting := await self._ask(lease_id, request, is_accepted=request.is_resumed):
-                with queue_timeout():
+                with queue_timeout(self._queued):
                     while waiting:
                         if not await waiting:
                             waiting = self._ask_fallback(lease_id, request, is_accepted=True)
@@ -108,6 +114,7 @@ class Ledger:
             self.fallback.count(charge, -1)
             if load:
                 charge.load, charge.is_holding = min(load, charge.load), leg == "prefill"
+                charge.work = None
                 self.fallback.count(charge, 1)
             else:
                 del charges[leg]
@@ -138,6 +145,11 @@ class Ledger:
         """For all waiters, when Redis has gone or come back."""
         self.waiters.wake_all()
 
+    def queue_anew(self) -> None:
+        """For all waiters, when the queue has moved to other keys. They keep their arrival."""
+        for lease_id in self.waiters.ids():
+            self.release(lease_id)
+
     def admit_local(self) -> None:
         self.waiters.admit_local(self._place_locally)
 
@@ -157,12 +169,25 @@ class Ledger:
         if isinstance(result, str):
             self._hold(lease_id, _decode_charges(result))
         elif result and result[0] == "queued":
-            request.arrived = result[1]
+            request.arrived, self._queued = result[1], Queued(result[2], result[3] / 1e6)
+            if request.may_hold and request.timing and request.timing.is_mixed:
+                self._reconsider_every(request.timing.scale / 1e6 / RECONSIDERATIONS)
             return None if lease_id in self.held else self.waiters.add(lease_id, request)
         self.pending.discard(lease_id)
         if result == ["full"]:
             raise QueueFull
         return None
+
+    def _reconsider_every(self, seconds: float) -> None:
+        def reconsider() -> None:
+            self._reconsidering = None
+            if self.waiters:
+                self._link.send("reconsider")
+                self._reconsider_every(seconds)
+
+        if not self._reconsidering:
+            delay = max(seconds, MIN_RECONSIDER_SECONDS)
+            self._reconsidering = asyncio.get_running_loop().call_later(delay, reconsider)
 
     def _withdraw(self, lease_id: str) -> None:
         """Undoes what a failed step may have left. The next heartbeat enters a lease made here."""
@@ -173,10 +198,10 @@ class Ledger:
     def _ask_fallback(
         self, lease_id: str, request: SchedulingRequest, is_accepted: bool
     ) -> asyncio.Future[bool] | None:
-        placed = self.fallback.place(request)
+        placed, self._queued = self.fallback.place(request), Queued()
         if isinstance(placed, dict):
             self._hold(lease_id, placed)
-        if placed != "wait" or request.plan == "decode":
+        if placed != "wait" or request.plan == "decode" or request.is_overdue:
             return None
         if not is_accepted and len(self.waiters) >= self._view.config.queue_size:
             raise QueueFull
@@ -219,6 +244,9 @@ class Waiters:
 
     def __contains__(self, lease_id: str) -> bool:
         return lease_id in self._futures
+
+    def ids(self) -> list[str]:
+        return list(self._futures)
 
     def avoiding(self, address: str) -> dict[str, SchedulingRequest]:
         return {id: request for id, request in self._requests.items() if address in request.avoided}

@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator
 
 from proxy.config.settings import Settings
 from proxy.core.tasks import Tasks
+from proxy.scheduler.forecast import Overload
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers, PassiveHealth
+from proxy.scheduler.speeds import Speeds
 from proxy.scheduler.weights import Weights
 from proxy.store.endpoint import Endpoint
 from proxy.store.heartbeat import Heartbeat
@@ -25,6 +27,8 @@ class Scheduler:
         self.weights = Weights(self.view)
         self.passive_health = PassiveHealth()
         self.outliers = Outliers(self.passive_health.last_alive)
+        self.speeds = Speeds(self.link, self.view)
+        self.overload = Overload()
         self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
 
@@ -33,6 +37,7 @@ class Scheduler:
         """Enters once the replica has joined, or has found Redis missing."""
         async with contextlib.aclosing(self.link.endpoint), Tasks() as tasks:
             tasks.start(self.heartbeat.run())
+            tasks.start(self.speeds.run())
             await self.heartbeat.has_tried.wait()
             try:
                 yield

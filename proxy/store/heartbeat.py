@@ -40,6 +40,8 @@ class Leases(Protocol):
 
     def ask_again(self) -> None: ...
 
+    def queue_anew(self) -> None: ...
+
 
 class Heartbeat:
     def __init__(self, link: Link, leases: Leases, view: View, settings: Settings) -> None:
@@ -88,6 +90,7 @@ class Heartbeat:
         whole_view = await self._link.call(
             "join",
             config=self._proposed,
+            config_in_force=msgspec.json.encode(self._view.config.stored).decode(),
             ttl=self._ttl,
             description=self.description,
             format=FORMAT,
@@ -106,7 +109,7 @@ class Heartbeat:
         self.has_tried.set()
 
     async def beat(self) -> None:
-        gate = self._view.gate
+        gate, ordering = self._view.gate, self._view.ordering
         leases_match, reclaimed, changes = await self._link.call(
             "heartbeat",
             config=self._proposed,
@@ -119,6 +122,8 @@ class Heartbeat:
         self._view.update(changes)
         if self._view.gate != gate:
             self._news.set()  # a sleep waits until every replica has said that it knows
+        if self._view.ordering != ordering:
+            self._leases.queue_anew()
         if self._leases.pending:
             self._grants.set()
         self.reclaimed += len(reclaimed)

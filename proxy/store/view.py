@@ -74,6 +74,10 @@ class View:
         self.models: frozenset[str] = frozenset()
         self._departed: dict[str, float] = {}  # model -> when a backend that had it left
         self._prefill_models: frozenset[str] = frozenset()
+        self.base_models: dict[str | None, str] = {}  # by the model that a request names
+        self.all_mixed: frozenset[str] = frozenset()  # base models without other backends
+        self.ordering: str | None = None  # see lua/lib/queue/ordering.lua
+        self.has_unlike_contexts = False
         self.has_unlike_engines = False
         self.has_several_models = False  # adapters aside
         self.has_unlisted_models = False
@@ -88,6 +92,11 @@ class View:
     @property
     def gate(self) -> Gate:
         return self.memory.gate
+
+    @property
+    def predicts(self) -> bool:
+        """Whether the `latency` policy is in force, and not only asked for."""
+        return self.is_live and self.ordering is not None and self.config.policy == "latency"
 
     def serving(self, role: Role, model: str | None = None) -> Iterator[Backend]:
         for backend in self.backends.values():
@@ -109,7 +118,9 @@ class View:
 
     def update(self, changes: Sequence[Any]) -> None:
         """Applies a result of lua/lib/fleet/view.lua."""
-        version, forgotten_at, is_complete, flat_records, replicas, gate, config = changes
+        version, forgotten_at, is_complete, flat_records, replicas, gate, config, self.ordering = (
+            changes
+        )
         if config and config != self._stored_config:
             self.config, self._stored_config = self.config.with_stored(config), config
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
@@ -125,7 +136,12 @@ class View:
         self._replace(backends if is_complete else self.backends | backends)
 
     def assume_health(
-        self, address: str, is_up: bool, models: tuple[str, ...] | None, owned_by: str | None
+        self,
+        address: str,
+        is_up: bool,
+        models: tuple[str, ...] | None,
+        owned_by: str | None,
+        context: int | None,
     ) -> None:
         """Without Redis, this replica's own probes decide. The next `join` passes them on."""
         backend = self.backends.get(address)
@@ -137,6 +153,7 @@ class View:
                 health=self.rules.health_after(backend, is_up),
                 models=backend.models if models is None else models,
                 owned_by=owned_by or backend.owned_by,
+                context=context or backend.context,
             )
         )
         if changed != backend:
@@ -158,6 +175,12 @@ class View:
         self.has_several_models = len({listing[0] for listing in listings if listing}) > 1
         base_models = {each.models[0] for each in self.backends.values() if each.models}
         self.has_unlike_engines = len(base_models) > 1
+        members = self.backends.values()
+        self.base_models = {model: each.base_model for each in members for model in each.models}
+        self.base_models[None] = min(base_models, default="")
+        split = {each.base_model for each in members if each.role != "mixed"}
+        self.all_mixed = frozenset(each.base_model for each in members) - split
+        self.has_unlike_contexts = len({each.context for each in members} - {0}) > 1
         self.has_unlisted_models = any(
             each.health != "unknown" and not each.models for each in self.backends.values()
         )

@@ -29,6 +29,8 @@ _COUNTERS = {
     "continuations": ("continuations", "Attempts that went on from an answer's tokens so far."),
     "predicted_tokens": ("predicted_prompt_tokens", "Prompt tokens placed by a cache prediction."),
     "predicted_hits": ("predicted_cached_tokens", "Those of them expected to be in the cache."),
+    "in_time": ("in_time", "Requests that met their targets."),
+    "late": ("late", "Requests that missed their targets, or failed."),
     "reclaimed": ("reclaimed_replicas", "Dead replicas whose load this one returned."),
     "script_errors": ("script_errors", "Errors in a Lua script. Each is a bug in pd-proxy."),
 }

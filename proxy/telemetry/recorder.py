@@ -52,6 +52,10 @@ class Recorder:
 
         is_failed, is_retried = outcome in FAILURES, trace.retries or trace.continuations
         is_slow = trace.total > self._slow_first_token and self._is_slow(trace)
+        if trace.forecast and (is_in_time := trace.forecast.is_in_time) is not None:
+            tally.in_time += is_in_time
+            tally.late += not is_in_time
+            is_slow |= not (is_in_time or is_failed)
         if is_failed or is_retried or is_slow:
             tally.retries += trace.retries
             tally.continuations += trace.continuations

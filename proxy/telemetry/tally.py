@@ -65,6 +65,8 @@ class Tally(msgspec.Struct):
     continuations: int = 0
     predicted_tokens: int = 0
     predicted_hits: float = 0
+    in_time: int = 0
+    late: int = 0
     reclaimed: int = 0
     script_errors: int = 0
     # The processes that are, at present.

@@ -6,6 +6,8 @@ import time
 from collections import deque
 from typing import Any, Literal
 
+from proxy.scheduler.forecast import Forecast
+
 logger = logging.getLogger("proxy.request")
 
 MAX_LOGGED_CHARACTERS = 200  # of anything that a client chose
@@ -38,6 +40,8 @@ class Trace:
         self.is_refused = False  # the client got an engine's 401, 403 or 404
         self.prompt_tokens = 0
         self.cached_share: float | None = None  # as the scheduler predicted it
+        self.forecast: Forecast | None = None
+        self.won_by: tuple[str | None, str] | None = None  # why its last prefiller and decoder did
         self._untagged_id = request_id if is_id_ours else None
         self._names_backends = names_backends
         self.traceparent = b""
@@ -82,6 +86,19 @@ class Trace:
             self.first_token = None  # the client saw none, even if an engine streamed to us
         elif self.first_token:
             self.streaming = self.total - self._in_no_phase - sum(self.seconds.values())
+        if self.forecast and self.outcome != "rejected":
+            self._settle(self.forecast)
+
+    def _settle(self, forecast: Forecast) -> None:
+        queue, prefill, decoder_wait = self.seconds.values()
+        if self.outcome not in ANSWERS:
+            forecast.unanswered(self.outcome in FAILURES, queue, self.total)
+        elif self.first_token:
+            waited = self.first_token[0]
+            handoff = decoder_wait if prefill else 0
+            forecast.answered(waited, self.total - waited, self.output_tokens, handoff)
+        else:
+            forecast.answered(queue + prefill, self.total - queue - prefill, self.output_tokens, 0)
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         self.enter(self._phase)
@@ -116,6 +133,8 @@ class Trace:
             "status": status or None,
             "tokens": self.output_tokens or None,
             **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},
+            **(self.forecast.fields() if self.forecast else {}),
+            **({"won_by": self.won_by} if self.won_by else {}),
             "attempts": list(self.attempts),
         }
 

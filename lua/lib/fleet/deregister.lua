@@ -8,6 +8,7 @@ local function deregister(id)
   redis.call('SREM', key('replicas'), id)
   redis.call('HDEL', key('generations'), id)
   redis.call('HDEL', key('seen'), id)
+  redis.call('HDEL', key('flags'), id)
   redis.call('DEL', key('replica', id), key('declared', id))
   request_review()
 end

@@ -1,8 +1,8 @@
 -- What a replica needs to bring its view up to date.
 --include lib/clock
 
--- Returns {version, forgotten_at, complete, records, replicas, gate, config}. The records are those
--- that changed after `version`, or all of them (complete = 1) if any was deleted since.
+-- Returns {version, forgotten_at, complete, records, replicas, gate, config, ordered}. The records
+-- are those that changed after `version`, or all of them (complete = 1) if any was deleted since.
 local function view_since(version)
   local complete = version == 0 or meta('forgotten_at') > version
   local records = {}
@@ -14,6 +14,6 @@ local function view_since(version)
   local gate_fields = redis.call('HMGET', key('meta'), 'gate', 'gate_mode', 'gate_stamp')
   return {
     meta('version'), meta('forgotten_at'), complete and 1 or 0, records, replicas, gate_fields,
-    redis.call('HGET', key('meta'), 'rules'),
+    redis.call('HGET', key('meta'), 'rules'), is_ordered,
   }
 end

@@ -6,6 +6,7 @@
 local steps_left = 200
 
 local GATE, ANY = 'the gate', 'any backend'
+local HELD = 'room in ' -- before the key of a pool
 
 -- What pcall has caught. Some versions of Redis raise a table.
 local function text_of(problem)
@@ -24,6 +25,9 @@ local function awaited_by(request, placement)
     return ANY, false
   end
   local stuck = placement.decode.backend and placement.prefill or placement.decode
+  if request.may_hold and not stuck.tied_to and stuck.floor < FULL then
+    return HELD .. key_of(stuck.pools[1]), true -- smaller ones would take the room that it waits for
+  end
   local is_like_all = stuck.tied_to or (is_plain and not next(request.wanted))
   return stuck.tied_to or key_of(stuck.pools[1]), is_like_all and stuck.floor == FULL
 end
@@ -37,6 +41,7 @@ local function awaited_of(freed)
     for _, role in ipairs(roles) do
       for _, pool in ipairs(pool_keys_as(role, backend)) do
         awaited[#awaited + 1] = pool
+        awaited[#awaited + 1] = is_ordered and HELD .. pool or nil
       end
     end
   end
@@ -56,38 +61,71 @@ local function has_any_room(freed)
 end
 
 local function head_at(awaited, rank)
-  local head = redis.call('ZRANGE', key('awaiting', awaited), whole(rank), whole(rank), 'WITHSCORES')
+  local head = redis.call('ZRANGE', queue_key(is_ordered, 'awaiting', awaited), whole(rank), whole(rank), 'WITHSCORES')
   return head[1] and { ticket = head[1], priority = tonumber(head[2]), rank = rank }
+end
+
+local function precedes(head, other)
+  return head.priority < other.priority or (head.priority == other.priority and head.ticket < other.ticket)
 end
 
 local function first_of(heads)
   local first, best
   for awaited, head in pairs(heads) do
-    if not best or head.priority < best.priority
-      or (head.priority == best.priority and head.ticket < best.ticket) then
+    if not best or precedes(head, best) then
       first, best = awaited, head
     end
   end
   return first, best
 end
 
+local function due_for(request, owner, id)
+  return due_of(request) .. ' ' .. owner .. ' ' .. id
+end
+
+-- What a request with room must await all the same, because one that goes before it is held there.
+local function awaited_by_earlier(request, placement, own)
+  for _, picked in ipairs(request.may_hold and { placement.decode, placement.prefill } or NONE) do
+    local awaited = HELD .. key_of(picked.pools[1])
+    local head = head_at(awaited, 0)
+    if head and precedes(head, own) then
+      return awaited
+    end
+  end
+end
+
 -- Grants a waiter its lease, or lists it under what it awaits now. Returns 'granted' or 'moved';
 -- or else 'stuck', and 'all stuck' if the others that await the same are sure to be.
-local function advance(waiter, awaited)
-  local request, placement = try_to_place(cjson.decode(waiter.demand))
+local function advance(waiter, awaited, head, freed)
+  local json = cjson.decode(waiter.demand)
+  json.arrived = waiter.arrived
+  local request, placement = try_to_place(json, freed)
+  local lane = lane_of(request)
+  if waiter.due and has_become_late(request) then
+    leave_lane(waiter)
+    json.is_late, request.is_late = true, true
+    waiter.demand, waiter.due = cjson.encode(json), due_for(request, waiter.owner, waiter.id)
+    enter_lane(waiter, lane, awaited)
+    return 'moved'
+  end
+
+  local now_awaited, are_all_stuck
   if can_grant(placement) then
+    now_awaited = awaited_by_earlier(request, placement, head)
+  else
+    now_awaited, are_all_stuck = awaited_by(request, placement)
+  end
+  if not now_awaited then
     local lease = grant(waiter.owner, waiter.id, request, placement)
     dequeue(waiter)
     redis.call('HSET', key('granted', waiter.owner), waiter.id, lease)
     write_commits()
     return 'granted'
-  end
-  local lane, now_awaited, are_all_stuck = lane_of(request), awaited_by(request, placement)
-  if lane ~= waiter.lane then -- its session has been bound meanwhile
+  elseif lane ~= waiter.lane then -- its session has been bound meanwhile
     leave_lane(waiter)
     enter_lane(waiter, lane, now_awaited)
   elseif now_awaited ~= awaited then
-    list_lane(lane, now_awaited)
+    list_lane(is_ordered, lane, now_awaited)
   else
     return are_all_stuck and 'all stuck' or 'stuck'
   end
@@ -104,7 +142,7 @@ local function admit(freed)
     return
   end
   local heads, told = {}, {}
-  for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', key('awaited'))) do
+  for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', queue_key(is_ordered, 'awaited'))) do
     heads[awaited] = (freed or not is_serving_and_full(awaited)) and head_at(awaited, 0) or nil
   end
   while next(heads) and (not freed or has_any_room(freed)) do
@@ -114,8 +152,8 @@ local function admit(freed)
       break
     end
     local awaited, head = first_of(heads)
-    local waiter = read_waiter(string.match(head.ticket, '%d+ (%S+) (%d+)'))
-    local is_done, result = pcall(advance, waiter, awaited)
+    local waiter = read_waiter(string.match(head.ticket, '(%S+) (%d+)$'))
+    local is_done, result = pcall(advance, waiter, awaited, head, freed)
     if not is_done then -- which is this waiter's loss alone, and not the caller's
       dequeue(waiter)
       redis.call('HSET', key('granted', waiter.owner), waiter.id .. ' error', text_of(result))

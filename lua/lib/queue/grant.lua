@@ -10,8 +10,9 @@ local function may_go_on(request)
 end
 
 -- Returns the request with what Redis knows of it, and its placement; none while it is not let in.
-local function try_to_place(json)
-  local request = read_request(json, config)
+local function try_to_place(json, freed)
+  local request = read_request(json, config, is_ordered and microseconds())
+  request.freed = freed
   request.wanted = recall_session(request) or request.wanted
   if not may_go_on(request) then
     return request, nil
@@ -38,6 +39,12 @@ local function grant(owner, id, request, placement)
     if picked.turn then
       fleet.take_turn(picked.pools[1], picked.turn)
     end
+  end
+  if lease.decode.work then
+    local backend, work = placement.decode.backend, lease.decode.work
+    backend.duty = duty_after(backend, request.timing, request.now, work)
+    backend.busy_until = request.now + lease.decode.ahead + work
+    redis.call('HSET', key('backend', backend.address), 'duty', backend.duty, 'busy_until', whole(backend.busy_until))
   end
   bind_session(request, lease)
   redis.call('HSET', key('leases', owner), id, granted)

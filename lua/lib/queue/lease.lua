@@ -1,5 +1,6 @@
 -- A lease maps each leg, `prefill` or `decode`, to a charge:
--- {backend, url, role, incarnation, load}, with `is_holding` once a prefill is done.
+-- {backend, url, role, incarnation, load}, with `work` until its prefill is done, and for a
+-- prefiller with `is_holding` from then on.
 -- Changes are tallied and then committed, so a backend is written once and never looks idle
 -- halfway through a script.
 --include lib/fleet/backend
@@ -7,9 +8,10 @@
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do
     if stats_of(charge.backend).incarnation == charge.incarnation then
-      local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0 }
+      local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0, work = 0 }
       change.load, change.requests = change.load + sign * charge.load, change.requests + sign
       change.holding = change.holding + (charge.is_holding and sign or 0)
+      change.work = change.work + sign * (charge.work or 0)
       changes[charge.backend] = change
     end
   end
@@ -24,7 +26,8 @@ local function write_commits()
   for address, added in pairs(unwritten) do
     local backend = stats_of(address)
     redis.call('HSET', key('backend', address), 'inflight', whole(backend.requests + backend.holding),
-      'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written))
+      'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written),
+      'backlog', whole(backend.backlog))
     redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
     score_in_pools(backend)
     if backend.state ~= 'serving' then
@@ -36,11 +39,12 @@ end
 
 local function commit(changes)
   for address, change in pairs(changes) do
-    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 then
+    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 then
       local backend = stats_of(address)
       backend.load = backend.load + change.load
       backend.requests = backend.requests + change.requests - change.holding
       backend.holding = backend.holding + change.holding
+      backend.backlog = backend.requests > 0 and math.max(0, backend.backlog + change.work) or 0
       backend.peak = math.max(backend.peak, backend.requests)
       unwritten[address] = (unwritten[address] or 0) + change.load
     end

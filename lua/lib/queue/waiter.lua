@@ -1,6 +1,9 @@
--- The queue's bookkeeping. `queue` orders all waiters, by their `order` and then by their tickets,
+-- The queue's bookkeeping. `queue` has all waiters, by their `order` and then by their tickets,
 -- which begin with the time of arrival. Waiters that could use the same backends share a lane.
 -- The head of each lane is listed under what it awaits, so a release looks at no others.
+--
+-- In an ordered queue a waiter's `due` stands in for its ticket, and the lanes are under keys of
+-- their own, which the scripts of the first release do not read.
 --include lib/call
 --include lib/scheduling/order
 
@@ -13,36 +16,47 @@ local function has_queue()
   return may_have_queue
 end
 
+local function queue_key(ordered, name, id)
+  return key(ordered and 'ordered:' .. name or name, id)
+end
+
 -- Lists a lane's head anew: under `awaited`, or else where it was.
-local function list_lane(lane, awaited)
-  local ticket, before = string.match(redis.call('HGET', key('lanes'), lane) or '', '(.-),(.*)')
-  if ticket then
-    redis.call('ZREM', key('awaiting', before), ticket)
-    if redis.call('EXISTS', key('awaiting', before)) == 0 then
-      redis.call('SREM', key('awaited'), before)
+local function list_lane(ordered, lane, awaited)
+  local lanes = queue_key(ordered, 'lanes')
+  local listed, before = string.match(redis.call('HGET', lanes, lane) or '', '(.-),(.*)')
+  if listed then
+    redis.call('ZREM', queue_key(ordered, 'awaiting', before), listed)
+    if redis.call('EXISTS', queue_key(ordered, 'awaiting', before)) == 0 then
+      redis.call('SREM', queue_key(ordered, 'awaited'), before)
     end
   end
-  local head = redis.call('ZRANGE', key('lane', lane), '0', '0', 'WITHSCORES')
+  local head = redis.call('ZRANGE', queue_key(ordered, 'lane', lane), '0', '0', 'WITHSCORES')
   if head[1] then
     awaited = awaited or before
-    redis.call('ZADD', key('awaiting', awaited), head[2], head[1])
-    redis.call('SADD', key('awaited'), awaited)
-    redis.call('HSET', key('lanes'), lane, head[1] .. ',' .. awaited)
+    redis.call('ZADD', queue_key(ordered, 'awaiting', awaited), head[2], head[1])
+    redis.call('SADD', queue_key(ordered, 'awaited'), awaited)
+    redis.call('HSET', lanes, lane, head[1] .. ',' .. awaited)
   else
-    redis.call('HDEL', key('lanes'), lane)
+    redis.call('HDEL', lanes, lane)
   end
 end
 
+-- Returns how many are ahead of it in its lane.
 local function enter_lane(waiter, lane, awaited)
+  local members, place = queue_key(waiter.due, 'lane', lane), waiter.due or waiter.ticket
   waiter.lane, may_have_queue = lane, true
-  redis.call('ZADD', key('lane', lane), waiter.priority, waiter.ticket)
+  redis.call('ZADD', members, waiter.priority, place)
   redis.call('HSET', key('waiting', waiter.owner), waiter.id, cjson.encode(waiter))
-  list_lane(lane, awaited)
+  local ahead = waiter.due and redis.call('ZRANK', members, place) or 0
+  if ahead == 0 then
+    list_lane(waiter.due, lane, awaited)
+  end
+  return ahead
 end
 
 local function leave_lane(waiter)
-  redis.call('ZREM', key('lane', waiter.lane), waiter.ticket)
-  list_lane(waiter.lane)
+  redis.call('ZREM', queue_key(waiter.due, 'lane', waiter.lane), waiter.due or waiter.ticket)
+  list_lane(waiter.due, waiter.lane)
 end
 
 local function read_waiter(owner, id)

@@ -30,6 +30,10 @@ local function candidates_for(request, leg, listed)
   for i = #holders, 1, -1 do -- the one that was used last comes last
     listed[#listed + 1] = { address = holders[i] }
   end
+  -- Room under the `latency` policy need not go with a low load, so a release names its backend.
+  for address in pairs(request.may_hold and request.freed or NONE) do
+    listed[#listed + 1] = { address = address }
+  end
   return listed
 end
 
@@ -39,10 +43,11 @@ end
 
 local function pick_among(candidates, fleet, request, config, search)
   local best, lowest = { pools = search.pools }, math.huge
+  local by_time = is_timed(request, search.pools[#search.pools])
   for _, candidate in ipairs(candidates) do
     local floor, is_avoided = candidate.floor, search.avoided[candidate.address]
     -- One that is full, or cannot score lower than the best so far, is not even read.
-    local may_win = not is_avoided and (not floor or floor < math.min(lowest, FULL))
+    local may_win = not is_avoided and (not floor or (floor < FULL and (by_time and 0 or floor) < lowest))
     local backend = may_win and fleet.backend(candidate.address)
     if not is_avoided and (not backend or is_eligible(backend, search)) then
       best.floor = math.min(best.floor or FULL, floor or pool_score(backend, config))
@@ -80,8 +85,9 @@ local function pick(fleet, request, config, search)
   while true do
     local listed, has_more = shortlist(fleet, search.pools, size)
     local best = pick_among(candidates_for(request, search.leg, listed), fleet, request, config, search)
-    -- A shortlist without room does not prove that nothing fits.
-    if (best and best.backend) or not has_more then
+    -- A shortlist without room does not prove that nothing fits. But a held request is looked at
+    -- again with each release, and Redis's work must not grow with the fleet.
+    if (best and (best.backend or (request.may_hold and best.floor < FULL))) or not has_more then
       return best
     end
     size = 4 * size

@@ -81,7 +81,8 @@ local function avoid_bad_pair(fleet, request, config, avoided, placement)
     for _, address in ipairs(unpaired) do
       both[#both + 1] = address
     end
-    local other = pick_prefiller(fleet, request, config, prefill.pools[1].group, as_set(both))
+    local group = config.pair_by_group and placement.decode.backend.group or nil
+    local other = pick_prefiller(fleet, request, config, group, as_set(both))
     placement.prefill = other and other.backend and other or prefill
   end
   return placement

@@ -1,11 +1,13 @@
--- The files of this folder are the rules of scheduling. They call no Redis and keep no state, so a
--- replica that has lost Redis runs them too; see lua/local/rules.lua. They speak of:
+-- The files of this folder are the rules of scheduling: place.lua picks a backend for each leg,
+-- by filter.lua and score.lua. They call no Redis and keep no state, so a replica that has lost
+-- Redis runs them too; see lua/local/rules.lua. They speak of:
 --
 --   request  what read_request makes of a SchedulingRequest
 --   config   the FleetConfig
 --   backend  {address, url, role, state, group, weight, models: a set,
 --             load, requests: those that count against its cap,
---             excess: requests that are not ours, usual_load: what each of them counts}
+--             excess: requests that are not ours, usual_load: what each of them counts,
+--             and for the `latency` policy the other stats of fleet/stats.lua}
 --   pool     {role, model, group}: the serving backends of that role, model and group
 
 local NONE = {}
@@ -20,8 +22,13 @@ local function as_set(list)
 end
 
 -- `json` has the names under which requests wait in Redis, and lacks what has its default.
-local function read_request(json, config)
+-- Without `now`, in microseconds, the request is placed as under `cache-aware`.
+local function read_request(json, config, now)
+  local timing = now and json.timing
   return {
+    timing = timing, may_hold = timing and json.may_hold, is_late = json.is_late,
+    now = now, arrived = tonumber(json.arrived) or now,
+
     plan = json.plan, model = json.model, group = json.group, may_skip_prefill = json.alone,
     tokens = json.tokens or 0, load = { prefill = json.prefill_load, decode = json.decode_load },
     priority = json.priority or 0, is_resumed = json.is_resumed,

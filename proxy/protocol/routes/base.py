@@ -9,6 +9,14 @@ from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import JSON_TYPE, Failure, Fault, Reply
 
+# In OpenAI's two spellings, and Anthropic's, which leaves the cached ones out of the first.
+_PROMPT_COUNTS = (
+    "prompt_tokens",
+    "input_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+)
+
 
 class Kind(enum.Enum):
     PREAMBLE = "what an engine sends before it knows that it can answer, such as a role"
@@ -45,6 +53,11 @@ class Route:
         """Whether it refers to something that only one engine has stored."""
         return False
 
+    def output_limit(self, body: Body) -> int:
+        """The most tokens that it asks for; 0 if it does not say."""
+        names = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+        return max(0, next(filter(None, (body.get(name, 0, int) for name in names)), 0))
+
     def one_token(self, body: Body) -> Json:
         """The fields that make a prefiller stop after one token, and for its length.
 
@@ -58,6 +71,11 @@ class Route:
 
     def has_sign(self, data: bytes) -> bool:
         return any(map(data.__contains__, self.signs))
+
+    def prompt_tokens(self, usage: Json) -> int:
+        """With those that were cached; 0 if it does not say."""
+        counts = (usage.get(name) for name in _PROMPT_COUNTS)
+        return sum(count for count in counts if isinstance(count, int) and count > 0)
 
     def cached_tokens(self, usage: Json) -> int | None:
         details = usage.get(self.usage_details)

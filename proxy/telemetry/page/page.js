@@ -78,6 +78,11 @@ function render() {
   byId("updated").textContent = `Updated ${clock(time)}`;
   show("tiles", tiles(status, activity?.traffic ?? []));
   show("backends", backends(status.backends, byId("filter").value.trim().toLowerCase()));
+  byId("models").parentNode.hidden = !status.models?.length;
+  show("models", table(["Model", "Requests", "In time", "Prediction error", "Prefillers", "Decoders"], (status.models ?? []).map((each) => [
+    each.model, `${rate(each.requests_per_second)} a second`, percent(each.in_time, "in time"), percent(each.prediction_error, "off"),
+    ...["prefill", "decode"].map((role) => sizing(each.serving[role], each.needed[role])),
+  ]), "None"));
   show("replicas", table(["Replica", "Process", "Requests"], status.replicas.map((each) => [
     each.id, each.description ?? html("span", "pill bad", "silent"), count(each.leases),
   ]), "None"));
@@ -123,6 +128,9 @@ function tiles(status, traffic) {
   ];
 }
 
+const percent = (share, word) => (share === null ? "–" : `${Math.round(100 * share)}% ${word}`);
+const sizing = (serving, needed) => html("span", needed > serving ? "warn" : "", needed ? `${serving}, needs ${needed}` : `${serving}`);
+
 function backends(all, filter) {
   const matches = (each) =>
     [each.pod, each.address, each.group, stateOf(each), each.role, ...each.models].join(" ").toLowerCase().includes(filter);
@@ -152,6 +160,7 @@ function backendRow(backend, peak, hasRoom) {
     engine && `engine: ${engine.running} running, ${engine.waiting ?? 0} waiting`,
     engine?.kv_usage != null && `KV ${Math.round(100 * engine.kv_usage)}%`,
     engine?.excess && `${engine.excess} not ours`,
+    ...["prefill", "decode"].map((phase) => backend.speed?.[phase] && `${phase}s ${count(Math.round(backend.speed[phase]))} tokens/s`),
   ].filter(Boolean).join(" · ");
   const note = [backend.reason, backend.pod_problem, progressOf(backend), hasRoom && details].filter(Boolean).join(" · ");
   const isUnreachable = backend.state.startsWith("drain") && causesOf(backend.failing).length > 0;

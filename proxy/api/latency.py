@@ -1,0 +1,80 @@
+"""What the `latency` policy has learned and advises, for /status and /metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from proxy.core.aliases import Json
+from proxy.core.backend import ROLES
+from proxy.core.placement import Targets
+from proxy.fleet.membership import BackendLoad, Snapshot
+from proxy.scheduler.scheduler import Scheduler
+from proxy.scheduler.sizing import decoders_needed, prefillers_needed
+from proxy.telemetry.families import BACKEND_LABELS, Labels
+
+USUAL_PROMPT_TOKENS = 2000
+
+
+def describe_models(scheduler: Scheduler, fleet: Snapshot) -> list[Json]:
+    config, models = scheduler.view.config, []
+    targets = Targets(config.first_token_target, config.token_target)
+    for model, learned in sorted(scheduler.speeds.learned.items()):
+        its_own = [each for each in fleet.backends if each.backend.base_model == model]
+        serving = [each for each in its_own if each.backend.state == "serving"]
+        counts = {role: sum(each.backend.role == role for each in serving) for role in ROLES}
+        limits = [each.speed.kv_limit for each in serving if each.backend.role == "decode"]
+        is_split, traffic = not any(e.backend.role == "mixed" for e in its_own), learned.traffic
+        needed = {
+            "prefill": prefillers_needed(learned, targets),
+            "decode": decoders_needed(learned, targets, [each for each in limits if each]),
+        }
+        models.append(
+            {
+                "model": model,
+                "requests_per_second": round(traffic.arrived / learned.seconds, 2),
+                "in_time": _share(traffic.in_time, traffic.judged),
+                "prediction_error": _share(traffic.error, traffic.prefills),
+                "serving": counts,
+                "needed": {role: count for role, count in needed.items() if count and is_split},
+            }
+        )
+    return models
+
+
+def describe_speed(scheduler: Scheduler, entry: BackendLoad) -> Json:
+    """Tokens a second, for a usual prompt and for one answer at the present load."""
+    learned, role = scheduler.speeds.of(entry.backend.base_model), entry.backend.role
+    speed: Json = {}
+    if learned.prefill and role != "decode":
+        seconds = learned.prefill.base + learned.prefill.work(USUAL_PROMPT_TOKENS)
+        speed["prefill"] = round(USUAL_PROMPT_TOKENS / (seconds * entry.speed.slowness))
+        speed["cache_hit_rate"] = entry.speed.hit_rate
+    if learned.decode and role != "prefill" and (pace := learned.decode.pace(entry.load)):
+        speed["decode"] = round(1 / (pace * entry.speed.decode_slowness), 1)
+    return speed
+
+
+def latency_families(scheduler: Scheduler, fleet: Snapshot, labels: Labels) -> Iterator[Metric]:
+    def gauge(name: str, text: str, *label_names: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"pd_fleet_{name}", text, labels=label_names)
+
+    in_time = gauge("in_time_ratio", "Share of requests that met their targets lately.", "model")
+    error = gauge("prediction_error_ratio", "Mean error of predicted prefill times.", "model")
+    needed = gauge("backends_needed", "Engines that the present load needs.", "model", "role")
+    for each in describe_models(scheduler, fleet):
+        for family, name in ((in_time, "in_time"), (error, "prediction_error")):
+            if each[name] is not None:
+                family.add_metric([each["model"]], each[name])
+        for role, count in each["needed"].items():
+            needed.add_metric([each["model"], role], count)
+    speeds = gauge("backend_tokens_per_second", "Its learned speed.", *BACKEND_LABELS, "phase")
+    for entry in fleet.backends:
+        speed = describe_speed(scheduler, entry)
+        for phase in sorted(speed.keys() & {"prefill", "decode"}):
+            speeds.add_metric([*labels[entry.backend.address], phase], speed[phase])
+    yield from (in_time, error, needed, speeds)
+
+
+def _share(part: float, whole: float) -> float | None:
+    return round(part / whole, 3) if whole >= 1 else None
