@@ -7,6 +7,8 @@
 --include lib/fence
 --include lib/fleet/speed
 
+local USABLE_MEMORY = 0.95 -- the rest is for the running answers to grow into
+
 local address, reading = input.address, input.reading
 
 local backend = read_backend(address)
@@ -44,13 +46,14 @@ local function kv_limit()
   if not (usage and reading.capacity) then
     return 0
   end
-  local estimate, weight = reading.capacity, 0.05
-  if usage >= 0.2 and load > 0 and (reading.running or 0) > 0 then
-    local in_memory = usage > 0.8 and reading.running / (reading.running + (reading.waiting or 0)) or 1
-    estimate, weight = math.max(load * in_memory / usage, reading.capacity / 50), usage / 2
-  end
   limit = limit > 0 and limit or reading.capacity
-  return limit + weight * (estimate - limit)
+  -- Far from either limit, too much of the load is still at its prefillers.
+  if load == 0 or (reading.running or 0) == 0 or (usage < 0.7 and load < 0.8 * limit) then
+    return limit + (reading.capacity - limit) / 100
+  end
+  local in_memory = usage > 0.8 and reading.running / (reading.running + (reading.waiting or 0)) or 1
+  local estimate = math.max(load * in_memory * USABLE_MEMORY / math.max(usage, 0.2), reading.capacity / 50)
+  return limit + (estimate - limit) / 4
 end
 
 redis.call('HSET', key('backend', address), 'reading', cjson.encode(reading),

@@ -104,6 +104,7 @@ class Charge(msgspec.Struct, omit_defaults=True):
     # Under the `latency` policy, as they were when it was placed:
     work: int | None = None  # microseconds of its prefill, until that is done
     ahead: float = 0  # those of the prefills before it
+    likely: float | None = None  # of a holder: `cached`, or less if it has probably evicted it
     beside: int = 0  # the load on its decoder
     slowness: float = 1
     decode_slowness: float = 1

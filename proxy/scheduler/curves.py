@@ -1,22 +1,25 @@
 """Least squares on sums, so that replicas can add up their samples without keeping them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 MIN_SAMPLES = 8
 
-Sample = tuple[Sequence[float], float]  # its features, and the time that it took
+
+class Sample(NamedTuple):
+    features: Sequence[float]
+    seconds: float
+    trust: float = 1
 
 
-def sums_of(samples: Iterable[Sample], features: int) -> list[float]:
+def sums_of(samples: Collection[Sample], features: int) -> list[float]:
     """Errors count relative to the time, so a sample that was merely held up has little weight."""
-    pairs = list(itertools.product(range(features), repeat=2))
-    rows = [[each / seconds for each in values] for values, seconds in samples]
-    return [
-        len(rows),
-        *(sum(row[i] for row in rows) for i in range(features)),
-        *(sum(row[i] * row[j] for row in rows) for i, j in pairs),
+    rows = [
+        [*(x * each.trust / each.seconds for x in each.features), each.trust] for each in samples
     ]
+    pairs = itertools.product(range(features + 1), repeat=2)
+    return [len(samples), *(sum(row[i] * row[j] for row in rows) for i, j in pairs)]
 
 
 def fit(sums: Sequence[float], features: int) -> list[float] | None:
@@ -24,16 +27,20 @@ def fit(sums: Sequence[float], features: int) -> list[float] | None:
 
     So samples that are all alike give a constant, and nothing is made up about other sizes.
     """
-    count, targets, products = sums[0], sums[1 : features + 1], sums[features + 1 :]
+    count, products = (
+        sums[0],
+        [sums[at : at + features + 1] for at in range(1, len(sums), features + 1)],
+    )
+    *targets, total = products[-1]
     if count < MIN_SAMPLES:
         return None
     best, least_error = None, float("inf")
     for first, end in [(first, end) for end in range(1, features + 1) for first in (0, 1)]:
         used = range(first, end)
-        terms = _solve([[*(products[i * features + j] for j in used), targets[i]] for i in used])
+        terms = _solve([[*(products[i][j] for j in used), targets[i]] for i in used])
         if terms and min(terms) >= 0:
-            error = count - sum(term * targets[i] for i, term in zip(used, terms, strict=True))
-            if error < least_error * (1 - 5 / count) - 1e-6:
+            error = total - sum(term * targets[i] for i, term in zip(used, terms, strict=True))
+            if error < least_error * (1 - 5 / count) - total * 1e-6:
                 best, least_error = [0] * first + terms + [0] * (features - end), error
     return best
 

@@ -11,7 +11,7 @@ from proxy.scheduler.speeds import PrefillCurve, Speeds, predicted_prefill
 
 # An engine's backlog, in its own steps. The more there are, the less of its time goes to starting
 # them, and the longer an urgent request waits inside it.
-FEWEST_STEPS, MOST_STEPS = 8, 40
+FEWEST_STEPS, MOST_STEPS = 12, 80
 MIN_STEP_SECONDS = 0.002
 # A mixed backend's prefills wait for its streams' sake, and hardly ever for a backlog's.
 MIXED_LEADS = 8
@@ -69,11 +69,11 @@ class Forecast:
         curve = learned.prefill or _assumed_curve(config)
         step = max(curve.base, MIN_STEP_SECONDS)
         tightest = min(target or math.inf, config.first_token_target or math.inf)
-        lead = max(FEWEST_STEPS * step, min(tightest / 4, MOST_STEPS * step))
+        lead = max(FEWEST_STEPS * step, min(tightest / 3, MOST_STEPS * step))
         timing = Timing(
             linear=_microseconds(curve.per_token * tokens) + 1,
             square=_microseconds(curve.per_square * tokens * tokens),
-            scale=_microseconds(target or 4 * lead),
+            scale=_microseconds(target or 3 * lead),
             max_delay=_microseconds(config.queue_timeout / 2),
             is_mixed=is_mixed,
             is_newest_first=self._is_overloaded,
@@ -120,7 +120,7 @@ class Forecast:
             self._pace = streaming / (tokens - 1)
             if decoder and decoder.is_measured:
                 load = decoder.beside + self._cost.decode
-                self._speeds.note_decode(self._model, decoder, load, self._pace)
+                self._speeds.note_decode(self._model, decoder, load, self._pace, tokens)
         if target or token_target:
             own = self._learned.prefill.work(self._cost.tokens) if self._learned.prefill else 0
             is_late = target and first_token > target + 2 * own

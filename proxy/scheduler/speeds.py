@@ -117,17 +117,20 @@ class Speeds:
         self, model: str, charge: Charge, tokens: int, cached_share: float | None, seconds: float
     ) -> None:
         """`cached_share` is what the engine reports, if it does."""
+        expected = (charge.cached or 0) if charge.likely is None else charge.likely
         if cached_share is None:
-            cached_share = charge.cached or 0
-        elif charge.cached:
-            hits = min(cached_share, charge.cached) * tokens
-            self._add(charge.backend, "hit_rate", hits, charge.cached * tokens)
+            cached_share = expected
+        elif expected and expected == charge.cached:
+            self._add(
+                charge.backend, "hit_rate", min(cached_share, expected) * tokens, expected * tokens
+            )
         # What it waited behind counts as more of its own kind, which also tells a time that
         # prompts share from one that adds up.
         batch = 1 + UNDONE_SHARE * charge.ahead / (charge.work or 1)
         linear, square = _terms(tokens, cached_share)
         usual_seconds = seconds / charge.slowness**FACTOR_SHARE
-        self._models[model].prefill.append(((1, batch * linear, batch * square), usual_seconds))
+        sample = Sample((1, batch * linear, batch * square), usual_seconds, 1 / batch)
+        self._models[model].prefill.append(sample)
         if curve := self.of(model).prefill:
             work = curve.work(tokens, cached_share)
             self._add(charge.backend, "slowness", seconds, curve.base + batch * work)
@@ -137,11 +140,11 @@ class Speeds:
             traffic.work_squared += work * work
             traffic.error += min(1, abs(predicted_prefill(curve, charge) / seconds - 1))
 
-    def note_decode(self, model: str, charge: Charge, load: int, pace: float) -> None:
+    def note_decode(self, model: str, charge: Charge, load: int, pace: float, tokens: int) -> None:
         usual_pace = pace / charge.decode_slowness**FACTOR_SHARE
-        self._models[model].decode.append(((1, load), usual_pace))
+        self._models[model].decode.append(Sample((1, load), usual_pace, min(1, tokens / 256)))
         if curve := self.of(model).decode:
-            self._add(charge.backend, "decode_slowness", pace, curve.pace(load))
+            self._add(charge.backend, "decode_slowness", pace * tokens, curve.pace(load) * tokens)
 
     async def run(self) -> None:
         idle = 0.0

@@ -9,14 +9,16 @@ local MAX_HOLDERS = 4
 local SPILL_PRESSURE_OF_A_FORK = 0.25
 -- A guess that is too high costs nothing, and one that is too low loses hits.
 local CAPACITY_MARGIN, UNKNOWN_CAPACITY = 2, 4e6
+local CHANCE_WITHIN_MARGIN = 0.25
 
 local function read_entry(text)
   local holders = { spill_pressure = tonumber(string.match(text, '%S+')) }
   for stamp, address, cache, written in string.gmatch(text, '( (%S+) (%d+) (%d+))') do
     local backend = stats_of(address)
     local capacity = backend.capacity > 0 and backend.capacity * CAPACITY_MARGIN or UNKNOWN_CAPACITY
-    if backend.cache == cache and backend.written - written <= capacity then
-      holders[#holders + 1] = { address = address, stamp = stamp }
+    local age = backend.written - written
+    if backend.cache == cache and age <= capacity then
+      holders[#holders + 1] = { address = address, stamp = stamp, is_old = age * CAPACITY_MARGIN > capacity }
     end
   end
   return #holders > 0 and holders or nil
@@ -24,11 +26,12 @@ end
 
 -- Returns:
 --   holders, shares   addresses; address -> the part of the prompt that it has
+--   likely_shares     the same, less for a holder that has probably evicted it
 --   common_share      the part that counts as cached everywhere
 --   spill_pressure    from 0 to 1: how much of a holder's advantage is used up
 --   entries, deepest, common  by the number of their hash; the last with holders; the last that all have
 local function look_up_prefix(request)
-  local prefix = { entries = {}, holders = {}, shares = {}, common = 0, common_share = 0 }
+  local prefix = { entries = {}, holders = {}, shares = {}, likely_shares = {}, common = 0, common_share = 0 }
   local texts = read_recent('prefixes', request.prefix_hashes)
   for i = #texts, 1, -1 do
     local entry, share = texts[i] and read_entry(texts[i]), request.prefix_lengths[i] / request.length
@@ -42,6 +45,7 @@ local function look_up_prefix(request)
       for _, holder in ipairs(entry) do
         if not prefix.shares[holder.address] then
           prefix.holders[#prefix.holders + 1], prefix.shares[holder.address] = holder.address, share
+          prefix.likely_shares[holder.address] = holder.is_old and share * CHANCE_WITHIN_MARGIN or share
         end
       end
     end

@@ -4,7 +4,8 @@
 
 local KEPT_PER_SAMPLE, MOST_SAMPLES = 0.9, 10
 local MIN_SAMPLES = 3
-local NOISE = 1.25 -- speeds within this factor of the usual one count as that
+-- Speeds within this factor of the usual one count as that. A decoder's load changes under an answer.
+local NOISE = { slowness = 1.3, decode_slowness = 1.6 }
 local KEPT_PER_IDLE_READING = 0.9 -- so that a slow engine is tried again
 
 local function figure_of(name, sums)
@@ -12,7 +13,7 @@ local function figure_of(name, sums)
   if name == 'hit_rate' then
     return math.max(0.05, math.min(1, ratio)) -- never 0, so that a holder still wins a tie
   end
-  return (ratio > 1 / NOISE and ratio < NOISE) and 1 or math.max(0.01, ratio)
+  return (ratio > 1 / NOISE[name] and ratio < NOISE[name]) and 1 or math.max(0.01, ratio)
 end
 
 local function change_learned(address, change)

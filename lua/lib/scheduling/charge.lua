@@ -30,6 +30,7 @@ local function charge_for(request, picked, config, load, prefills)
   charge.is_measured = request.timing and backend.capacity > 0 or nil
   if request.timing and backend.role ~= 'decode' then
     charge.work, charge.ahead = math.ceil(work_on(request, backend)), backlog_of(backend, request.now)
+    charge.likely = request.prefix and request.prefix.likely_shares[backend.address]
     charge.slowness = backend.slowness ~= 1 and backend.slowness or nil
   end
   if request.timing and backend.role ~= 'prefill' then

@@ -54,14 +54,16 @@ local function spares_streams(request, backend)
   return work_on(request, backend) <= timing.grace + 2 * math.max(0, request.now - backend.busy_until)
 end
 
--- Nothing can reorder what waits inside an engine, so it gets only enough to keep it busy.
+-- Nothing can reorder what waits inside an engine, so it gets one long prompt, or enough short
+-- ones to keep it busy. A long one would hold up short ones even if it came after them.
 local function has_short_backlog(request, backend)
-  local for_cache = TIMED_AFFINITY_WEIGHT * time_saved_on(request, backend)
-  local slack = slack_of(request)
+  local backlog, slack = backlog_of(backend, request.now), slack_of(request)
+  local for_cache = affinity_weight(backend) * time_saved_on(request, backend)
   if slack and slack > 0 then
     for_cache = math.min(for_cache, slack)
   end
-  return backlog_of(backend, request.now) <= math.max(request.timing.lead, for_cache)
+  local own = backend.role == 'prefill' and work_on(request, backend) or 0
+  return backlog <= for_cache or backlog + own <= request.timing.lead
 end
 
 -- Whether a backend has room for this request now. If none has, the request waits: for a slot if

@@ -51,7 +51,7 @@ end
 local function time_score(request, backend)
   local timing, work = request.timing, work_on(request, backend)
   local lost = backlog_of(backend, request.now) + backend.excess * work
-    + work * (1 - 1 / backend.slowness) - TIMED_AFFINITY_WEIGHT * time_saved_on(request, backend)
+    + work * (1 - 1 / backend.slowness) - affinity_weight(backend) * time_saved_on(request, backend)
   if backend.role == 'prefill' then
     return lost
   end
@@ -66,7 +66,7 @@ local function speed_penalty(request, backend, config)
   if not step_load or backend.role ~= 'decode' then
     return 0
   end
-  return (load_score(backend, config) + step_load) * (backend.decode_slowness - 1)
+  return (load_score(backend, config) + math.min(step_load, backend.capacity / 2)) * (backend.decode_slowness - 1)
 end
 
 local function score(request, backend, config)

@@ -1,8 +1,11 @@
 -- What the `latency` policy predicts. Times are microseconds. docs/latency.md explains the rules.
 -- `request.timing` is the Timing of proxy/core/placement.py, and is nil under other policies.
 
--- What a prefill that is saved is worth, in time spent behind other prefills.
-local TIMED_AFFINITY_WEIGHT = 8
+-- What a prefill that is saved is worth, in time spent behind other prefills. On a mixed backend
+-- the streams pay for a crowd of prefills too.
+local function affinity_weight(backend)
+  return backend.role == 'prefill' and 8 or 2
+end
 
 local function leg_of(backend)
   return backend.role == 'prefill' and 'prefill' or 'decode'
@@ -26,15 +29,20 @@ local function cached_share_on(request, backend)
   return prefix and (prefix.shares[backend.address] or prefix.common_share) or 0
 end
 
+local function likely_share_on(request, backend)
+  local prefix = request.prefix
+  return prefix and math.max(prefix.likely_shares[backend.address] or 0, prefix.common_share) * backend.hit_rate or 0
+end
+
 -- The time for which this request's prefill would keep the backend busy.
 local function work_on(request, backend)
-  return usual_work(request.timing, cached_share_on(request, backend) * backend.hit_rate) * backend.slowness
+  return usual_work(request.timing, likely_share_on(request, backend)) * backend.slowness
 end
 
 -- The same where most of it is cached.
 local function least_work(request)
   local prefix = request.prefix
-  return usual_work(request.timing, prefix and (prefix.shares[prefix.holders[1]] or prefix.common_share) or 0)
+  return usual_work(request.timing, prefix and (prefix.likely_shares[prefix.holders[1]] or prefix.common_share) or 0)
 end
 
 local function time_saved_on(request, backend)
