@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import NoReturn
 
 import httpx
 
 from proxy.sim import model
 from proxy.sim.ask import Ask
+from proxy.sim.batching import Batch, Sequence
 from proxy.sim.cache import PrefixCache
 from proxy.sim.choice import Choice
 from proxy.sim.connectors import CONNECTORS, Address
@@ -35,6 +36,7 @@ class Engine:
         self.settings = settings
         self.client = httpx.AsyncClient(transport=Transport(), trust_env=False)
         self.cache = PrefixCache(settings.cache_blocks)
+        self.batch = Batch(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
         self.faults = Faults()
         self.transfers = Transfers(self.client, lambda peer: bool(self.faults.take_for_pull(peer)))
         self.is_dead = False
@@ -72,8 +74,9 @@ class Engine:
 
         async def run() -> AsyncIterator[Choice]:
             kvs = loaded or await self._load(answer)
-            async for choice in self._decode(answer, fault, kvs):
-                yield choice
+            with self._steps_for(answer) as next_step:
+                async for choice in self._decode(answer, fault, kvs, next_step):
+                    yield choice
             self.connector.on_finish(answer, kvs, address)
 
         return run()
@@ -88,8 +91,31 @@ class Engine:
         except Crash:
             self.die()
 
+    @contextlib.contextmanager
+    def _steps_for(self, answer: Answer) -> Iterator[Callable[[int], Awaitable[object]]]:
+        """Gives what waits for the answer's token of that number."""
+
+        async def by_the_clock(step: int) -> None:
+            if step:
+                await asyncio.sleep(self.settings.token_time * (1 + BATCH_SLOWDOWN * self.running))
+
+        if not self.settings.kv_tokens:
+            yield by_the_clock
+            return
+        made = asyncio.Semaphore(0)
+        sequence = Sequence(answer.prompt_tokens, answer.uncomputed_tokens, made.release)
+        self.batch.add(sequence)
+        try:
+            yield lambda _: made.acquire()
+        finally:
+            self.batch.remove(sequence)
+
     async def _decode(
-        self, answer: Answer, fault: Fault | None, prompt_kvs: list[model.Kv]
+        self,
+        answer: Answer,
+        fault: Fault | None,
+        prompt_kvs: list[model.Kv],
+        next_step: Callable[[int], Awaitable[object]],
     ) -> AsyncIterator[Choice]:
         ask = answer.ask
         kvs = [kv for kv in prompt_kvs for _ in range(ask.n or 1)]
@@ -101,8 +127,7 @@ class Engine:
             unfinished = [choice for choice in answer.choices if not choice.finish_reason]
             if not unfinished:
                 return
-            if step:
-                await asyncio.sleep(self.settings.token_time * (1 + BATCH_SLOWDOWN * self.running))
+            await next_step(step)
             await self.wait_out("freeze")
             await self.sleep.until_awake()
             is_evicted = fault and fault.after == step and await self._strike(fault)

@@ -7,7 +7,7 @@ from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.engine import Engine
 
 TENSOR_RANKS = 2  # in each of SGLang's data-parallel ranks
-FULL_AT_REQUESTS = 256
+FULL_AT_REQUESTS = 256  # without --kv-tokens
 
 Sample = tuple[str, dict[str, object], float]
 
@@ -31,10 +31,11 @@ def metrics_page(engine: Engine) -> str:
 
 
 def _vllm(engine: Engine) -> Iterator[Sample]:
-    blocks, ranks = engine.settings.cache_blocks, engine.settings.data_parallel_size
+    blocks, ranks = _blocks(engine), engine.settings.data_parallel_size
     totals = {
-        "num_requests_running": engine.running,
-        "num_requests_waiting": 0,
+        "num_requests_running": engine.running - len(engine.batch.waiting),
+        "num_requests_waiting": len(engine.batch.waiting),
+        "num_preemptions_total": engine.batch.preemptions,
         "prompt_tokens_total": engine.prompt_tokens,
         "generation_tokens_total": engine.generated_tokens,
         "prefix_cache_queries_total": engine.cache.queried_tokens,
@@ -50,13 +51,13 @@ def _vllm(engine: Engine) -> Iterator[Sample]:
             "num_gpu_blocks": blocks,  # of all ranks
         }
         yield "vllm:cache_config_info", labels | sizes, 1
-        yield "vllm:kv_cache_usage_perc", labels, min(1, engine.running / FULL_AT_REQUESTS)
+        yield "vllm:kv_cache_usage_perc", labels, _usage(engine)
         for name, total in totals.items():
             yield f"vllm:{name}", labels, _share(total, rank, ranks)
 
 
 def _sglang(engine: Engine) -> Iterator[Sample]:
-    blocks, ranks = engine.settings.cache_blocks, engine.settings.data_parallel_size
+    blocks, ranks = _blocks(engine), engine.settings.data_parallel_size
     yield "sglang:prompt_tokens_total", {}, engine.prompt_tokens
     for rank in range(ranks):
         labels: dict[str, object] = {"pp_rank": 0, "priority": "", "tp_rank": 0}
@@ -68,9 +69,19 @@ def _sglang(engine: Engine) -> Iterator[Sample]:
             running = _share(engine.running, rank, ranks)
             yield "sglang:num_running_reqs", labels | {"priority": priority}, running
             yield "sglang:num_queue_reqs", labels | {"priority": priority}, 0
-        yield "sglang:token_usage", labels, min(1, engine.running / FULL_AT_REQUESTS)
+        yield "sglang:token_usage", labels, _usage(engine)
         generated = _share(engine.generated_tokens, rank, ranks)
         yield "sglang:realtime_tokens_total", labels | {"mode": "decode"}, generated
+
+
+def _blocks(engine: Engine) -> int:
+    return engine.settings.kv_tokens // BLOCK_TOKENS or engine.settings.cache_blocks
+
+
+def _usage(engine: Engine) -> float:
+    if engine.settings.kv_tokens:
+        return min(1, engine.batch.used / engine.settings.kv_tokens)
+    return min(1, engine.running / FULL_AT_REQUESTS)
 
 
 def _share(total: int, rank: int, ranks: int) -> int:

@@ -19,6 +19,9 @@ class Prefills:
         """Prefills queue for the GPU's time, but not for their fixed part."""
         salt, now = answer.ask.cache_salt, time.monotonic()
         answer.cached_tokens = sum(self._cache.admit(ids, salt) for ids in answer.prompts)
+        if self._settings.kv_tokens:
+            answer.uncomputed_tokens = answer.prompt_tokens - answer.cached_tokens
+            return [kv_of(ids) for ids in answer.prompts]
         work = (answer.prompt_tokens - answer.cached_tokens) * self._settings.prefill_token_time
         self._queue_ends = max(self._queue_ends, now) + work
         await asyncio.sleep(self._queue_ends - now + self._settings.prefill_time)

@@ -15,6 +15,9 @@ class SimSettings:
     prefill_time: float = flag(0.03, "seconds for a prefill, before its tokens", seconds(0))
     prefill_token_time: float = flag(3.45e-5, "seconds for each uncached token", seconds(0))
     token_time: float = flag(0.02, "seconds between tokens", seconds(0))
+    kv_tokens: int = flag(
+        0, "KV memory; with it, requests share steps, wait and are preempted", whole_number(0)
+    )
     api_key: str | None = flag(
         None, "bearer key for the routes that the real engine guards", secret_key, secret=True
     )

@@ -1,4 +1,4 @@
-"""The bar chart of `placement`."""
+"""The charts of `placement` and `goodput`."""
 
 from html import escape
 
@@ -33,11 +33,44 @@ def draw(results, figures):
         left = LABELS + at * 110
         parts.append(_bar(left, bottom + 4, BAR - 2, colours[count]))
         parts.append(_text(left + 19, bottom + 15, f"{count} replica{'s' * (count > 1)}"))
-    width, height = LABELS + PANEL * len(figures), bottom + 28
+    return _svg(LABELS + PANEL * len(figures), bottom + 28, "; ".join(figures), parts)
+
+
+def draw_lines(results, figure, axis):
+    """A line for each proxy, with a percentage against the load."""
+    left, width, height = 45, 420, 220
+    loads = sorted({share for _, share in results})
+
+    def point(share, percent):
+        across = (share - loads[0]) / (loads[-1] - loads[0] or 1)
+        return left + width * across, TOP + height * (1 - percent / 100)
+
+    parts = [_text(0, 18, figure, 'font-weight="600"')]
+    for percent in range(0, 101, 25):
+        x, y = point(loads[0], percent)
+        parts.append(f'<path d="M{x} {y}h{width}" stroke="{INK}" opacity=".25"/>\n')
+        parts.append(_text(x - 8, y + 4, str(percent), 'text-anchor="end"'))
+    middle = 'text-anchor="middle"'
+    parts += [_text(point(each, 0)[0], TOP + height + 18, f"{each:.0%}", middle) for each in loads]
+    parts.append(_text(left + width / 2, TOP + height + 38, axis, middle))
+    for at, name in enumerate(dict.fromkeys(name for name, _ in results)):
+        colour = COLOURS[at % len(COLOURS)]
+        points = " ".join(
+            "{:.0f},{:.0f}".format(*point(x, results[name, x][figure])) for x in loads
+        )
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2.5"/>\n'
+        )
+        parts.append(_bar(left + width + 20, TOP + 22 * at, BAR - 2, colour))
+        parts.append(_text(left + width + 39, TOP + 22 * at + 11, name))
+    return _svg(left + width + LABELS + 10, TOP + height + 48, figure, parts)
+
+
+def _svg(width, height, title, parts):
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
         f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13" fill="{INK}">\n'
-        f"<title>{escape('; '.join(figures))}</title>\n{''.join(parts)}</svg>\n"
+        f"<title>{escape(title)}</title>\n{''.join(parts)}</svg>\n"
     )
 
 

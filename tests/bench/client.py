@@ -21,7 +21,7 @@ class Call:
 
     def __init__(self, tokens_wanted):
         self.sent_at = time.monotonic()
-        self.first_token_at = self.problem = self.transport = None
+        self.first_token_at = self.ended_at = self.problem = self.transport = None
         self.tokens, self.tokens_wanted = 0, tokens_wanted
         self.longest_delay = None  # of a token on its way from the engine; set to 0 to measure
         self.started, self.ended = asyncio.Event(), asyncio.Event()
@@ -39,7 +39,7 @@ class Call:
             return
         if not problem and self.tokens != self.tokens_wanted:
             problem = f"{self.tokens} tokens of {self.tokens_wanted}"
-        self.problem = problem
+        self.problem, self.ended_at = problem, time.monotonic()
         self.started.set()
         self.ended.set()
 

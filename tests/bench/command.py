@@ -3,9 +3,11 @@
 import argparse
 import shlex
 
-from tests.bench import cost, large, placement, redis_load, soak, streams
+from tests.bench import cost, goodput, large, overload, placement, redis_load, soak, streams
 
 BENCHMARKS = {
+    "goodput": goodput,
+    "overload": overload,
     "placement": placement,
     "cost": cost,
     "streams": streams,

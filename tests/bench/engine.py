@@ -12,18 +12,19 @@ import httptools
 import msgspec
 import uvloop
 
+from proxy.sim.batching import Batch, Sequence
 from tests.bench.cache import BLOCK_TOKENS, PrefixCache
 from tests.bench.wire import CONTEXT_TOKENS, MODEL, Answer
 
 OVERHEAD_TOKENS = 256  # what a prefill costs even if all of it is cached
 USUAL_CACHE_BLOCKS = 8000
+TOKENS_PER_EVENT = 8  # when batching, since time runs too fast for the proxy to get each alone
 
 _CARD = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": CONTEXT_TOKENS}
 _PAGES = {
     b"/health": {},
     b"/version": {"version": "0.32.0"},
     b"/is_sleeping": {"is_sleeping": False},
-    b"/v1/models": {"object": "list", "data": [_CARD | {"root": MODEL}]},
 }
 
 
@@ -32,6 +33,8 @@ class Model(msgspec.Struct):
     token_interval: float = 0.02
     prefill_token_seconds: float = 0  # at 0, a prefill takes no time and nothing is cached
     cache_blocks: int = USUAL_CACHE_BLOCKS
+    kv_tokens: int = 0  # with it, the simulator's Batch does the timing
+    adapters: int = 0
 
 
 class Engine:
@@ -39,6 +42,13 @@ class Engine:
 
     def __init__(self, model):
         self.prefilling, self.streaming = set(), set()
+        self.batch = model.kv_tokens and Batch(
+            model.kv_tokens, model.token_interval, model.prefill_token_seconds
+        )
+        self.cards = [
+            _CARD | {"root": MODEL},
+            *({"id": f"lora-{n}"} for n in range(model.adapters)),
+        ]
         self._token_seconds = model.prefill_token_seconds
         self._cache = PrefixCache(model.cache_blocks)
         self._free_at = self._queries = self._hits = 0
@@ -60,7 +70,14 @@ class Engine:
         capacity = f'block_size="{BLOCK_TOKENS}",engine="0",num_gpu_blocks="{self._cache.blocks}"'
         waiting = max(0, len(self.prefilling) - 1)
         running = len(self.streaming) + len(self.prefilling) - waiting
+        if self.batch:
+            running, waiting = len(self.batch.running), len(self.batch.waiting)
         samples = [
+            *(
+                [("kv_cache_usage_perc", "gauge", labels, self.batch.used / self.batch.kv_tokens)]
+                if self.batch
+                else []
+            ),
             ("num_requests_running", "gauge", labels, running),
             ("num_requests_waiting", "gauge", labels, waiting),
             ("prefix_cache_queries_total", "counter", labels, self._queries),
@@ -68,7 +85,7 @@ class Engine:
             ("cache_config_info", "gauge", capacity, 1),
         ]
         return "".join(
-            f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {value:.1f}\n"
+            f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {value:.3f}\n"
             for name, kind, labels, value in samples
         ).encode()
 
@@ -78,6 +95,7 @@ class Connection(asyncio.Protocol):
         self._engine = engine
         self._parser = httptools.HttpRequestParser(self)
         self._path, self._body = b"", bytearray()
+        self._sequence = None
 
     def connection_made(self, transport):
         self._transport = transport
@@ -85,6 +103,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, _):
         self._engine.prefilling.discard(self)
         self._engine.streaming.discard(self)
+        if self._sequence:
+            self._engine.batch.remove(self._sequence)
         self._parser = None
 
     def data_received(self, data):
@@ -104,13 +124,15 @@ class Connection(asyncio.Protocol):
             self._accept(Answer(body))
         elif path == b"/metrics":
             self._reply(self._engine.metrics(), b"text/plain; version=0.0.4")
+        elif path == b"/v1/models":
+            self._reply(msgspec.json.encode({"object": "list", "data": self._engine.cards}))
         elif path in _PAGES:
             self._reply(msgspec.json.encode(_PAGES[path]))
         else:
             self._reply(b'{"detail":"Not Found"}', status=b"404 Not Found")
 
-    def send_token(self):
-        for event in self._answer.next_events():
+    def send_token(self, count=1):
+        for event in self._answer.next_events(count):
             self._transport.writelines((b"%x\r\n" % len(event), event, b"\r\n"))
         if not self._answer.left:
             self._transport.write(b"0\r\n\r\n")
@@ -122,10 +144,29 @@ class Connection(asyncio.Protocol):
         self._engine.prefilling.add(self)
         seconds = self._engine.prefill(answer)
         answer.prompt = None  # it holds on to the whole body
-        if seconds:
+        if self._engine.batch:
+            self._join_batch(answer)
+        elif seconds:
             asyncio.get_running_loop().call_later(seconds, self._begin)
         else:
             self._begin()
+
+    def _join_batch(self, answer):
+        def on_token():
+            made = sequence.tokens - answer.prompt_tokens
+            unsent = made - (answer.length - answer.left)
+            if made == answer.length:
+                self._engine.batch.remove(sequence)
+            if made == (1 if answer.is_streamed else answer.length):
+                self._begin()
+                self._engine.streaming.discard(self)  # it is the batch that makes its tokens
+            elif answer.is_streamed and (unsent == TOKENS_PER_EVENT or made == answer.length):
+                self.send_token(unsent)
+
+        is_pulled = answer.transfer.do_remote_prefill
+        uncomputed = 0 if is_pulled else answer.prompt_tokens - answer.cached_tokens
+        sequence = self._sequence = Sequence(answer.prompt_tokens, uncomputed, on_token)
+        self._engine.batch.add(sequence)
 
     def _begin(self):
         self._engine.prefilling.discard(self)

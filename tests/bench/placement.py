@@ -12,7 +12,7 @@ from tests.bench.peers import ROUTERS
 from tests.bench.report import BenchError, in_rounds, percentile, print_results
 from tests.bench.rig import OURS, running
 
-POLICIES = ("cache-aware", "least-load", "least-requests", "round-robin")
+POLICIES = ("latency", "cache-aware", "least-load", "least-requests", "round-robin")
 PREFILLERS, DECODERS = 8, 4
 REUSE, MEAN = "Share of possible reuse, %", "Mean time to first token, ms"
 

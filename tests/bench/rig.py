@@ -65,6 +65,9 @@ class Rig:
             yield psutil.Process(replica.pid)
             yield from replica.descendants()
 
+    async def status(self):
+        return (await self._cluster.http.get(f"{self._replicas[0].url}/status")).json()
+
     def cpu_seconds(self):
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 

@@ -40,6 +40,20 @@ async def test_every_benchmark_runs(tmp_path, capsys):
     assert soaked.hang_ups
 
 
+async def test_the_benchmarks_on_batching_engines_run(tmp_path):
+    chart, small = tmp_path / "chart.svg", "--prefillers 1 --decoders 1 --speed 40 --requests 20"
+    commands = [
+        f"goodput {small} --targets pd-proxy --policy latency --loads 0.3 --chart {chart}",
+        f"overload {small} --variants latency --minutes 1",
+    ]
+    goodput, overload = await asyncio.gather(
+        *(options.run(options) for options in (parse(each.split()) for each in commands))
+    )
+    assert goodput["pd-proxy latency", 0.3]["Failed"] == 0
+    assert "pd-proxy latency" in ElementTree.parse(chart).getroot().itertext()
+    assert overload["latency",]["Minute 1, %"] > 0
+
+
 def test_the_soak_tells_a_leak_from_warming_up():
     assert soak.judge([50 + step for step in range(30)], slack=2)[-1] == "grows"
     assert soak.judge([50 + min(step, 9) for step in range(30)], slack=2)[-1] == "flat"

@@ -21,6 +21,7 @@ SYSTEM_TOKENS, OWN_TOKENS = 8000, 2000
 class Arrival(NamedTuple):
     time: float
     pieces: list[tuple[object, int]]  # names and tokens; the same name gives the same text
+    output: int = 1
 
     @property
     def tokens(self):
@@ -57,13 +58,21 @@ def _mooncake(lines):
         starts = range(0, row["input_length"], MOONCAKE_BLOCK_TOKENS)
         sizes = (min(MOONCAKE_BLOCK_TOKENS, row["input_length"] - start) for start in starts)
         time = row["timestamp"] / 1000 + jitter.uniform(0, MOONCAKE_TICK_SECONDS)
-        yield Arrival(time, list(zip(row["hash_ids"], sizes, strict=False)))
+        yield Arrival(
+            time,
+            list(zip(row["hash_ids"], sizes, strict=False)),
+            max(1, row.get("output_length", 1)),
+        )
 
 
 def _azure(lines):
     for number, row in enumerate(csv.DictReader(lines)):
         time = datetime.datetime.fromisoformat(row["TIMESTAMP"]).timestamp()
-        yield Arrival(time, [(number, max(1, int(row["ContextTokens"])))])
+        yield Arrival(
+            time,
+            [(number, max(1, int(row["ContextTokens"])))],
+            max(1, int(row.get("GeneratedTokens", 1))),
+        )
 
 
 def shared_system_prompt(count):
@@ -72,6 +81,18 @@ def shared_system_prompt(count):
     return [
         Arrival(time, [("system", SYSTEM_TOKENS), (number, OWN_TOKENS)])
         for number, time in enumerate(times)
+    ]
+
+
+def random_lengths(count):
+    """Prompts of a median 3,000 tokens and answers of 200, both with long tails."""
+    draw = random.Random(1).lognormvariate
+    sizes = (
+        (min(3000 * draw(0, 1.1), 100_000), min(200 * draw(0, 0.8), 2000)) for _ in range(count)
+    )
+    return [
+        Arrival(at, [(at, 1 + int(size))], 1 + int(output))
+        for at, (size, output) in enumerate(sizes)
     ]
 
 

@@ -63,11 +63,11 @@ class Answer:
         transfer = _TRANSFER if self.transfer.do_remote_decode else None
         return msgspec.json.encode(reply | {"usage": self._usage(), "kv_transfer_params": transfer})
 
-    def next_events(self):
-        """One more token, with what comes before the first and after the last."""
+    def next_events(self, count):
+        """More tokens, with what comes before the first and after the last."""
         is_first = self.left == self.length
-        self.left -= 1
-        events = [self._envelope(1, None if self.left else "length")]
+        self.left -= count
+        events = [self._envelope(count, None if self.left else "length")]
         if is_first and self._is_chat:
             role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
             events.insert(0, events[0] | {"choices": [role | {"finish_reason": None}]})

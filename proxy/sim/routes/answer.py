@@ -41,6 +41,7 @@ class Answer(abc.ABC):
         self.choices: list[Choice] = []
         self.prompt_tokens = sum(map(len, self.prompts))
         self.cached_tokens = 0
+        self.uncomputed_tokens = 0  # that are left to the batch
         self.transfer_params: Json | None = None
         self.gives_ids = bool(self.ask.return_token_ids) and not settings.no_token_ids
 
