@@ -7,7 +7,7 @@
 --include lib/fence
 --include lib/fleet/speed
 
-local USABLE_MEMORY = 0.95 -- the rest is for the running answers to grow into
+local USABLE_MEMORY = 0.88 -- the rest is for answers to grow into, and for the load that is on its way
 
 local address, reading = input.address, input.reading
 

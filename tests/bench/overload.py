@@ -32,6 +32,7 @@ async def run(options):
         flags = ["--max-prefill-inflight=4", f"--queue-timeout={QUEUE_TIMEOUT / workload.speed}"]
         flags += [*VARIANTS[variant](workload), *options.flags]
         async with running(OURS, flags, **workload.fleet) as rig:
+            rig.redis.end_recovery()
             began = time.monotonic()
             answered = await _flood(rig, workload, options.minutes * minute)
         work = [0] * (options.minutes + 2)
