@@ -7,11 +7,11 @@ local cached_stats = {}
 
 local function read_stats(address)
   local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
-    usual_load, cache, written, capacity, backlog, busy_until, duty, slowness, decode_slowness, hit_rate,
-    kv_limit = unpack(redis.call('HMGET', key('backend', address),
+    usual_load, cache, written, capacity, backlog, busy_until, duty, longest, slowness, decode_slowness,
+    hit_rate, kv_limit = unpack(redis.call('HMGET', key('backend', address),
     'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
-    'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'duty', 'slowness',
-    'decode_slowness', 'hit_rate', 'kv_limit'))
+    'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'duty', 'longest',
+    'slowness', 'decode_slowness', 'hit_rate', 'kv_limit'))
   local backend = {
     address = address, incarnation = incarnation, url = url, role = role, state = state,
     models = as_set(cjson.decode(models or '[]')), group = group, weight = tonumber(weight),
@@ -21,7 +21,7 @@ local function read_stats(address)
     peak = tonumber(peak) or 0, excess = tonumber(excess) or 0, usual_load = tonumber(usual_load) or 0,
     cache = cache, written = tonumber(written) or 0, capacity = tonumber(capacity) or 0,
     backlog = tonumber(backlog) or 0, busy_until = tonumber(busy_until) or 0, duty = tonumber(duty) or 0,
-    slowness = tonumber(slowness) or 1, decode_slowness = tonumber(decode_slowness) or 1,
+    longest = tonumber(longest) or 0, slowness = tonumber(slowness) or 1, decode_slowness = tonumber(decode_slowness) or 1,
     hit_rate = tonumber(hit_rate) or 1, kv_limit = tonumber(kv_limit) or 0,
   }
   -- Scripts of the first release end leases without taking their work off.

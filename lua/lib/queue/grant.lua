@@ -42,9 +42,10 @@ local function grant(owner, id, request, placement)
   end
   if lease.decode.work then
     local backend, work = placement.decode.backend, lease.decode.work
-    backend.duty = duty_after(backend, request.timing, request.now, work)
+    backend.duty, backend.longest = recent_prefills_after(backend, request.timing, request.now, work)
     backend.busy_until = request.now + lease.decode.ahead + work
-    redis.call('HSET', key('backend', backend.address), 'duty', backend.duty, 'busy_until', whole(backend.busy_until))
+    redis.call('HSET', key('backend', backend.address), 'duty', backend.duty,
+      'longest', backend.longest, 'busy_until', whole(backend.busy_until))
   end
   bind_session(request, lease)
   redis.call('HSET', key('leases', owner), id, granted)

@@ -57,7 +57,10 @@ local function time_score(request, backend)
   end
   -- Its streams wait for this prefill, and this answer waits for their tokens and for later prefills.
   local fill = backend.kv_limit > 0 and backend.load / backend.kv_limit or 0
-  return lost + work * backend.requests / 20 + timing.scale * (2 * fill + duty_of(backend, timing, request.now))
+  local duty, longest = recent_prefills(backend, timing, request.now)
+  -- Prompts of like size stay together, so that a few engines take the pauses of the longest.
+  local unlikeness = math.abs(math.log((work + timing.scale / 3) / (longest + timing.scale / 3)))
+  return lost + work * backend.requests / 20 + timing.scale * (2 * fill + duty + unlikeness / 2)
 end
 
 -- A slow decoder counts as one of the usual speed with the load that would make it as slow.

@@ -62,13 +62,15 @@ local function backlog_of(backend, now)
   return backend.backlog
 end
 
--- The part of its time that a mixed backend has lately spent on prefills.
-local function duty_of(backend, timing, now)
-  return backend.duty * math.exp(math.min(0, backend.busy_until - now) / (3 * timing.scale))
+-- Of a mixed backend lately: the part of its time that went to prefills, and the longest of them.
+local function recent_prefills(backend, timing, now)
+  local idle = math.min(0, backend.busy_until - now) / timing.scale
+  return backend.duty * math.exp(idle / 3), backend.longest * math.exp(idle / 15)
 end
 
-local function duty_after(backend, timing, now, work)
-  return duty_of(backend, timing, now) + work / (3 * timing.scale)
+local function recent_prefills_after(backend, timing, now, work)
+  local duty, longest = recent_prefills(backend, timing, now)
+  return duty + work / timing.scale / 3, math.max(longest, work)
 end
 
 -- How much longer the request may wait and still be in time. Nil if it has no target.
