@@ -1,7 +1,8 @@
 -- Hands the caller the leases that its waiters have been granted since it last asked.
 --
 -- Input:  none
--- Result: a flat list of ids and leases as JSON; or of 'ID error' and its text, where granting failed
+-- Result: a flat list of ids and leases as JSON; or of 'ID error' and its text, where granting failed;
+--         or of 'ID full', for a waiter that has had to make room for another tenant's
 --include lib/fence
 --include lib/queue/admit
 

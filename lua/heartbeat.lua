@@ -2,8 +2,9 @@
 -- load of dead replicas, drains the backends that no live replica declares any more, and marks
 -- the drains whose timeout has passed. Room that any change has made goes to the queue.
 --
--- Input:  ttl, description, config  as for join
---         version           of the caller's view
+-- Input:  ttl, description  as for join
+--         config            the FleetConfig of the caller's flags, as JSON text
+--         version, applied_version  of the caller's view
 --         held              the ids of the caller's leases
 --         pending           ids whose reservation the caller has yet to hear of
 -- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/fleet/view.lua)}
@@ -94,4 +95,4 @@ else
     admit()
   end
 end
-return { has_same_leases() and 1 or 0, reclaimed, view_since(version) }
+return { has_same_leases() and 1 or 0, reclaimed, view_since(version, input.applied_version) }

@@ -4,8 +4,9 @@
 -- Input:  format       the state format that the replica speaks
 --         ttl          milliseconds until the replica counts as dead
 --         description  text for people, kept in the heartbeat key
---         config       the FleetConfig of its flags, as JSON text
---         config_in_force  the same, as it last read it from Redis
+--         flags        its fleet-wide flags, as JSON text
+--         config       the flags' FleetConfig as it last read it from Redis, or its own; JSON text
+--         applied      the Applied that it knows; the later version wins
 --         view         {version, forgotten_at, records, gate}, as last read from Redis
 --         declared     [{address, url, role, group, weight}], from the replica's flags
 --         reports      on the pods that it discovers; see lib/fleet/reports.lua
@@ -59,8 +60,15 @@ if view.version > meta('version') then
   start_recovery(ttl)
 end
 
-redis.call('HSET', key('flags'), replica, input.config)
-adopt_config(input.config_in_force, view.version == 0)
+redis.call('HSET', key('flags'), replica, input.flags)
+adopt_config(input.config, view.version == 0)
+if input.applied.version > applied_version() then
+  local is_first_file = view.version == 0 and cjson.decode(input.applied.rules).has_tenants
+  if not (is_first_file and has_first_release()) then
+    store_applied(input.applied)
+    publish({ event = 'config', version = input.applied.version, cause = 'from replica ' .. replica })
+  end
+end
 update_ordering()
 restore(view)
 for _, backend in ipairs(declared) do
@@ -74,4 +82,4 @@ drop_waiters(replica)
 replace_leases(replica, leases, {})
 request_review()
 unsettle()
-return view_since(0)
+return view_since(0, input.applied.version)

@@ -7,8 +7,9 @@
 --include requests/reserve
 --include requests/reduce
 --include requests/release
+--include requests/settle
 
-local steps, results = { reserve = reserve, reduce = reduce, release = release }, {}
+local steps, results = { reserve = reserve, reduce = reduce, release = release, settle = settle_tenant }, {}
 for i, call in ipairs(input) do
   local is_done, result = pcall(steps[call.step], call)
   results[i] = not is_done and { 'error', text_of(result) } or result or false

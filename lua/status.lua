@@ -2,7 +2,7 @@
 --
 -- Input:  none
 -- Result: {backend records with `load` added, [{replica, description, leases}], 1 if recovering,
---          requests in the queue, the gate's state}
+--          requests in the queue, the gate's state, each replica's flags as JSON text}
 --include lib/clock
 
 local backends, replicas = {}, {}
@@ -19,4 +19,4 @@ for i, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   replicas[i] = { id, redis.call('GET', key('replica', id)), redis.call('HLEN', key('leases', id)) }
 end
 local queued = redis.call('ZCARD', key('queue'))
-return { backends, replicas, is_recovering() and 1 or 0, queued, gate or 'awake' }
+return { backends, replicas, is_recovering() and 1 or 0, queued, gate or 'awake', redis.call('HVALS', key('flags')) }

@@ -15,6 +15,7 @@ from proxy.api import errors
 from proxy.api.activity import Activity
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
+from proxy.api.config import ConfigRoutes
 from proxy.api.cors import Cors
 from proxy.api.generate import ContextLengths, TokenInference
 from proxy.api.inference import Inference
@@ -24,9 +25,11 @@ from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
+from proxy.api.usage import UsageRoutes
 from proxy.config.settings import Settings
 from proxy.connectors import connector_named
 from proxy.core.tasks import Tasks
+from proxy.fleet.configuration import Configuration
 from proxy.fleet.ejections import EjectionMonitor
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
@@ -42,6 +45,7 @@ from proxy.relay.retries import RetryBudget
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal
+from proxy.store.usage import UsageBook
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.reporter import Reporter
 from proxy.telemetry.workers import Workers
@@ -60,7 +64,8 @@ class Replica:
         self.watchdog = Watchdog(view, scheduler.passive_health)
 
         transport = Transport()
-        auth = Auth(settings)
+        self.configuration = configuration = Configuration(link, heartbeat, view, settings)
+        auth = Auth(settings, view, configuration)
         self._client = client = httpx.AsyncClient(
             transport=transport,
             headers=auth.for_engine([]),
@@ -72,14 +77,13 @@ class Replica:
         prober = Prober(
             client,
             view,
-            settings.probe_timeout,
             last_alive,
             connector.decoders_survive_prefill,
         )
         self.membership = membership = Membership(
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
         )
-        self._monitor = monitor = HealthMonitor(scheduler, membership, prober, settings)
+        self._monitor = monitor = HealthMonitor(scheduler, membership, prober)
         pods = Pods(link, heartbeat, view)
         self._discovery = discovery = Discovery(pods, settings)
         gatekeeper = Gatekeeper(link, heartbeat, settings.replica_ttl)
@@ -99,23 +103,25 @@ class Replica:
 
         intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
-        recorder, journal = Recorder(settings, workers.own), Journal(link)
+        usage, journal = UsageBook(link), Journal(link)
+        recorder = Recorder(view, workers.own, usage)
         self._reporter = Reporter(
             recorder,
             scheduler,
             journal,
             discovery.has_problems,
+            lambda: configuration.problem,
             self.watchdog.count_silent,
-            settings,
         )
-        self._metrics = Metrics(scheduler, membership, journal, workers, client, settings)
+        self._metrics = Metrics(scheduler, membership, journal, usage, workers, client, settings)
         activity = Activity(journal, auth)
 
-        models = Models(scheduler, client, auth, settings.probe_timeout)
+        models = Models(scheduler, client, auth)
         status = Status(scheduler, membership, journal, prober, self.readiness, discovery, auth)
-        contexts = ContextLengths(view, client, settings.probe_timeout)
-        admin = Admin(view, membership, monitor, prober, client, auth, settings)
-        sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client, settings), auth)
+        contexts = ContextLengths(view, client)
+        admin = Admin(view, membership, monitor, prober, client, auth)
+        sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client), auth)
+        config = ConfigRoutes(configuration, heartbeat, view, auth)
         inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
         inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
         cors = Middleware(Cors, settings.allowed_origins, {*inference, "/v1/models"})
@@ -132,6 +138,9 @@ class Replica:
                 Route("/metrics", self._metrics.metrics),
                 Route("/requests", activity.requests),
                 Route("/activity", activity.activity),
+                Route("/usage", UsageRoutes(usage, auth).usage),
+                Route("/config", config.get),
+                Route("/config", config.put, methods=["PUT"]),
                 Route("/ui", Page().page),
                 Route("/", point_to_page),
                 Route("/instances/add", admin.add, methods=["POST"]),
@@ -158,6 +167,7 @@ class Replica:
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
         async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
             tasks.start(self.watchdog.run())
+            tasks.start(self.configuration.watch())
             tasks.start(self._monitor.run())
             tasks.start(EjectionMonitor(self.scheduler).run())
             tasks.start(self._discovery.run())

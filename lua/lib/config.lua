@@ -1,11 +1,22 @@
--- What all replicas must agree on. `config` is the FleetConfig of proxy/config/fleet.py, which is
--- stored as `rules`. `gate` says whether the fleet is awake; see fleet/gate.lua. `is_ordered`
--- says which keys the queue is in; see queue/ordering.lua.
+-- What all replicas must agree on. `config` is the FleetConfig of proxy/config/fleet.py: the flags'
+-- `rules`, with what is `applied` over them. `gate` says whether the fleet is awake; see
+-- fleet/gate.lua. `is_ordered` says which keys the queue is in; see queue/ordering.lua.
 --include lib/call
 
-local stored_config, gate, gate_mode, is_uncertain, is_unsettled, is_ordered = unpack(
-  redis.call('HMGET', key('meta'), 'rules', 'gate', 'gate_mode', 'uncertain', 'unsettled', 'ordered'))
-local config = cjson.decode(stored_config or '{}')
+local stored_config, applied_config, gate, gate_mode, is_uncertain, is_unsettled, is_ordered = unpack(
+  redis.call('HMGET', key('meta'), 'rules', 'applied', 'gate', 'gate_mode', 'uncertain', 'unsettled', 'ordered'))
+
+local function read_config()
+  local merged = cjson.decode(stored_config or '{}')
+  if applied_config then
+    for name, value in pairs(cjson.decode(applied_config)) do
+      merged[name] = value
+    end
+  end
+  return merged
+end
+
+local config = read_config()
 
 -- Notes that there may be room which the queue has not been offered, so that nobody jumps it.
 local function unsettle()

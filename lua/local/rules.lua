@@ -6,6 +6,7 @@
 --include lib/scheduling/charge
 --include lib/scheduling/order
 --include lib/scheduling/place
+--include lib/scheduling/rates
 
 local function name_of(pool)
   return pool.role .. '\n' .. (pool.model or '') .. '\n' .. (pool.group and '=' .. pool.group or '')
@@ -56,7 +57,7 @@ local function fleet_of(backends, turns, config)
   return fleet
 end
 
-local rules = { is_let_in = is_let_in, state_of = state_of, health_after = health_after }
+local rules = { is_let_in = is_let_in, state_of = state_of, health_after = health_after, take_from = take_from }
 
 -- Returns the lease, 'wait', or nil if nothing can serve the request.
 function rules.place(json, config, backends, turns)
@@ -74,7 +75,8 @@ end
 
 function rules.queue_position(json, config)
   local request = read_request(json, config)
-  return order(request, config), lane_of(request)
+  local is_tenants = request.tenant and not request.is_resumed
+  return is_tenants and request.tenant.priority or order(request, config), lane_of(request)
 end
 
 return rules

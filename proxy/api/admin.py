@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, Response
 from proxy.api.auth import Auth
 from proxy.api.changes import apply_change, log_change
 from proxy.api.errors import AdminError
-from proxy.api.intake import read_body
+from proxy.api.intake import read_admin_body
 from proxy.api.status import describe, members
-from proxy.config.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT, Settings
+from proxy.config.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT
 from proxy.core.address import Address, parse_address, split_list
 from proxy.core.backend import ROLES, Role, progress_of
 from proxy.fleet.broadcast import broadcast
@@ -22,11 +22,8 @@ from proxy.fleet.health import HealthMonitor
 from proxy.fleet.membership import Membership
 from proxy.fleet.probe import Prober
 from proxy.protocol.body import Body
-from proxy.protocol.errors import Failure
-from proxy.relay.client import ClientGone
 from proxy.store.view import View
 
-MAX_BODY_BYTES = 1024**2
 MAX_INSTANCES = 1000
 MAX_FIELDS_CHECKED = 20
 MAX_DRAIN_SECONDS = 30 * 86400
@@ -63,7 +60,6 @@ class Admin:
         prober: Prober,
         client: httpx.AsyncClient,
         auth: Auth,
-        settings: Settings,
     ) -> None:
         self._view = view
         self._membership = membership
@@ -71,12 +67,13 @@ class Admin:
         self._prober = prober
         self._client = client
         self._auth = auth
-        self._settings = settings
 
     async def add(self, request: Request) -> Response:
         change, addresses = await self._read(request, Addition)
         names = _names(addresses)
-        wait = self._settings.waiting_retry_interval * (self._settings.max_waiting_retries - 1)
+        wait = self._view.config.waiting_retry_interval * (
+            self._view.config.max_waiting_retries - 1
+        )
         adding = self._membership.add(change.type, addresses, wait, change.group, change.weight)
         await apply_change(request, names, adding)
         await self._monitor.probe_now(names, FIRST_PROBE_SECONDS)
@@ -111,23 +108,20 @@ class Admin:
         engines = self._view.engines()
         log_change(request, [engine.address for engine in engines])
         path, query = request.scope["path"], request.scope["query_string"]
-        failed = await broadcast(self._client, engines, path, query, self._settings.probe_timeout)
+        failed = await broadcast(
+            self._client, engines, path, query, self._view.config.probe_timeout
+        )
         self._membership.forget_caches({each.address for each in engines if each.url not in failed})
         return JSONResponse({"failed": failed}, 500) if failed else Response()
 
     async def _read(self, request: Request, shape: type[C]) -> tuple[C, list[Address]]:
         self._auth.check_admin(request)
+        body = await read_admin_body(request)
         try:
-            length = request.headers.get("content-length", "").encode()
-            body = Body.parse(await read_body(request.receive, length, MAX_BODY_BYTES))
             _refuse_misspellings(body, shape)
             change = msgspec.json.decode(body.encode(), type=shape, strict=False)
             given = [change.instances] if isinstance(change.instances, str) else change.instances
             addresses = [parse_address(text) for text in split_list(" ".join(given))]
-        except Failure as failure:
-            raise AdminError(failure.status, failure.message) from None
-        except ClientGone:
-            raise AdminError(400, "the request body is incomplete") from None
         except (ValueError, msgspec.DecodeError, RecursionError) as problem:
             hint = f"; use {', '.join(ROLES)}" if "type`" in str(problem) else ""
             raise AdminError(400, f"{problem}{hint}") from None

@@ -10,9 +10,12 @@ from starlette.requests import Request
 
 from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
+from proxy.config.tenants import DEFAULT_TENANT, Tenant, hash_of
 from proxy.core.aliases import Headers
+from proxy.fleet.configuration import Configuration
 from proxy.protocol import headers
 from proxy.protocol.errors import Failure, Fault
+from proxy.store.view import View
 
 _KEY_HEADERS = (b"authorization", b"x-api-key")  # Anthropic's clients use the second
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
@@ -30,24 +33,42 @@ class Keys:
         return any(self.holds(name, value) for name, value in from_client if name in _KEY_HEADERS)
 
     def holds(self, header: bytes, value: bytes) -> bool:
-        if header == b"authorization":
-            scheme, _, token = value.partition(b" ")
-            value = token.strip() if scheme.lower() == b"bearer" else b""
-        digest = hashlib.sha256(value).digest()
+        digest = hashlib.sha256(_key_in(header, value)).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
         return any(matches)
 
 
 class Auth:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, view: View, configuration: Configuration) -> None:
         self._settings = settings
+        self._view = view
+        self._configuration = configuration
+        self._tenant_header = (settings.tenant_header or "").encode()
         self._api_keys = Keys(settings.api_key)
         self._admin_key = Keys([settings.admin_key])
         self._own_keys = Keys([*settings.api_key, settings.admin_key])
 
-    def check_inference(self, from_client: Headers) -> None:
-        if self._api_keys and not self._api_keys.accept(from_client):
-            raise Failure(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
+    def check_inference(self, from_client: Headers) -> Tenant | None:
+        """Returns the caller's tenant, if the fleet has tenants."""
+        config = self._view.config
+        for name, value in from_client if config.tenants else ():
+            if name in _KEY_HEADERS and (tenant := self._owner_of(name, value)):
+                if tenant.name != DEFAULT_TENANT:
+                    return tenant
+                break
+        else:
+            if self._configuration.requires_key and not self._api_keys.accept(from_client):
+                raise Failure(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
+        named = self._tenant_header and headers.find(from_client, self._tenant_header)
+        return config.tenant_named(named.decode(errors="replace"))
+
+    def _owner_of(self, header: bytes, value: bytes) -> Tenant | None:
+        owners = self._view.config.tenants_by_key
+        return owners.get(hash_of(_key_in(header, value))) if owners else None
+
+    def _is_ours(self, header: bytes, value: bytes) -> bool:
+        is_flags = self._own_keys and self._own_keys.holds(header, value)
+        return bool(is_flags or self._owner_of(header, value))
 
     def for_engine(self, from_client: Headers) -> Headers:
         """The client's headers, with the key that an engine should see."""
@@ -55,8 +76,7 @@ class Auth:
         passed_on = [
             (name, value)
             for name, value in headers.for_engine(from_client)
-            if name not in _KEY_HEADERS
-            or not (backend_key or (self._own_keys and self._own_keys.holds(name, value)))
+            if name not in _KEY_HEADERS or not (backend_key or self._is_ours(name, value))
         ]
         if backend_key:
             passed_on.append((b"authorization", f"Bearer {backend_key}".encode()))
@@ -76,6 +96,13 @@ class Auth:
     def check_status(self, request: Request) -> None:
         if not self._settings.status_open:
             self.check_admin(request)
+
+
+def _key_in(header: bytes, value: bytes) -> bytes:
+    if header != b"authorization":
+        return value
+    scheme, _, token = value.partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
 
 
 def is_direct_and_local(request: Request) -> bool:

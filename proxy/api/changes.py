@@ -32,12 +32,14 @@ async def apply_change(
 
 
 def log_change(request: Request, names: Collection[str], is_confirmed: bool = True) -> None:
-    fields: dict[str, Any] = {
-        "route": request.scope["path"],
-        "backends": sorted(names) or "all",
-        "caller": request.client and request.client.host,
-        "confirmed": is_confirmed,
-    }
+    fields = {"route": request.scope["path"], "backends": sorted(names) or "all"}
+    logger.info(
+        "admin change", extra={"fields": fields | caller_of(request) | {"confirmed": is_confirmed}}
+    )
+
+
+def caller_of(request: Request) -> dict[str, Any]:
+    caller = {"caller": request.client and request.client.host}
     if forwarded := request.headers.get("x-forwarded-for"):
-        fields["forwarded_for"] = forwarded[-MAX_LOGGED_CHARACTERS:]
-    logger.info("admin change", extra={"fields": fields})
+        return caller | {"forwarded_for": forwarded[-MAX_LOGGED_CHARACTERS:]}
+    return caller

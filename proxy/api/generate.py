@@ -31,10 +31,9 @@ RETRY_SECONDS = 1
 class ContextLengths:
     """How many tokens the fleet's models take, by the engines' own model cards."""
 
-    def __init__(self, view: View, client: httpx.AsyncClient, timeout: float) -> None:
+    def __init__(self, view: View, client: httpx.AsyncClient) -> None:
         self._view = view
         self._client = client
-        self._timeout = timeout
         self._asking = asyncio.Lock()
         self._asked: list[Backend] = []
         self._cards: dict[str, list[Card]] = {}  # by address
@@ -69,7 +68,10 @@ class ContextLengths:
         if not engines or (engines == self._asked and time.monotonic() < self._expires):
             return
         answers = await asyncio.gather(
-            *(read_cards(self._client, each, self._timeout, headers) for each in engines)
+            *(
+                read_cards(self._client, each, self._view.config.probe_timeout, headers)
+                for each in engines
+            )
         )
         refusals = [answer.refusal for answer in answers if answer.refusal]
         if refusals and not any(answer.cards for answer in answers):

@@ -4,6 +4,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
+from proxy.api.tenancy import with_model, with_salt
 from proxy.protocol.errors import JSON_TYPE, Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
@@ -55,13 +56,19 @@ class Inference:
     async def _read(
         self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, room: Room, trace: Trace
     ) -> Request:
-        from_client = scope["headers"]
-        self._auth.check_inference(from_client)
-        body = await self._intake.read(receive, headers.get(b"content-length", b""), room)
-        trace.model = body.get("model", None, str)
-        hints = read_hints(headers, body, self._relay.scheduler.view, self._is_trusted)
+        from_client, view = scope["headers"], self._relay.scheduler.view
+        tenant = self._auth.check_inference(from_client)
+        trace.tenant = tenant.name if tenant else None
+        # Before the upload, during which a key could be revoked, and so no longer be known as ours.
         for_engine = [*self._auth.for_engine(from_client), JSON_TYPE]
-        if not self._is_trusted:  # or the engines would go by it
+        body = await self._intake.read(receive, headers.get(b"content-length", b""), room)
+        trace.model = trace.served_model = body.get("model", None, str)
+        hints = read_hints(headers, body, view, self._is_trusted, tenant)
+        if tenant or view.config.aliases:
+            body = with_model(body, tenant, hints, view)
+            body = with_salt(body, tenant) if tenant else body
+            trace.served_model = body.get("model", None, str)
+        if tenant or not self._is_trusted:  # or the engines would put it before other people's
             body = body.changed(without=("priority",))
             for_engine = [each for each in for_engine if each[0] != b"x-vllm-priority"]
         return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
@@ -76,6 +83,7 @@ class Inference:
             trace.finish("broken", failure.cause)
             await client.end(self._route.error_events(failure, answer.last_sent))
         else:
+            trace.is_turned_away = failure.fault is Fault.NO_ROOM
             trace.is_refused = failure.fault is Fault.REFUSED
             is_our_key = trace.is_refused and failure.status == 401 and self._has_backend_key
             is_failed = failure.is_fleets_fault or is_our_key

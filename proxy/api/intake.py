@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from starlette.requests import Request
 from starlette.types import Message, Receive
 
+from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
@@ -16,6 +18,7 @@ MAX_UNPACED_BYTES = 4 * 1024**2
 PAUSE_SECONDS = 0.002
 MIN_BYTES_A_SECOND = 10_000  # or a stalled upload would keep its memory from others
 LARGE_BODY_BYTES = 1024**2
+MAX_ADMIN_BODY_BYTES = 1024**2
 
 # Waits until a large body of at most this size may be read.
 MakeRoom = Callable[[int], Awaitable[None]]
@@ -98,3 +101,13 @@ async def read_body(
         if not message.get("more_body") and size <= limit:
             return body
     raise Failure(Fault.REJECTED, 413, f"the request body is over {limit} bytes")
+
+
+async def read_admin_body(request: Request) -> Body:
+    length = request.headers.get("content-length", "").encode()
+    try:
+        return Body.parse(await read_body(request.receive, length, MAX_ADMIN_BODY_BYTES))
+    except Failure as failure:
+        raise AdminError(failure.status, failure.message) from None
+    except ClientGone:
+        raise AdminError(400, "the request body is incomplete") from None

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.errors import is_on
 from proxy.api.latency import latency_families
+from proxy.api.usage import usage_families
 from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, State
@@ -23,6 +24,7 @@ from proxy.fleet.membership import Membership, Snapshot
 from proxy.fleet.metrics import scrape
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal
+from proxy.store.usage import UsageBook
 from proxy.telemetry.families import BACKEND_LABELS, Labels, expose, replica_families
 from proxy.telemetry.merge import BadPage, Merger
 from proxy.telemetry.workers import Workers
@@ -40,6 +42,7 @@ class Metrics:
         scheduler: Scheduler,
         membership: Membership,
         journal: Journal,
+        usage: UsageBook,
         workers: Workers,
         client: httpx.AsyncClient,
         settings: Settings,
@@ -48,6 +51,7 @@ class Metrics:
         self._scheduler = scheduler
         self._membership = membership
         self._journal = journal
+        self._usage = usage
         self._workers = workers
         self._client = client
         self._timeout = settings.metrics_timeout
@@ -64,6 +68,7 @@ class Metrics:
         verdict = judge(fleet, await self._journal.outcomes(), queue_size)
         shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
         shared += await expose(latency_families(self._scheduler, fleet, labels))
+        shared += await expose(await usage_families(self._usage))
         return _Parts(own + shared + engines)
 
     async def _engines(self) -> list[bytes]:

@@ -24,19 +24,16 @@ MAX_REFUSALS = 7
 
 
 class Models:
-    def __init__(
-        self, scheduler: Scheduler, client: httpx.AsyncClient, auth: Auth, timeout: float
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, client: httpx.AsyncClient, auth: Auth) -> None:
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
         self._client = client
         self._auth = auth
-        self._timeout = timeout
 
     async def list_models(self, request: Request) -> Response:
         try:
-            self._auth.check_inference(request.headers.raw)
+            tenant = self._auth.check_inference(request.headers.raw)
         except Failure as failure:
             return response_of(failure.reply)
         # Asked afresh, because the engines may want this client's key.
@@ -51,7 +48,13 @@ class Models:
             return response_of(refusals[0])
         listings = (answer for answer in answers if isinstance(answer, list))
         cards = {card.id: card.fields for card in itertools.chain(*listings)}
-        return JSONResponse({"object": "list", "data": list(cards.values())})
+        for alias, members in self._view.config.aliases.items():
+            if served := [cards[model] for model in members if members[model] and model in cards]:
+                cards[alias] = served[0] | {"id": alias}
+        allowed = tenant.models if tenant and tenant.models else cards
+        return JSONResponse(
+            {"object": "list", "data": [cards[name] for name in cards if name in allowed]}
+        )
 
     async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[list[Card] | Reply]:
         """One answer for each group of backends that serve the same models."""
@@ -74,7 +77,11 @@ class Models:
             while (asking or asked < len(backends)) and len(refusals) < MAX_REFUSALS:
                 for backend in backends[asked : 2 * asked + 1]:
                     asking.add(
-                        tasks.start(read_cards(self._client, backend, self._timeout, headers))
+                        tasks.start(
+                            read_cards(
+                                self._client, backend, self._view.config.probe_timeout, headers
+                            )
+                        )
                     )
                 asked = min(2 * asked + 1, len(backends))
                 done, asking = await asyncio.wait(asking, timeout=ROUND_SECONDS)

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth
+from proxy.api.config import settings_in_force
 from proxy.api.errors import is_on
 from proxy.api.latency import describe_models, describe_speed
 from proxy.api.verdict import add_up, degraded, judge, serving_roles
@@ -107,6 +108,13 @@ class Status:
         is_degraded = view.config.policy == "latency" and not view.predicts
         details = {
             "policy": "cache-aware" if is_degraded else view.config.policy,
+            "config_version": view.applied.version,
+            "settings": {
+                name: each
+                for name, each in settings_in_force(view).items()
+                if each["source"] != "default"
+            },
+            "tenants": len(view.config.tenants),
             "models": describe_models(self._scheduler, fleet),
             "verdict": msgspec.to_builtins(verdict),
             "recent": add_up(outcomes) | {"seconds": OUTCOME_SECONDS},

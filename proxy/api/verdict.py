@@ -24,6 +24,8 @@ Code = Literal[
     "backend-not-up",
     "replica-lost",
     "discovery-fails",
+    "flags-disagree",
+    "config-refused",
 ]
 
 WARNING_SHARE, CRITICAL_SHARE = 0.01, 0.5  # of requests that fail
@@ -69,6 +71,11 @@ def judge(
         Problem("discovery-fails", "warning", "discovery fails", f"discovery: {each}")
         for each in discovery
     ]
+    if fleet.disputed:
+        text = f"replicas differ in {_named(fleet.disputed)}"
+        problems.append(Problem("flags-disagree", "warning", "flags disagree", text))
+    for text in sorted({each.config_problem for each in outcomes} - {""}):
+        problems.append(Problem("config-refused", "warning", "config refused", text))
     problems.sort(key=lambda each: each.level != "critical")
     if problems and (is_awake or problems[0].level == "critical"):
         return Verdict(problems[0].level, problems[0].headline, problems)

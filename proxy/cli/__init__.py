@@ -12,6 +12,10 @@ OTHER_COMMANDS = """other commands, each with its own --help:
   remove    remove backends, once their requests end
   drain     send backends nothing new, for maintenance
   undrain   end that
+  config    show the settings in force
+  apply     change them, and the tenants, from a file
+  key       make a key for a tenant
+  usage     show what each tenant has used
   demo      run simulated engines, Redis and two replicas, with light traffic
   sim       run one simulated engine
 
@@ -51,6 +55,10 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.cli import control
 
         control.main(command, arguments, os.environ)
+    elif command in ("config", "apply", "key", "usage"):
+        from proxy.cli import config
+
+        config.main(command, arguments, os.environ)
     elif command == "demo":
         from proxy.sim.demo import main as demo
 

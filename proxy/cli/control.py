@@ -47,18 +47,30 @@ class Target:
 
 
 class Api:
-    def __init__(self, target: Target, usual_port: str) -> None:
+    def __init__(self, given: argparse.Namespace, environ: Mapping[str, str]) -> None:
+        # Inside a replica's container, the variables that configure it also lead to it.
+        target, usual_port = (
+            read_flags(Target, given, environ),
+            environ.get("PD_PROXY_PORT") or 8000,
+        )
         self._url = target.url.url if target.url else f"http://127.0.0.1:{usual_port}"
         self._headers = {"authorization": f"Bearer {target.admin_key}"} if target.admin_key else {}
 
-    def call(self, method: str, path: str, holding: str, body: Json | None = None) -> Json:
+    def call(
+        self,
+        method: str,
+        path: str,
+        holding: str,
+        body: Json | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Json:
         """`holding` is a field of the reply, which tells a replica from some other server."""
         try:
             # A transport of its own makes httpx ignore HTTP_PROXY.
             with httpx.Client(
                 headers=self._headers, timeout=REQUEST_SECONDS, transport=httpx.HTTPTransport()
             ) as http:
-                answer = http.request(method, self._url + path, json=body)
+                answer = http.request(method, self._url + path, json=body, headers=headers)
             reply = answer.json()
         except (httpx.HTTPError, httpx.InvalidURL) as problem:
             raise CommandError(f"cannot reach {self._url}: {problem}; see --url") from None
@@ -73,8 +85,7 @@ class Api:
 
 def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
     given = _parser(command).parse(argv)
-    # Inside a replica's container, the variables that configure it also lead to it.
-    api = Api(read_flags(Target, given, environ), environ.get("PD_PROXY_PORT") or "8000")
+    api = Api(given, environ)
     if command == "status":
         _show_status(api, given.watch, given.json)
     elif command == "requests":

@@ -49,6 +49,11 @@ def render(status: Json) -> str:
     if models := status.get("models"):
         titles = ("MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS")
         lines += ["", *table(titles, list(map(_model_row, models)))]
+    if settings := status.get("settings"):
+        rows = [
+            (name, str(each["value"]).lower(), each["source"]) for name, each in settings.items()
+        ]
+        lines += ["", *table(("SETTING", "IN FORCE", "FROM"), rows)]
     lines += ["", *table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
     return "\n".join(lines)
 

@@ -13,7 +13,19 @@ _PHASES = {
     "decoder_wait_ms": "decoder wait",
     "streaming_ms": "streaming",
 }
-_FACTS = ("id", "replica", "path", "model", "traceparent", "outcome", "cause", "status", "tokens")
+_FACTS = (
+    "id",
+    "replica",
+    "path",
+    "model",
+    "served_model",
+    "tenant",
+    "traceparent",
+    "outcome",
+    "cause",
+    "status",
+    "tokens",
+)
 
 
 def render_list(requests: Sequence[Json]) -> str:

@@ -109,9 +109,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def flags_of(cls: Any) -> Iterator[dataclasses.Field[Any]]:
-    """A field that is no flag is a dataclass of further ones."""
+    """With those of the dataclasses among its fields."""
     for field in dataclasses.fields(cls):
-        yield from [field] if "flag" in field.metadata else flags_of(field.type)
+        if "flag" in field.metadata:
+            yield field
+        elif dataclasses.is_dataclass(field.type):
+            yield from flags_of(field.type)
 
 
 def flag_name(field: str) -> str:
@@ -124,8 +127,9 @@ def read_flags(
     """A flag wins over its variable, and an empty variable counts as unset."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(cls):
-        if "flag" not in field.metadata:
+        if dataclasses.is_dataclass(field.type):
             values[field.name] = read_flags(cast(Any, field.type), given, environ, prefix)
+        if "flag" not in field.metadata:
             continue
         spec: Flag = field.metadata["flag"]
         source, text = flag_name(field.name), getattr(given, field.name)
@@ -139,7 +143,7 @@ def read_flags(
         text = text if isinstance(text, str) else " ".join(text)
         try:
             if text and spec.parse is secret_key:
-                _refuse_what_is_no_key(text)
+                refuse_what_is_no_key(text)
             if spec.many:
                 items = split_list(text)
                 # An empty item is still parsed, so that `--api-key "$UNSET"` is an error.
@@ -206,7 +210,7 @@ def secret_key(text: str) -> str:
     return text
 
 
-def _refuse_what_is_no_key(text: str) -> None:
+def refuse_what_is_no_key(text: str) -> None:
     for problem, pattern in _NOT_KEYS.items():
         if re.search(pattern, text.strip(), re.DOTALL):
             raise ValueError(f"the value {problem}; give the key alone")

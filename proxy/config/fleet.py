@@ -1,8 +1,8 @@
 """The settings that can change while a fleet runs.
 
-Code reads them from one copy, `View.config`, each time that it needs one. A replica's flags are
-only where that copy starts: those in _STORED are kept in Redis, and each heartbeat brings back
-the ones in force.
+Code reads them from one copy, `View.config`, each time that it needs one. That copy has three
+layers: this replica's flags; those in _STORED as the replica that started last gave them to
+Redis; and what has been applied, see applied.py. Each heartbeat brings back the last two.
 """
 
 import dataclasses
@@ -11,7 +11,9 @@ import functools
 import msgspec
 
 from proxy.config.flags import flag, number, one_of, seconds, whole_number
+from proxy.config.tenants import DEFAULT_TENANT, Tenant
 from proxy.core.aliases import Json
+from proxy.core.placement import Targets
 
 POLICIES = ("latency", "cache-aware", "least-load", "least-requests", "round-robin")
 
@@ -33,6 +35,7 @@ _STORED = {
     "token_target": "token_target",
     "shed": "shed",
 }
+_DEFAULT = Tenant(DEFAULT_TENANT)
 _CAPS = ("max_inflight", "max_prefill_inflight")
 
 
@@ -76,6 +79,51 @@ class FleetConfig:
     keep_alive: float | None = flag(
         None, "seconds of silence after which a stream gets an SSE comment", seconds(0.1)
     )
+
+    sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
+    probe_interval: float = flag(2, "seconds between probes of a healthy backend", seconds())
+    probe_timeout: float = flag(5, "seconds for an engine to answer a probe", seconds())
+    waiting_retry_interval: float = flag(
+        1, "seconds between probes of a backend that is not up", seconds()
+    )
+    max_waiting_retries: int = flag(
+        900, "probes before an added backend that never came up is dropped", whole_number(1)
+    )
+    slow_first_token: float = flag(5, "seconds to a first token that count as slow", seconds())
+    slow_token: float = flag(0.2, "seconds more that each token of the answer may take", seconds(0))
+
+    # These have no flags, and are only ever applied.
+    aliases: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    tenants: dict[str, Tenant] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def tenants_by_key(self) -> dict[str, Tenant]:
+        return {key: tenant for tenant in self.tenants.values() for key in tenant.keys}
+
+    @functools.cached_property
+    def tightest_targets(self) -> Targets:
+        """Every request has to leave the engines fit for these."""
+        owners: list[FleetConfig | Tenant] = [self, *self.tenants.values()]
+        return Targets(
+            min(filter(None, (each.first_token_target for each in owners)), default=None),
+            min(filter(None, (each.token_target for each in owners)), default=None),
+        )
+
+    def tenant_named(self, name: str) -> Tenant | None:
+        """None while the fleet has no tenants."""
+        if not self.tenants:
+            return None
+        return self.tenants.get(name) or self.tenants.get(DEFAULT_TENANT) or _DEFAULT
+
+    @classmethod
+    def stored_changes(cls, values: Json) -> Json:
+        """What Lua lays over `stored`. False takes a setting away."""
+        stored = cls(**values).stored
+        names = [_STORED[name] for name in values.keys() & _STORED.keys()]
+        names += ["latency"] if "policy" in values else []
+        return {name: stored.get(name, False) for name in sorted(names)} | {
+            "has_tenants": bool(values["tenants"])
+        }
 
     @functools.cached_property
     def stored(self) -> Json:

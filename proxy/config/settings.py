@@ -40,6 +40,12 @@ def _key_prefix(text: str) -> str:
     return text.removesuffix(":")
 
 
+def _header_name(text: str) -> str:
+    if not re.fullmatch(r"[\w-]+", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a header's name, such as X-Tenant")
+    return text.lower()
+
+
 def _label(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
         raise ValueError(f"{text!r} is not a Kubernetes name: up to 63 of a-z, 0-9 and -")
@@ -105,8 +111,6 @@ class Settings:
         one_of("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", warn="WARNING", fatal="CRITICAL"),
     )
     log_format: str = flag("text", "text or json", one_of("text", "json"))
-    slow_first_token: float = flag(5, "seconds to a first token that count as slow", seconds())
-    slow_token: float = flag(0.2, "seconds more that each token of the answer may take", seconds(0))
     metrics_timeout: float = flag(2, "seconds for an engine to give its metrics", seconds())
 
     prefill: tuple[Address, ...] = flag((), "prefill engines: host:port or URLs", parse_address)
@@ -146,6 +150,7 @@ class Settings:
     redis_timeout: float = flag(0.5, "seconds before going on without Redis", seconds(0.05))
     replica_ttl: float = flag(3, "seconds that a silent replica keeps its load", seconds(0.5))
 
+    config: str | None = flag(None, "a YAML file of fleet-wide settings and tenants; it is watched")
     fleet: FleetConfig = dataclasses.field(default_factory=FleetConfig)
 
     connector: str = flag("nixl", ", ".join(CONNECTORS), one_of(*CONNECTORS))
@@ -159,24 +164,18 @@ class Settings:
     send_timeout: float = flag(
         30, "seconds that a client may take nothing of its answer", seconds()
     )
-    sleep_timeout: float = flag(600, "seconds for an engine to fall asleep or wake", seconds())
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
     body_timeout: float = flag(30, "seconds that an upload may stall", seconds())
     body_memory: int = flag(512 * 1024**2, "bytes for all open bodies of over 1 MiB", size)
-
-    probe_interval: float = flag(2, "seconds between probes of a healthy backend", seconds())
-    probe_timeout: float = flag(5, "seconds for an engine to answer a probe", seconds())
-    waiting_retry_interval: float = flag(
-        1, "seconds between probes of a backend that is not up", seconds()
-    )
-    max_waiting_retries: int = flag(
-        900, "probes before an added backend that never came up is dropped", whole_number(1)
-    )
 
     shutdown_delay: float = flag(2, "seconds of accepting requests after SIGTERM", seconds(0))
     shutdown_grace: float = flag(120, "seconds for open requests to finish then", seconds(0))
 
     api_key: tuple[str, ...] = flag((), "bearer keys for inference", secret_key, secret=True)
+    require_key: bool = flag(False, "refuse callers without a known key, even if none is known")
+    tenant_header: str | None = flag(
+        None, "header that names the tenant, behind a gateway that sets it", _header_name
+    )
     admin_key: str | None = flag(None, "bearer key for admin routes", secret_key, secret=True)
     backend_api_key: str | None = flag(
         None,

@@ -37,6 +37,20 @@ class Timing(msgspec.Struct, omit_defaults=True):
     is_newest_first: bool = False
 
 
+class TenantTerms(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Whose request it is, what that tenant may have, and what the request is first charged."""
+
+    name: str
+    scope: str  # a hash of the base model
+    tokens: int  # against its rate
+    work: int  # against its share
+    share: float
+    priority: int
+    max_inflight: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
 class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     """In Lua, a field that has its default is nil. Replicas of every release read this JSON."""
 
@@ -68,6 +82,7 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     is_resumed: bool = False  # it has been admitted before, so it goes first
     arrived: str | None = None  # when Redis first queued it
 
+    tenant: TenantTerms | None = None
     timing: Timing | None = None
     may_hold: bool = False  # while engines have a backlog, or no memory for it
     is_overdue: bool = False  # it has been held for as long as it may, and goes now or never
@@ -92,6 +107,14 @@ class Release(Step):
     will_return: bool = False
 
 
+class Settle(Step):
+    """Its id is the tenant's name."""
+
+    scope: str
+    tokens: int = 0
+    work: int = 0
+
+
 class Charge(msgspec.Struct, omit_defaults=True):
     backend: str
     url: str
@@ -100,6 +123,8 @@ class Charge(msgspec.Struct, omit_defaults=True):
     is_holding: bool = False  # a prefill that is done
     cached: float | None = None  # the share of the prompt that the backend is thought to have
     why: str = ""  # the backend won
+    tenant: str | None = None  # on the decode leg
+    is_shared: bool = False  # it was charged against its tenant's share
 
     # Under the `latency` policy, as they were when it was placed:
     work: int | None = None  # microseconds of its prefill, until that is done
@@ -116,6 +141,13 @@ Charges = dict[Leg, Charge]
 
 class QueueFull(Exception):
     pass
+
+
+class Limited(Exception):
+    """A tenant is over a rate: `requests` or `tokens`. The last two say what it has left."""
+
+    def __init__(self, rate: str, wait_ms: int, requests: int, tokens: int) -> None:
+        self.rate, self.wait_ms, self.requests, self.tokens = rate, wait_ms, requests, tokens
 
 
 class Queued(NamedTuple):

@@ -11,7 +11,6 @@ import time
 import zlib
 from collections.abc import Iterable
 
-from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Reading
 from proxy.core.tasks import Tasks
 from proxy.fleet.membership import Membership
@@ -37,16 +36,13 @@ class History:
 
 
 class HealthMonitor:
-    def __init__(
-        self, scheduler: Scheduler, membership: Membership, prober: Prober, settings: Settings
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, membership: Membership, prober: Prober) -> None:
         self._replica = scheduler.replica
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
         self._membership = membership
         self._ledger = scheduler.ledger
         self._prober = prober
-        self._settings = settings
         self._histories: dict[str, History] = {}
         self._tasks = Tasks()
 
@@ -89,11 +85,11 @@ class HealthMonitor:
         if backend.address in self._passive_health.to_probe and not history.failures:
             return True
         if history.failures or backend.failing or backend.health != "up":
-            interval = self._settings.waiting_retry_interval
+            interval = self._view.config.waiting_retry_interval
             if history.wedges:
                 interval = min(interval * 2 ** min(history.wedges, 10), MAX_BACKOFF_SECONDS)
         elif self._is_ours(backend):
-            interval = self._settings.probe_interval
+            interval = self._view.config.probe_interval
         else:
             return False
         return history.last_probed is None or time.monotonic() - history.last_probed >= interval

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from proxy.config.flags import flag_name
 from proxy.core.address import Address
 from proxy.core.backend import Backend, Reading, Role, Speed
 from proxy.scheduler.ledger import Ledger
@@ -42,6 +43,7 @@ class Snapshot(NamedTuple):
     is_recovering: bool
     queued: int
     sleep: Sleep
+    disputed: tuple[str, ...] = ()  # the flags on which replicas differ, and that matter
 
 
 class Membership:
@@ -123,14 +125,25 @@ class Membership:
 
     async def snapshot(self) -> Snapshot:
         try:
-            flat_records, rows, is_recovering, queued, sleep = await self._link.call("status")
+            flat_records, rows, is_recovering, queued, sleep, flags = await self._link.call(
+                "status"
+            )
         except RedisUnavailable:
             return self._own_snapshot()
         replicas = sorted(Replica(*row) for row in rows)
         ids = {each.id for each in replicas}
         backends = [_load_of(record_of(flat), ids) for flat in flat_records]
         backends.sort(key=lambda entry: entry.backend.address)
-        return Snapshot(backends, replicas, True, bool(is_recovering), queued, sleep)
+        return Snapshot(
+            backends, replicas, True, bool(is_recovering), queued, sleep, self._disputed(flags)
+        )
+
+    def _disputed(self, texts: list[str]) -> tuple[str, ...]:
+        first, *others = [msgspec.json.decode(each) for each in set(texts)] or [{}]
+        names = {
+            name for each in others for name in first if each.get(name, first[name]) != first[name]
+        }
+        return tuple(sorted(map(flag_name, names.difference(self._view.applied_names))))
 
     def _own_snapshot(self) -> Snapshot:
         inflight = self._ledger.inflight()

@@ -39,12 +39,10 @@ class Prober:
         self,
         client: httpx.AsyncClient,
         view: View,
-        timeout: float,
         last_alive: Mapping[str, float],
         may_test_decoders: bool = True,
     ) -> None:
         self._client = client
-        self._timeout = timeout
         self._view = view
         self._last_alive = last_alive
         self._may_test_decoders = may_test_decoders
@@ -52,7 +50,7 @@ class Prober:
     async def probe(self, backend: Backend, must_generate: bool) -> Verdict:
         if problem := await self._check_health(backend):
             return Verdict(problem)
-        cards, _ = await read_cards(self._client, backend, self._timeout, _CLOSE)
+        cards, _ = await read_cards(self._client, backend, self._view.config.probe_timeout, _CLOSE)
         verdict = Verdict(None)
         if cards is not None:
             models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
@@ -81,14 +79,14 @@ class Prober:
             return None
 
     async def _get(self, backend: Backend, path: str) -> httpx.Response:
-        async with asyncio.timeout(self._timeout):
+        async with asyncio.timeout(self._view.config.probe_timeout):
             return await self._client.get(backend.url + path, headers=_CLOSE)
 
     async def _check_health(self, backend: Backend) -> str | None:
         try:
             # Not /v1/models, which stays 200 when the engine behind the server has died.
             asking = self._client.get(f"{backend.url}/health", headers=_CLOSE)
-            answer = await self._unless_busy(backend, asking, self._timeout)
+            answer = await self._unless_busy(backend, asking, self._view.config.probe_timeout)
         except (TimeoutError, httpx.TimeoutException):
             return "does not answer"
         except httpx.HTTPError:

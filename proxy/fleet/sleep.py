@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import httpx
 
-from proxy.config.settings import Settings
 from proxy.core.backend import Backend
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.gatekeeper import Gatekeeper
@@ -32,15 +31,12 @@ class Sleeper:
         gatekeeper: Gatekeeper,
         prober: Prober,
         client: httpx.AsyncClient,
-        settings: Settings,
     ) -> None:
         self._view = view
         self._membership = membership
         self._gatekeeper = gatekeeper
         self._prober = prober
         self._client = client
-        self._timeout = settings.sleep_timeout
-        self._probe_timeout = settings.probe_timeout
 
     async def is_sleeping(self) -> bool:
         await self._membership.refresh()
@@ -55,7 +51,9 @@ class Sleeper:
                 return Outcome(unable, False)
             await self._gatekeeper.close(token, mode, clears_cache)
             engines = self._view.engines()
-            failed = await broadcast(self._client, engines, path, query, self._timeout)
+            failed = await broadcast(
+                self._client, engines, path, query, self._view.config.sleep_timeout
+            )
         # A replica that is cut off from Redis may still be sending them requests.
         counts = await asyncio.gather(*map(self._prober.count_requests, engines))
         return Outcome(failed, all(count == 0 for count in counts))
@@ -63,7 +61,9 @@ class Sleeper:
     async def wake(self, path: str, query: bytes) -> Outcome:
         async with self._gatekeeper.turn(is_urgent=True) as token:
             engines = self._view.engines()
-            failed = set(await broadcast(self._client, engines, path, query, self._timeout))
+            failed = set(
+                await broadcast(self._client, engines, path, query, self._view.config.sleep_timeout)
+            )
             answers = await asyncio.gather(*map(self._prober.is_sleeping, engines))
             said = list(zip(engines, answers, strict=True))
             failed |= {engine.url for engine, is_sleeping in said if is_sleeping is None}
@@ -80,7 +80,7 @@ class Sleeper:
     async def _without_the_routes(self) -> list[str]:
         async def lacks_them(engine: Backend) -> bool:
             with contextlib.suppress(TimeoutError, httpx.HTTPError):
-                async with asyncio.timeout(self._probe_timeout):
+                async with asyncio.timeout(self._view.config.probe_timeout):
                     return (await self._client.get(f"{engine.url}/is_sleeping")).is_client_error
             return False
 

@@ -61,6 +61,7 @@ class Failure(Exception):
         # For the log, so never an engine's text, which may quote the prompt.
         self.cause = cause or message
         self.engines_reply: Reply | None = None
+        self.headers: Headers = []  # of its reply, in place of the usual Retry-After
         self.is_prefillers = False
         self.is_fleets_fault = fault not in (Fault.REJECTED, Fault.REFUSED)
 
@@ -70,7 +71,8 @@ class Failure(Exception):
 
     @property
     def reply(self) -> Reply:
-        return self.engines_reply or error_reply(self.status, self.message)
+        reply = self.engines_reply or error_reply(self.status, self.message)
+        return reply._replace(headers=[JSON_TYPE, *self.headers]) if self.headers else reply
 
     def of_prefiller(self) -> "Failure":
         self.is_prefillers = True

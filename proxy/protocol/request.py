@@ -18,6 +18,7 @@ class Hints(msgspec.Struct):
     reply: str | None = None
     priority: int = 0
     targets: Targets = Targets()
+    tenant: str | None = None
 
 
 class Request(NamedTuple):

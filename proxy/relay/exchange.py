@@ -18,6 +18,7 @@ from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
 from proxy.relay.retries import RetryState
 from proxy.relay.stream import EventStream
+from proxy.scheduler.account import Account
 from proxy.telemetry.trace import Attempt, Trace
 
 MAX_RETRY_DELAY_SECONDS = 30
@@ -26,10 +27,15 @@ _ORDERED = (Fault.MOVED, Fault.PARKED)
 
 
 def answer_for(request: Request, config: FleetConfig) -> Answer:
+    counted = request.route.with_usage(request.body) if request.hints.tenant else request.body
+    is_usage_ours = counted is not request.body
+    request = request._replace(body=counted) if is_usage_ours else request
     if config.continuation == "never" or not can_continue(request):
-        return Answer(request)
-    answer = ContinuableAnswer(request, after_failures=config.continuation == "always")
-    answer.are_ids_ours = not request.body.is_set("return_token_ids")
+        answer = Answer(request)
+    else:
+        answer = ContinuableAnswer(request, after_failures=config.continuation == "always")
+        answer.are_ids_ours = not request.body.is_set("return_token_ids")
+    answer.is_usage_ours = is_usage_ours
     return answer
 
 
@@ -74,6 +80,8 @@ class Exchange:
             if keeping_alive:
                 keeping_alive.cancel()
             self._release(will_return=self._is_subrequest)
+            if self._placer.account and not self._is_subrequest:
+                self._settle(self._placer.account)
         if not self._client.is_answered:
             await self._stream.flush()
 
@@ -97,6 +105,15 @@ class Exchange:
         self._trace.is_degraded = placer.is_degraded
 
         await self._legs.run()
+
+    def _settle(self, account: Account) -> None:
+        trace = self._trace
+        if trace.has_reached_an_engine:
+            prompt, cached = self._answer.count_prompt()
+            is_rejected = not (prompt or self._answer.has_token or trace.attempts[-1].cause is None)
+            trace.used_prompt = (prompt or (0 if is_rejected else trace.prompt_tokens), cached)
+        if settlement := account.settlement(*trace.used_prompt, self._answer.count_tokens()):
+            self._relay.scheduler.ledger.settle(settlement)
 
     def _note_placement(self) -> None:
         placer, trace = self._placer, self._trace

@@ -6,6 +6,7 @@ import secrets
 import xxhash
 
 from proxy.config.flags import number
+from proxy.config.tenants import DEFAULT_TENANT, Tenant
 from proxy.core.address import parse_address
 from proxy.core.placement import Leg, Targets
 from proxy.protocol.body import Body
@@ -62,13 +63,23 @@ def own_request_id(given: bytes) -> bytes | None:
     return secrets.token_hex(12).encode() if not given or _REPLY_ID.match(given) else None
 
 
-def read_hints(headers: dict[bytes, bytes], body: Body, view: View, is_trusted: bool) -> Hints:
+def read_hints(
+    headers: dict[bytes, bytes], body: Body, view: View, is_trusted: bool, tenant: Tenant | None
+) -> Hints:
     hints = Hints(targets=Targets(view.config.first_token_target, view.config.token_target))
+    owner = b""  # in every id, so that no tenant can reach another's
+    if tenant:
+        first_token, token = hints.targets
+        hints.targets = Targets(
+            tenant.first_token_target or first_token, tenant.token_target or token
+        )
+        hints.tenant = tenant.name
+        owner = b"" if tenant.name == DEFAULT_TENANT else b"%s\0" % tenant.name.encode()
     if session := headers.get(b"x-session-id"):
         # Two models have different backends, and would keep moving one binding.
-        hints.session = _hashed(b"%s\n%s" % (setting_of(body, "model"), session))
+        hints.session = _hashed(b"%s%s\n%s" % (owner, setting_of(body, "model"), session))
     if request_id := headers.get(b"x-request-id"):
-        _read_request_id(request_id, view, hints)
+        _read_request_id(request_id, owner, view, hints)
     if is_trusted:
         hints.priority = max(-MAX_PRIORITY, min(body.get("priority", 0, int), MAX_PRIORITY))
         for leg, name in PIN_HEADERS.items():
@@ -88,15 +99,15 @@ def _target(name: bytes, headers: dict[bytes, bytes]) -> float | None:
         raise Failure(Fault.REJECTED, 400, message) from None
 
 
-def _read_request_id(request_id: bytes, view: View, hints: Hints) -> None:
+def _read_request_id(request_id: bytes, owner: bytes, view: View, hints: Hints) -> None:
     earlier = _REPLY_ID.match(request_id)
     if not earlier:
-        hints.reply = _hashed(request_id)
+        hints.reply = _hashed(owner + request_id)
     elif tags := _TAGGED_ID.fullmatch(earlier[1]):
         legs = zip(PIN_HEADERS, tags.groups(), strict=True)
         hints.wanted = {leg: view.tagged[tag] for leg, tag in legs if tag in view.tagged}
     else:
-        hints.follows = _hashed(earlier[1])
+        hints.follows = _hashed(owner + earlier[1])
 
 
 def _pin(pinned: dict[Leg, str], leg: Leg, text: str, body: Body, view: View) -> None:

@@ -3,12 +3,22 @@
 import asyncio
 
 from proxy.connectors.base import Connector
-from proxy.core.placement import Charge, Charges, Leg, Plan, Queued, QueueFull, SchedulingRequest
+from proxy.core.placement import (
+    Charge,
+    Charges,
+    Leg,
+    Limited,
+    Plan,
+    Queued,
+    QueueFull,
+    SchedulingRequest,
+)
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.hints import model_of
 from proxy.relay.retries import Avoidance
 from proxy.relay.watchdog import Watch, Watchdog
+from proxy.scheduler.account import Account
 from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.forecast import Forecast
 from proxy.scheduler.ledger import Lease
@@ -58,9 +68,10 @@ class Placer:
         has_prefixes = view.config.uses_prefixes and route.generates
         self._prefixes = hash_prefixes(request.body) if has_prefixes else _NO_HASHES
         self._base_model = view.base_models.get(self.model, "")
+        self.account: Account | None = None
         self.forecast: Forecast | None = None
         if view.predicts and route.generates and not parent:
-            speeds, overload = scheduler.speeds, scheduler.overload
+            speeds, overload = scheduler.speeds, scheduler.overloads[self._hints.tenant or ""]
             self.forecast = Forecast(speeds, overload, self._base_model, self._hints.targets)
         if parent:
             self.avoidance.inherit(parent.avoidance)
@@ -94,6 +105,13 @@ class Placer:
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
         self.cost = cost_of(request, self._view.config)
         self._plan = self._choose_plan()
+        if (
+            self._hints.tenant
+            and not self.account
+            and (tenant := self._view.config.tenant_named(self._hints.tenant))
+        ):
+            limit = request.route.output_limit(request.body) if request.route.generates else 1
+            self.account = Account(tenant, self._base_model, self.cost.tokens, limit)
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
@@ -108,14 +126,22 @@ class Placer:
         try:
             if not await self._take(scheduling, given_up, is_last_attempt):
                 raise Failure(Fault.NO_BACKEND, 503, f"no {self._needed()} backend is available")
+        except Limited as limited:
+            assert self.account
+            raise self.account.refusal(limited) from None
         except QueueFull:
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
         except Failure as failure:
-            if not (scheduling.may_hold and (failure.fault, failure.status) == _QUEUE_TIMEOUT):
+            may_go_on = (
+                scheduling.may_hold and not self.account
+            )  # or a tenant could flood the engines
+            if not (may_go_on and (failure.fault, failure.status) == _QUEUE_TIMEOUT):
                 raise
             scheduling.may_hold, scheduling.is_overdue = False, True  # holding refuses nothing
             if not await self._take(scheduling, given_up, is_last_attempt):
                 raise
+        if self.account:
+            self.account.placed(self.decoder)
         if self.forecast:
             self.forecast.placed(self.prefiller, self.decoder)
 
@@ -204,6 +230,7 @@ class Placer:
             follows=hints.follows,
             reply=hints.reply,
             priority=hints.priority,
+            tenant=self.account.terms if self.account else None,
         )
 
     async def _take(

@@ -1,10 +1,14 @@
 """Placement without Redis: the same rules, on the last view and this replica's own load."""
 
+import math
 from collections import Counter
 from typing import Literal
 
+from msgspec.structs import replace
+
+from proxy.config.tenants import DEFAULT_TENANT
 from proxy.core.backend import Backend
-from proxy.core.placement import Charge, Charges, SchedulingRequest
+from proxy.core.placement import Charge, Charges, SchedulingRequest, Settle, TenantTerms
 from proxy.store.scripts import Table
 from proxy.store.view import View
 
@@ -13,6 +17,8 @@ class Fallback:
     def __init__(self, view: View) -> None:
         self.load: Counter[str] = Counter()
         self._requests: Counter[str] = Counter()  # that count against a cap
+        self._inflight: Counter[str] = Counter()  # by tenant
+        self._buckets: dict[str, Table] = {}
         self._view = view
         # The backends as Lua has them. They are brought up to date only when they are needed.
         self._copied: dict[str, Backend] | None = None
@@ -26,6 +32,10 @@ class Fallback:
         self._requests[address] += 0 if charge.is_holding else sign
         if not self.load[address] and not self._requests[address]:
             del self.load[address], self._requests[address]
+        if charge.tenant:
+            self._inflight[charge.tenant] += sign
+            if not self._inflight[charge.tenant]:
+                del self._inflight[charge.tenant]
         if self._copied and address in self._copied:
             self._changed.add(address)
 
@@ -33,9 +43,36 @@ class Fallback:
         view = self._view
         if not view.lets_in(request.is_resumed):
             return "wait"
+        terms = request.tenant
+        if terms and self._inflight[terms.name] >= (self._own_part(terms.max_inflight) or math.inf):
+            return "wait"
         self._update_copy()
         config = view.config.share_of(len(view.replicas))
         return view.rules.place(request, config, self._backends, self._turns)
+
+    def take_rates(self, terms: TenantTerms) -> None:
+        """Raises Limited."""
+        own = replace(
+            terms,
+            requests_per_minute=self._own_part(terms.requests_per_minute),
+            tokens_per_minute=self._own_part(terms.tokens_per_minute),
+        )
+        if terms.name not in self._buckets:
+            known = self._view.config.tenants
+            self._buckets = {
+                name: each
+                for name, each in self._buckets.items()
+                if name in known or name == DEFAULT_TENANT
+            }
+            self._buckets[terms.name] = self._view.rules.table({})
+        self._view.rules.take_from(self._buckets[terms.name], own)
+
+    def settle(self, settlement: Settle) -> None:
+        if (bucket := self._buckets.get(settlement.id)) and bucket.tokens is not None:
+            bucket.tokens -= settlement.tokens
+
+    def _own_part(self, limit: int | None) -> int | None:
+        return limit and max(1, limit // max(1, len(self._view.replicas)))
 
     def _update_copy(self) -> None:
         backends, table = self._view.backends, self._view.rules.table

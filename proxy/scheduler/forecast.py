@@ -14,6 +14,7 @@ from proxy.scheduler.speeds import PrefillCurve, Speeds, predicted_prefill
 FEWEST_STEPS, MOST_STEPS = 12, 80
 MIN_STEP_SECONDS = 0.002
 # A mixed backend's prefills wait for its streams' sake, and hardly ever for a backlog's.
+# Between tenants they must, or one would fill the engines ahead of the others.
 MIXED_LEADS = 8
 GRACE_TOKENS = 10  # a new stream can afford a pause of this many token targets
 MIN_TIMED_TOKENS = 8  # fewer say little about an engine's pace
@@ -68,7 +69,7 @@ class Forecast:
         learned, tokens = self._learned, cost.tokens
         curve = learned.prefill or _assumed_curve(config)
         step = max(curve.base, MIN_STEP_SECONDS)
-        tightest = min(target or math.inf, config.first_token_target or math.inf)
+        tightest = min(target or math.inf, config.tightest_targets.first_token or math.inf)
         lead = max(FEWEST_STEPS * step, min(tightest / 3, MOST_STEPS * step))
         timing = Timing(
             linear=_microseconds(curve.per_token * tokens) + 1,
@@ -79,10 +80,15 @@ class Forecast:
             is_newest_first=self._is_overloaded,
         )
         if learned.prefill:
-            timing.lead = _microseconds(lead * MIXED_LEADS if is_mixed else lead)
+            timing.lead = _microseconds(
+                lead * MIXED_LEADS if is_mixed and not config.tenants else lead
+            )
         if target:
             after_prefill = min(curve.base + learned.handoff, target / 2)
             timing.deadline = _microseconds(target + 2 * curve.work(tokens) - after_prefill)
+        token_target = min(
+            filter(None, (token_target, config.tightest_targets.token)), default=None
+        )
         if is_mixed:
             timing.grace = _microseconds(GRACE_TOKENS * token_target) if token_target else None
         elif decode := learned.decode:

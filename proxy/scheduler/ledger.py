@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import contextlib
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,12 +13,14 @@ import msgspec
 from proxy.core.placement import (
     Charges,
     Leg,
+    Limited,
     Queued,
     QueueFull,
     Reduce,
     Release,
     Reserve,
     SchedulingRequest,
+    Settle,
 )
 from proxy.scheduler.fallback import Fallback
 from proxy.store.endpoint import RedisUnavailable
@@ -98,8 +100,10 @@ class Ledger:
     async def collect(self) -> None:
         """Fetches what Redis has granted to this replica's waiters."""
         for name, granted in record_of(await self._link.call("collect")).items():
-            lease_id, has_failed, _ = name.partition(" error")
-            if has_failed:
+            lease_id, _, mishap = name.partition(" ")
+            if mishap == "full":
+                self.waiters.turn_away(lease_id)
+            elif mishap:
                 self._link.note_error(granted)
                 self._withdraw(lease_id)
                 self.waiters.wake(lease_id, can_use_redis=False)
@@ -146,9 +150,17 @@ class Ledger:
         self.waiters.wake_all()
 
     def queue_anew(self) -> None:
-        """For all waiters, when the queue has moved to other keys. They keep their arrival."""
-        for lease_id in self.waiters.ids():
+        """For all waiters, when the queue's keys or the tenants change. They keep their arrival."""
+        for lease_id, request in self.waiters.all():
+            if (terms := request.tenant) and (now := self._view.config.tenant_named(terms.name)):
+                terms.share, terms.priority = now.share, now.priority
+                terms.max_inflight = now.max_inflight
             self.release(lease_id)
+
+    def settle(self, settlement: Settle) -> None:
+        self._link.tell(settlement)
+        if not self._view.is_live:
+            self.fallback.settle(settlement)
 
     def admit_local(self) -> None:
         self.waiters.admit_local(self._place_locally)
@@ -176,6 +188,8 @@ class Ledger:
         self.pending.discard(lease_id)
         if result == ["full"]:
             raise QueueFull
+        if isinstance(result, list) and result[0] == "limited":
+            raise Limited(*result[1:])
         return None
 
     def _reconsider_every(self, seconds: float) -> None:
@@ -198,12 +212,15 @@ class Ledger:
     def _ask_fallback(
         self, lease_id: str, request: SchedulingRequest, is_accepted: bool
     ) -> asyncio.Future[bool] | None:
+        if request.tenant and not is_accepted:
+            self.fallback.take_rates(request.tenant)
         placed, self._queued = self.fallback.place(request), Queued()
         if isinstance(placed, dict):
             self._hold(lease_id, placed)
         if placed != "wait" or request.plan == "decode" or request.is_overdue:
             return None
-        if not is_accepted and len(self.waiters) >= self._view.config.queue_size:
+        is_full = not is_accepted and len(self.waiters) >= self._view.config.queue_size
+        if is_full and not (request.tenant and self.waiters.turn_away_another(request.tenant.name)):
             raise QueueFull
         order, lane = self._view.rules.queue_position(request, self._view.config)
         return self.waiters.add_local(lease_id, request, order, lane)
@@ -245,8 +262,24 @@ class Waiters:
     def __contains__(self, lease_id: str) -> bool:
         return lease_id in self._futures
 
-    def ids(self) -> list[str]:
-        return list(self._futures)
+    def all(self) -> list[tuple[str, SchedulingRequest]]:
+        return list(self._requests.items())
+
+    def turn_away(self, lease_id: str) -> None:
+        self._requests.pop(lease_id, None)
+        if (future := self._futures.pop(lease_id, None)) and not future.done():
+            future.set_exception(QueueFull())
+
+    def turn_away_another(self, tenant: str) -> bool:
+        """The newest of the tenant that has most, if that would have more than this one."""
+        ids: defaultdict[str, list[str]] = defaultdict(list, {tenant: [""]})
+        for lease_id, request in self._requests.items():
+            if request.tenant and not request.is_resumed:
+                ids[request.tenant.name].append(lease_id)
+        greediest = max(ids, key=lambda name: len(ids[name]))
+        if greediest != tenant:
+            self.turn_away(ids[greediest][-1])
+        return greediest != tenant
 
     def avoiding(self, address: str) -> dict[str, SchedulingRequest]:
         return {id: request for id, request in self._requests.items() if address in request.avoided}

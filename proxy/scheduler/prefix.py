@@ -61,8 +61,7 @@ def _turn_ends(messages: list[bytes | Raw]) -> list[int]:
     """
     found = [-1] if messages else []
     for index in range(-1, -min(len(messages), MAX_MESSAGES_SEARCHED), -1):
-        message = memoryview(messages[index])
-        if _BY_THE_MODEL.search(message[:256]) or _BY_THE_MODEL.search(message[-256:]):
+        if _is_by_the_model(messages[index]):
             found.append(index - 1)
             if len(found) > MAX_TURNS:
                 break
@@ -117,6 +116,22 @@ class _Item(msgspec.Struct, omit_defaults=True, gc=False):
 _decode_any = msgspec.json.Decoder().decode
 _decode_items = msgspec.json.Decoder(str | _Item | list[str | _Item]).decode
 _encode = msgspec.json.Encoder(order="deterministic").encode
+
+
+def opening_of(body: Body) -> bytes:
+    """A hash of what all turns of a conversation share: all before the model's first answer."""
+    pieces, message_count = pieces_of(body)
+    state = xxhash.xxh3_64()
+    for index, piece in enumerate(pieces):
+        if index > len(pieces) - message_count and _is_by_the_model(piece):
+            break
+        state.update(memoryview(piece))
+    return state.digest()
+
+
+def _is_by_the_model(message: bytes | Raw) -> bool:
+    data = memoryview(message)
+    return bool(_BY_THE_MODEL.search(data[:256]) or _BY_THE_MODEL.search(data[-256:]))
 
 
 def salt_of(body: Body) -> bytes:

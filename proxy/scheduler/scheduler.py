@@ -1,5 +1,6 @@
 import contextlib
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from proxy.config.settings import Settings
@@ -28,7 +29,7 @@ class Scheduler:
         self.passive_health = PassiveHealth()
         self.outliers = Outliers(self.passive_health.last_alive)
         self.speeds = Speeds(self.link, self.view)
-        self.overload = Overload()
+        self.overloads: defaultdict[str, Overload] = defaultdict(Overload)  # by tenant
         self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
 

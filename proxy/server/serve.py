@@ -17,6 +17,7 @@ from proxy.app import Replica
 from proxy.config.settings import Settings, misspelt_variables
 from proxy.core.address import join_host_port
 from proxy.core.errors import CommandError
+from proxy.fleet.configuration import load
 from proxy.fleet.kubernetes.discovery import check_discovery
 from proxy.server.embedded import embedded_redis
 from proxy.server.http import Server, tune_process
@@ -38,6 +39,9 @@ def serve(settings: Settings) -> None:
     for name, meant in misspelt_variables(os.environ).items():
         logger.warning("%s is not a setting, and is ignored; try %s", name, meant)
     check_discovery(settings)
+    if settings.config:
+        load(settings.config)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until a replica is there to reread its file
     interrupt_on_sigterm()
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
         if settings.redis_url:
@@ -63,7 +67,9 @@ def run_replica(
     settings: Settings, listener: socket.socket, tally_file: Path | None = None
 ) -> None:
     configure_logging(settings.log_level, settings.log_format)
-    server = Server(Replica(settings, tally_file))
+    replica = Replica(settings, tally_file)
+    server = Server(replica)
+    signal.signal(signal.SIGHUP, lambda *_: replica.configuration.reread())
     tune_process()
     try:
         server.run([listener])
@@ -75,6 +81,13 @@ def run_replica(
 
 def _supervise_workers(settings: Settings, listener: socket.socket, files: list[Path]) -> None:
     workers: dict[Path, BaseProcess] = {}  # by the file that has its tally
+
+    def pass_on(number: int, frame: object) -> None:
+        """To one worker, which applies the file for all."""
+        if pid := next((each.pid for each in workers.values() if each.is_alive()), None):
+            os.kill(pid, number)
+
+    signal.signal(signal.SIGHUP, pass_on)
     try:
         while True:
             for file in files:

@@ -10,6 +10,8 @@ from typing import Protocol
 
 import msgspec
 
+from proxy.config.flags import flags_of
+from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.core.placement import Charges
 from proxy.core.tasks import Tasks, wait_at_most
@@ -55,6 +57,11 @@ class Heartbeat:
         self._view = view
         self._declared = settings.declared_backends()
         self._proposed = msgspec.json.encode(settings.fleet.stored).decode()
+        flags = {field.name: getattr(settings.fleet, field.name) for field in flags_of(FleetConfig)}
+        flags |= {
+            name: getattr(settings, name) for name in ("connector", "require_key", "tenant_header")
+        }
+        self._flags = msgspec.json.encode(flags).decode()
         self._interval = settings.replica_ttl / BEATS_PER_TTL
         self._ttl = round(settings.replica_ttl * 1000)
         self._news = asyncio.Event()
@@ -89,8 +96,9 @@ class Heartbeat:
         self._leases.ask_again()  # so that they queue in Redis, after this call
         whole_view = await self._link.call(
             "join",
-            config=self._proposed,
-            config_in_force=msgspec.json.encode(self._view.config.stored).decode(),
+            flags=self._flags,
+            config=msgspec.json.encode(self._view.flags_in_force).decode(),
+            applied=self._view.applied,
             ttl=self._ttl,
             description=self.description,
             format=FORMAT,
@@ -109,20 +117,22 @@ class Heartbeat:
         self.has_tried.set()
 
     async def beat(self) -> None:
-        gate, ordering = self._view.gate, self._view.ordering
+        gate, ordering, tenants = self._view.gate, self._view.ordering, self._view.config.tenants
         leases_match, reclaimed, changes = await self._link.call(
             "heartbeat",
             config=self._proposed,
             ttl=self._ttl,
             description=self.description,
             version=self._view.memory.version,
+            applied_version=self._view.applied.version,
             held=list(self._leases.held),
             pending=self._leases.pending,
         )
         self._view.update(changes)
         if self._view.gate != gate:
             self._news.set()  # a sleep waits until every replica has said that it knows
-        if self._view.ordering != ordering:
+        now = self._view.config.tenants
+        if self._view.ordering != ordering or (now is not tenants and now != tenants):
             self._leases.queue_anew()
         if self._leases.pending:
             self._grants.set()

@@ -28,6 +28,7 @@ class Outcomes(msgspec.Struct, omit_defaults=True):
     # By backend, the requests that are waiting long while it sends nothing.
     silent: dict[str, int] = {}
     unstreamed: dict[str, int] = {}  # the same, of those that expect nothing before their end
+    config_problem: str = ""  # why its --config file is not in force
     lost_replicas: int = 0  # whose load this one returned in the last LOST_REPLICA_SECONDS
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from lupa.lua51 import LuaRuntime  # the version that Redis has
 
 from proxy.config.fleet import FleetConfig
 from proxy.core.backend import Backend, Health, State
-from proxy.core.placement import Charge, Charges, SchedulingRequest
+from proxy.core.placement import Charge, Charges, Limited, SchedulingRequest, TenantTerms
 
 _INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -67,6 +68,10 @@ class Rules:
         """Its order, and its lane."""
         order, lane = self._rules.queue_position(self.table(request), self.table(config.stored))
         return order, lane
+
+    def take_from(self, bucket: Table, terms: TenantTerms) -> None:
+        if refusal := self._rules.take_from(bucket, self.table(terms), time.monotonic() * 1e6):
+            raise Limited(*refusal.values())
 
     def is_let_in(self, is_resumed: bool, gate_state: str, gate_mode: str) -> bool:
         return bool(self._rules.is_let_in(is_resumed, gate_state, gate_mode))

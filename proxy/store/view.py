@@ -5,13 +5,15 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
 import xxhash
 
+from proxy.config.applied import Applied, values_of
 from proxy.config.settings import Settings
+from proxy.core.aliases import Json
 from proxy.core.backend import Backend, Role
 from proxy.store.scripts import Rules
 
@@ -66,12 +68,15 @@ class Memory:
 class View:
     def __init__(self, settings: Settings) -> None:
         # Until Redis has answered, the flags are all that is known.
-        self.config = settings.fleet
+        self.config = self._of_flags = settings.fleet
+        self.applied = Applied()
+        self._applied_values: Json = {}
         # Replaced with each change, so whoever derives something from it can tell by `is`.
         self.backends = {backend.address: backend for backend in settings.declared_backends()}
         self.rules = Rules()
         self._stored_config = ""
         self.models: frozenset[str] = frozenset()
+        self.serving_models: frozenset[str] = frozenset()
         self._departed: dict[str, float] = {}  # model -> when a backend that had it left
         self._prefill_models: frozenset[str] = frozenset()
         self.base_models: dict[str | None, str] = {}  # by the model that a request names
@@ -98,6 +103,14 @@ class View:
         """Whether the `latency` policy is in force, and not only asked for."""
         return self.is_live and self.ordering is not None and self.config.policy == "latency"
 
+    @property
+    def applied_names(self) -> Collection[str]:
+        return self._applied_values.keys()
+
+    @property
+    def flags_in_force(self) -> Json:
+        return self._of_flags.stored
+
     def serving(self, role: Role, model: str | None = None) -> Iterator[Backend]:
         for backend in self.backends.values():
             is_eligible = backend.state == "serving" and backend.role == role
@@ -118,11 +131,22 @@ class View:
 
     def update(self, changes: Sequence[Any]) -> None:
         """Applies a result of lua/lib/fleet/view.lua."""
-        version, forgotten_at, is_complete, flat_records, replicas, gate, config, self.ordering = (
-            changes
-        )
+        (
+            version,
+            forgotten_at,
+            is_complete,
+            flat_records,
+            replicas,
+            gate,
+            config,
+            self.ordering,
+            applied,
+        ) = changes
         if config and config != self._stored_config:
-            self.config, self._stored_config = self.config.with_stored(config), config
+            self._of_flags, self._stored_config = self._of_flags.with_stored(config), config
+            self.config = dataclasses.replace(self._of_flags, **self._applied_values)
+        if applied:
+            self.apply(msgspec.convert(record_of(applied), Applied, strict=False))
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)
         if gate[0] and gate[0] != self.gate.state:
@@ -134,6 +158,12 @@ class View:
         backends = {address: backend_of(record) for address, record in records.items()}
         self.memory.records = records if is_complete else self.memory.records | records
         self._replace(backends if is_complete else self.backends | backends)
+
+    def apply(self, applied: Applied) -> None:
+        """Never an older one, which a Redis that has lost writes may have."""
+        if applied.version >= self.applied.version:
+            self.applied, self._applied_values = applied, values_of(applied.document)
+            self.config = dataclasses.replace(self._of_flags, **self._applied_values)
 
     def assume_health(
         self,
@@ -178,6 +208,8 @@ class View:
         members = self.backends.values()
         self.base_models = {model: each.base_model for each in members for model in each.models}
         self.base_models[None] = min(base_models, default="")
+        answering = (e for e in members if e.state == "serving" and e.role != "prefill")
+        self.serving_models = frozenset(model for each in answering for model in each.models)
         split = {each.base_model for each in members if each.role != "mixed"}
         self.all_mixed = frozenset(each.base_model for each in members) - split
         self.has_unlike_contexts = len({each.context for each in members} - {0}) > 1

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from proxy.config.settings import Settings
+from proxy.store.usage import UsageBook
+from proxy.store.view import View
 from proxy.telemetry.tally import Histogram, Tally
 from proxy.telemetry.trace import ANSWERS, FAILURES, Trace
 
@@ -28,12 +29,12 @@ class Pulse(msgspec.Struct):
 
 
 class Recorder:
-    def __init__(self, settings: Settings, tally: Tally) -> None:
+    def __init__(self, view: View, tally: Tally, usage: UsageBook) -> None:
         self.tally = tally
         self.pulse = Pulse()
         self.notable: deque[dict[str, Any]] = deque(maxlen=MAX_UNREPORTED)
-        self._slow_first_token = settings.slow_first_token
-        self._slow_token = settings.slow_token
+        self.usage = usage
+        self._view = view
 
     def record(self, trace: Trace, status: int) -> None:
         tally, outcome = self.tally, trace.outcome
@@ -47,11 +48,13 @@ class Recorder:
         if trace.cached_share is not None:
             tally.predicted_tokens += trace.prompt_tokens
             tally.predicted_hits += trace.prompt_tokens * trace.cached_share
+        if trace.tenant:
+            self._count_usage(trace, trace.tenant)
         for address in trace.erred:
             tally.of(address).errors += 1
 
         is_failed, is_retried = outcome in FAILURES, trace.retries or trace.continuations
-        is_slow = trace.total > self._slow_first_token and self._is_slow(trace)
+        is_slow = trace.total > self._view.config.slow_first_token and self._is_slow(trace)
         if trace.forecast and (is_in_time := trace.forecast.is_in_time) is not None:
             tally.in_time += is_in_time
             tally.late += not is_in_time
@@ -65,6 +68,17 @@ class Recorder:
             reasons = {"slow": is_slow, "retried": is_retried, "failed": is_failed}
             why = [reason for reason, applies in reasons.items() if applies]
             self.notable.append({"time": round(time.time(), 3), "why": why} | trace.fields(status))
+
+    def _count_usage(self, trace: Trace, tenant: str) -> None:
+        model = trace.served_model if trace.served_model in self._view.models else ""
+        if trace.has_reached_an_engine:
+            prompt, cached = trace.used_prompt
+            tokens = {"prompt_tokens": prompt, "cached_tokens": cached}
+            self.usage.add(
+                tenant, model, requests=1, completion_tokens=trace.output_tokens, **tokens
+            )
+        elif trace.is_turned_away:
+            self.usage.add(tenant, model, refusals=1)
 
     def _count_times(self, trace: Trace) -> None:
         tally, seconds = self.tally, trace.seconds
@@ -86,11 +100,11 @@ class Recorder:
         """A long answer is not a slow one, so each of its tokens earns it more time."""
         if not trace.attempts:
             return False  # it is the client that took long, to send its body
-        allowed = self._slow_first_token
+        allowed = self._view.config.slow_first_token
         if trace.first_token:
             waited = trace.first_token[0]
             if waited > allowed or not trace.output_tokens:
                 return waited > allowed
         elif trace.seconds["queue"] + trace.seconds["prefill"] > allowed:
             return True
-        return trace.total > allowed + trace.output_tokens * self._slow_token
+        return trace.total > allowed + trace.output_tokens * self._view.config.slow_token

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from proxy.config.settings import Settings
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Journal, Outcomes
 from proxy.telemetry.recorder import Pulse, Recorder
@@ -18,11 +17,11 @@ class Reporter:
         scheduler: Scheduler,
         journal: Journal,
         is_discovery_failing: Callable[[], bool],
+        config_problem: Callable[[], str | None],
         count_silent: Callable[[float, bool], Mapping[str, int]],
-        settings: Settings,
     ) -> None:
         self._count_silent = count_silent
-        self._settings = settings
+        self._config_problem = config_problem
         self._recorder = recorder
         self._scheduler = scheduler
         self._journal = journal
@@ -58,11 +57,13 @@ class Reporter:
             counts = pulse.first_token.counts
             self._journal.report(pulse.requests, pulse.failures, counts, recorder.notable)
             recorder.notable.clear()
+        if view.is_live:
+            recorder.usage.report()
         self._pulses.append(pulse)
         self._journal.report_outcomes(self._outcomes())
 
     def _outcomes(self) -> Outcomes:
-        pulses, too_long = self._pulses, self._settings.slow_first_token
+        pulses, too_long = self._pulses, self._scheduler.view.config.slow_first_token
         return Outcomes(
             answered=sum(each.answers for each in pulses),
             failed=sum(each.failures for each in pulses),
@@ -71,5 +72,6 @@ class Reporter:
             cause=next((each.cause for each in reversed(pulses) if each.cause), ""),
             silent=dict(self._count_silent(too_long, False)),
             unstreamed=dict(self._count_silent(too_long, True)),
+            config_problem=self._config_problem() or "",
             lost_replicas=self._reclaimed[-1] - self._reclaimed[0],
         )

@@ -35,6 +35,10 @@ class Trace:
         self.request_id = request_id
         self.path = path
         self.model: str | None = None
+        self.served_model: str | None = None  # another than `model`, for an alias
+        self.tenant: str | None = None
+        self.used_prompt = (0, 0)  # for a tenant: its tokens, and the cached ones among them
+        self.is_turned_away = False  # by a limit, or by the queue
         self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
         self.is_degraded = False
         self.is_refused = False  # the client got an engine's 401, 403 or 404
@@ -54,6 +58,10 @@ class Trace:
         self._started = self._phase_started = time.perf_counter()
         self._phase: Phase | None = None
         self.seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
+
+    @property
+    def has_reached_an_engine(self) -> bool:
+        return any(each.decode for each in self.attempts)
 
     def tag(self, tags: bytes) -> None:
         if self._untagged_id:
@@ -128,6 +136,8 @@ class Trace:
             **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
             "path": self.path,
             "model": self.model and self.model[:MAX_LOGGED_CHARACTERS],
+            **({"served_model": self.served_model} if self.served_model != self.model else {}),
+            **(self._usage() if self.tenant else {}),
             "outcome": self.outcome,
             **({"cause": self.cause} if self.cause else {}),
             "status": status or None,
@@ -137,6 +147,10 @@ class Trace:
             **({"won_by": self.won_by} if self.won_by else {}),
             "attempts": list(self.attempts),
         }
+
+    def _usage(self) -> dict[str, Any]:
+        prompt, cached = self.used_prompt
+        return {"tenant": self.tenant, "prompt_tokens": prompt, "cached_tokens": cached}
 
 
 def _cut(header: bytes) -> str:

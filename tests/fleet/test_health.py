@@ -164,7 +164,7 @@ async def test_an_engine_whose_queue_is_long_but_moves_is_not_wedged(fleet, step
         )
 
     view = View(Settings(fleet=FleetConfig(stall_timeout=0.4)))
-    engine, prober = await fleet.serve(busy), Prober(fleet.http, view, 5, {})
+    engine, prober = await fleet.serve(busy), Prober(fleet.http, view, {})
     verdict = await prober.probe(Backend(engine.address, engine.url, "decode"), must_generate=True)
     assert verdict.problem == problem
 

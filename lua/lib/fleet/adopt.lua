@@ -1,6 +1,24 @@
--- The fleet follows the config of the replica that started last, so a rolling restart changes
--- it once. When that one is gone, the next to call takes its place.
+-- Changes the fleet's config. Its flags are those of the replica that started last, so a rolling
+-- restart changes them once. When that one is gone, the next to call takes its place.
 --include lib/fleet/backend
+
+local function reload_config()
+  local before, after = config, read_config()
+  unsettle()
+  local is_same = true
+  for _, name in ipairs({ 'policy', 'pair_by_group', 'max_inflight', 'max_prefill_inflight' }) do
+    is_same = is_same and before[name] == after[name]
+  end
+  local addresses = is_same and {} or redis.call('ZRANGE', key('backends'), 0, -1)
+  for _, address in ipairs(before.pair_by_group ~= after.pair_by_group and addresses or {}) do
+    leave_pools(stats_of(address))
+    forget_stats(address)
+  end
+  config = after
+  for _, address in ipairs(addresses) do
+    score_in_pools(stats_of(address))
+  end
+end
 
 local function adopt_config(given, is_starting)
   local author = redis.call('HGET', key('meta'), 'rules_by')
@@ -9,15 +27,16 @@ local function adopt_config(given, is_starting)
   end
   redis.call('HSET', key('meta'), 'rules', given, 'rules_by', replica)
   if given ~= stored_config then
-    local addresses = redis.call('ZRANGE', key('backends'), 0, -1)
-    unsettle()
-    for _, address in ipairs(addresses) do
-      leave_pools(stats_of(address))
-      forget_stats(address)
-    end
-    config = cjson.decode(given)
-    for _, address in ipairs(addresses) do
-      score_in_pools(stats_of(address))
-    end
+    stored_config = given
+    reload_config()
   end
+end
+
+-- Apart from `rules`, which replicas of the first release overwrite.
+local function store_applied(applied)
+  redis.call('HSET', key('config'), 'version', whole(applied.version), 'config', applied.config,
+    'rules', applied.rules, 'file', applied.file)
+  redis.call('HSET', key('meta'), 'applied', applied.rules)
+  applied_config = applied.rules
+  reload_config()
 end

@@ -6,7 +6,7 @@
 local steps_left = 200
 
 local GATE, ANY = 'the gate', 'any backend'
-local HELD = 'room in ' -- before the key of a pool
+local HELD, TENANT = 'room in ', 'tenant ' -- before the key of a pool, and a tenant's name
 
 -- What pcall has caught. Some versions of Redis raise a table.
 local function text_of(problem)
@@ -17,8 +17,10 @@ end
 -- whether all others that await the same are sure to be stuck too.
 local function awaited_by(request, placement)
   local is_plain = not (next(request.pinned) or request.avoided[1])
-  if not may_go_on(request) or (placement and has_room(placement)) then
-    return GATE, true
+  if is_at_cap(request.tenant) then
+    return TENANT .. request.tenant.name, true
+  elseif not may_go_on(request) or (placement and has_room(placement)) then
+    return GATE, not request.tenant or not may_go_on(request)
   elseif not placement then
     return 'a backend for ' .. request.plan .. ' ' .. (request.model or ''), is_plain
   elseif placement.is_one_of_many then
@@ -34,6 +36,9 @@ end
 
 local function awaited_of(freed)
   local awaited = { ANY }
+  for name in pairs(freed_tenants) do
+    awaited[#awaited + 1], freed_tenants[name] = TENANT .. name, nil
+  end
   for address in pairs(freed) do
     local backend = stats_of(address)
     local roles = backend.role == 'mixed' and { 'mixed', 'decode', 'prefill' } or { backend.role }
@@ -97,6 +102,11 @@ end
 -- Grants a waiter its lease, or lists it under what it awaits now. Returns 'granted' or 'moved';
 -- or else 'stuck', and 'all stuck' if the others that await the same are sure to be.
 local function advance(waiter, awaited, head, freed)
+  -- Its tenant has had a grant from another lane meanwhile.
+  if waiter.tenant and listing_of(true, waiter.lane, tonumber(waiter.priority), waiter.due).ticket ~= head.ticket then
+    list_lane(true, waiter.lane)
+    return 'moved'
+  end
   local json = cjson.decode(waiter.demand)
   json.arrived = waiter.arrived
   local request, placement = try_to_place(json, freed)
@@ -110,7 +120,7 @@ local function advance(waiter, awaited, head, freed)
   end
 
   local now_awaited, are_all_stuck
-  if can_grant(placement) then
+  if can_grant(request, placement) then
     now_awaited = awaited_by_earlier(request, placement, head)
   else
     now_awaited, are_all_stuck = awaited_by(request, placement)
@@ -145,7 +155,7 @@ local function admit(freed)
   for _, awaited in ipairs(freed and awaited_of(freed) or redis.call('SMEMBERS', queue_key(is_ordered, 'awaited'))) do
     heads[awaited] = (freed or not is_serving_and_full(awaited)) and head_at(awaited, 0) or nil
   end
-  while next(heads) and (not freed or has_any_room(freed)) do
+  while next(heads) and (not freed or config.has_tenants or has_any_room(freed)) do
     if steps_left == 0 then
       unsettle()
       told[replica] = true

@@ -2,6 +2,7 @@
 --include lib/affinity/prefixes
 --include lib/affinity/sessions
 --include lib/queue/lease
+--include lib/queue/waiter
 --include lib/scheduling/charge
 --include lib/scheduling/place
 
@@ -23,14 +24,20 @@ local function try_to_place(json, freed)
 end
 
 -- While Redis may lack some leases, nobody knows whether a capped backend has room.
-local function can_grant(placement)
+local function can_grant(request, placement)
   local is_capped = config.max_inflight or (placement and placement.prefill and config.max_prefill_inflight)
-  return placement and has_room(placement) and not (is_capped and is_uncertain)
+    or (request.tenant and request.tenant.max_inflight)
+  return placement and has_room(placement) and not (is_capped and is_uncertain) and not is_at_cap(request.tenant)
 end
 
 -- Returns the lease as JSON.
 local function grant(owner, id, request, placement)
   local lease = lease_for(request, placement, config)
+  -- Work that nobody else waits for is not held against a tenant.
+  if request.tenant and not request.is_resumed and has_queue() then
+    charge_share(request.tenant, not placement.decode.tied_to)
+    lease.decode.is_shared = true
+  end
   local granted, prefilling = cjson.encode(lease), placement.prefill or placement.decode
   if request.prefix and prefilling.backend.role ~= 'decode' then
     remember_prefix(request, prefilling)

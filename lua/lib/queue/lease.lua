@@ -4,9 +4,16 @@
 -- Changes are tallied and then committed, so a backend is written once and never looks idle
 -- halfway through a script.
 --include lib/fleet/backend
+--include lib/queue/tenants
+
+local tenant_changes = {} -- name -> what its requests in flight are about to change by
+local freed_tenants = {} -- those that have ended one since the queue was last looked at
 
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do
+    if charge.tenant then
+      tenant_changes[charge.tenant] = (tenant_changes[charge.tenant] or 0) + sign
+    end
     if stats_of(charge.backend).incarnation == charge.incarnation then
       local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0, work = 0 }
       change.load, change.requests = change.load + sign * charge.load, change.requests + sign
@@ -38,6 +45,13 @@ local function write_commits()
 end
 
 local function commit(changes)
+  for name, change in pairs(tenant_changes) do
+    if change ~= 0 then
+      count_inflight(name, change)
+      freed_tenants[name] = freed_tenants[name] or change < 0 or nil
+    end
+    tenant_changes[name] = nil
+  end
   for address, change in pairs(changes) do
     if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 then
       local backend = stats_of(address)

@@ -4,7 +4,7 @@
 --
 -- In an ordered queue a waiter's `due` stands in for its ticket, and the lanes are under keys of
 -- their own, which the scripts of the first release do not read.
---include lib/call
+--include lib/queue/tenants
 --include lib/scheduling/order
 
 local may_have_queue -- read at most once in a script
@@ -20,6 +20,17 @@ local function queue_key(ordered, name, id)
   return key(ordered and 'ordered:' .. name or name, id)
 end
 
+-- How a lane's head compares with those of other lanes: by `priority`, and then by `ticket`.
+-- Between tenants, their own priority and their turn come before what their requests say.
+local function listing_of(ordered, lane, priority, place)
+  local name, its_priority, scope = string.match(lane, '^([%w_.-]+) (%-?%d+) (%x+)>')
+  if not (ordered and name) or priority == RESUMED then
+    return { priority = priority, ticket = place }
+  end
+  local turn = string.format('%020.3f %016d ', virtual_time(name, its_priority, scope), priority + 2e15)
+  return { priority = tonumber(its_priority), ticket = turn .. place }
+end
+
 -- Lists a lane's head anew: under `awaited`, or else where it was.
 local function list_lane(ordered, lane, awaited)
   local lanes = queue_key(ordered, 'lanes')
@@ -33,9 +44,10 @@ local function list_lane(ordered, lane, awaited)
   local head = redis.call('ZRANGE', queue_key(ordered, 'lane', lane), '0', '0', 'WITHSCORES')
   if head[1] then
     awaited = awaited or before
-    redis.call('ZADD', queue_key(ordered, 'awaiting', awaited), head[2], head[1])
+    head = listing_of(ordered, lane, tonumber(head[2]), head[1])
+    redis.call('ZADD', queue_key(ordered, 'awaiting', awaited), whole(head.priority), head.ticket)
     redis.call('SADD', queue_key(ordered, 'awaited'), awaited)
-    redis.call('HSET', lanes, lane, head[1] .. ',' .. awaited)
+    redis.call('HSET', lanes, lane, head.ticket .. ',' .. awaited)
   else
     redis.call('HDEL', lanes, lane)
   end
@@ -68,6 +80,9 @@ local function dequeue(waiter)
   leave_lane(waiter)
   redis.call('ZREM', key('queue'), waiter.ticket)
   redis.call('HDEL', key('waiting', waiter.owner), waiter.id)
+  if waiter.tenant then
+    count_waiter(waiter, -1)
+  end
 end
 
 local function drop_waiters(owner)

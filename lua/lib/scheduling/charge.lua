@@ -42,8 +42,10 @@ end
 
 local function lease_for(request, placement, config)
   local prefill, decode = placement.prefill, placement.decode
-  return {
+  local lease = {
     prefill = prefill and charge_for(request, prefill, config, 0, true),
     decode = charge_for(request, decode, config, request.load.decode, not prefill),
   }
+  lease.decode.tenant = request.tenant and request.tenant.name
+  return lease
 end

@@ -36,9 +36,10 @@ local function has_become_late(request)
   return timing and not (request.is_late or timing.is_newest_first) and (slack_of(request) or 0) < 0
 end
 
--- Requests that could use the same backends share a lane, in which none overtakes another.
+-- A tenant's requests that could use the same backends share a lane, in which none overtakes another.
 local function lane_of(request)
-  return table.concat({
+  local tenant = request.tenant
+  return (tenant and tenant.name .. ' ' .. tenant.priority .. ' ' .. tenant.scope .. '>' or '') .. table.concat({
     request.plan, request.may_skip_prefill and 'alone' or '', request.is_resumed and 'resumed' or '',
     request.pinned.prefill or '', request.pinned.decode or '',
     request.wanted.prefill or '', request.wanted.decode or '',

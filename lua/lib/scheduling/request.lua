@@ -24,14 +24,14 @@ end
 -- `json` has the names under which requests wait in Redis, and lacks what has its default.
 -- Without `now`, in microseconds, the request is placed as under `cache-aware`.
 local function read_request(json, config, now)
-  local timing = now and json.timing
+  local timing = now and config.latency and json.timing or nil
   return {
     timing = timing, may_hold = timing and json.may_hold, is_late = json.is_late,
     now = now, arrived = tonumber(json.arrived) or now,
 
     plan = json.plan, model = json.model, group = json.group, may_skip_prefill = json.alone,
     tokens = json.tokens or 0, load = { prefill = json.prefill_load, decode = json.decode_load },
-    priority = json.priority or 0, is_resumed = json.is_resumed,
+    priority = json.priority or 0, is_resumed = json.is_resumed, tenant = json.tenant,
 
     pinned = json.pinned or NONE, wanted = json.wanted or NONE,
     excluded = json.excluded and as_set(json.excluded) or NONE,

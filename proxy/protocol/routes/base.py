@@ -58,6 +58,10 @@ class Route:
         names = ("max_completion_tokens", "max_tokens", "max_output_tokens")
         return max(0, next(filter(None, (body.get(name, 0, int) for name in names)), 0))
 
+    def with_usage(self, body: Body) -> Body:
+        """The same body, if its answer has the usage anyway."""
+        return body
+
     def one_token(self, body: Body) -> Json:
         """The fields that make a prefiller stop after one token, and for its length.
 

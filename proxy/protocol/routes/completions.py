@@ -28,6 +28,12 @@ class _WithChoices(Route):
     def sampling(self, body: Body) -> Body:
         return body
 
+    def with_usage(self, body: Body) -> Body:
+        options: Json = body.get("stream_options", {}, Json)
+        if not body.get("stream", False, bool) or options.get("include_usage"):
+            return body
+        return body.changed(stream_options={"include_usage": True})
+
     def can_split(self, body: Body, *, batches: bool = False) -> bool:
         options = self.sampling(body)
         if _UNUSUAL.isdisjoint(options.fields) and "prompt_embeds" not in body.fields:

@@ -43,6 +43,11 @@ class ContinuableAnswer(Answer):
     def count_tokens(self) -> int:
         return max(self._transcript.count_ids(), super().count_tokens())  # either may lack some
 
+    def count_prompt(self) -> tuple[int, int]:
+        prompt, cached = super().count_prompt()
+        ids = self._transcript.prompt_ids
+        return prompt or (ids.count(b",") + 1 if ids else 0), cached
+
     def check_prefill(self, answer: bytes, usage: Json) -> None:
         if not self._resume_point:
             super().check_prefill(answer, usage)
@@ -70,6 +75,7 @@ class ContinuableAnswer(Answer):
     def take_events(self, events: bytes) -> None:
         if self._can_scan and self._transcript.scan(events):
             self.unsent += events if self._options.wants_ids else without_ids(events)
+            self._events += 1
             return
         segment = self._segment
         for event in sse.split_events(events):
@@ -180,6 +186,9 @@ class ContinuableAnswer(Answer):
             data = chunk.encode()
             if chunk.fields.get("usage"):
                 self._last_usage = data
+                if self.is_usage_ours and not chunk.fields.get("choices"):
+                    continue
+            self._events += bool(chunk.text_fields)
             self.unsent += sse.event_of(data)
         self._segment.released.clear()
         if self._segment.is_complete:

@@ -5,6 +5,11 @@ const MIN_POINTS = 24;
 const MANY_BACKENDS = 8;
 const ROLES = { prefill: "Prefill", decode: "Decode", mixed: "Mixed" };
 const PHASES = ["queue", "prefill", "decoder_wait", "streaming"];
+const MAX_TENANTS = 50;
+const USAGE = {
+  inflight: "In flight", queued: "Queued", requests: "Requests", refusals: "Refused",
+  prompt_tokens: "Prompt tokens", cached_tokens: "Cached", completion_tokens: "Output tokens",
+};
 const ENDINGS = ["ok", "failed", "broken"]; // of an attempt, when it has no cause of its own
 const TONES = {
   serving: "good", draining: "warn", tainted: "warn", unready: "warn", waiting: "warn", down: "bad",
@@ -26,7 +31,7 @@ const stateOf = (backend) => (backend.state === "serving" && causesOf(backend.ej
 const isServing = (backend) => stateOf(backend) === "serving";
 
 // The last good reply of each route, and what has gone wrong since.
-const feeds = { status: { url: "status?quick" }, activity: { url: "activity" } };
+const feeds = { status: { url: "status?quick" }, activity: { url: "activity" }, usage: { url: "usage", pause: 3 * POLL_MS } };
 
 async function refresh(route) {
   const key = sessionStorage.getItem("key");
@@ -54,7 +59,7 @@ async function follow(route) {
   for (;;) {
     // A hidden tab still shows the verdict, in its title.
     if (route === "status" || !document.hidden) await refresh(route).catch(console.error);
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await new Promise((resolve) => setTimeout(resolve, feeds[route].pause ?? POLL_MS));
   }
 }
 
@@ -82,6 +87,11 @@ function render() {
   show("models", table(["Model", "Requests", "In time", "Prediction error", "Prefillers", "Decoders"], (status.models ?? []).map((each) => [
     each.model, `${rate(each.requests_per_second)} a second`, percent(each.in_time, "in time"), percent(each.prediction_error, "off"),
     ...["prefill", "decode"].map((role) => sizing(each.serving[role], each.needed[role])),
+  ]), "None"));
+  const tenants = Object.entries(feeds.usage.data?.tenants ?? {}).sort(([, a], [, b]) => b.prompt_tokens - a.prompt_tokens);
+  byId("tenants").parentNode.hidden = !tenants.length;
+  show("tenants", table(["Tenant", ...Object.values(USAGE)], tenants.slice(0, MAX_TENANTS).map(([name, each]) => [
+    name, ...Object.entries(USAGE).map(([field, title]) => [count(each[field]), html("span", "narrow dim", title)]),
   ]), "None"));
   show("replicas", table(["Replica", "Process", "Requests"], status.replicas.map((each) => [
     each.id, each.description ?? html("span", "pill bad", "silent"), count(each.leases),

@@ -1,0 +1,29 @@
+-- Replaces what is applied over the flags.
+--
+-- Input:  applied    the Applied of proxy/config/applied.py; it has a `file` if it is from one
+--         caller     text for people
+--         version    optional: the one that it must replace
+--         is_forced  whether a file counts that has been applied before
+-- Result: the version in force; 'outdated'; or the reason for refusing
+--include lib/fence
+--include lib/fleet/adopt
+--include lib/queue/admit
+--include lib/queue/ordering
+
+local new, stored = input.applied, read_hash(key('config'))
+local version, is_file = tonumber(stored.version) or 0, new.file ~= ''
+
+if input.version and input.version ~= version then
+  return 'outdated'
+elseif is_file and new.file == stored.file and (new.config == stored.config or not input.is_forced) then
+  return version
+elseif cjson.decode(new.rules).has_tenants and has_first_release() then
+  return 'tenants cannot be applied while a replica of the first release is alive; finish the upgrade'
+end
+
+new.version, new.file = math.max(next_version(), version + 1), is_file and new.file or stored.file or ''
+store_applied(new)
+update_ordering()
+admit()
+publish({ event = 'config', version = new.version, cause = 'by ' .. input.caller })
+return new.version

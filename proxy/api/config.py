@@ -1,0 +1,92 @@
+"""GET and PUT /config."""
+
+import asyncio
+import logging
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from proxy.api.auth import Auth
+from proxy.api.changes import caller_of
+from proxy.api.errors import AdminError, is_on
+from proxy.api.intake import read_admin_body
+from proxy.config.applied import Applied, ConfigError
+from proxy.config.flags import flags_of
+from proxy.config.fleet import FleetConfig
+from proxy.core.aliases import Json
+from proxy.fleet.configuration import Configuration, Outdated
+from proxy.fleet.membership import Refused
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.heartbeat import Heartbeat
+from proxy.store.view import View
+
+logger = logging.getLogger(__name__)
+
+
+class ConfigRoutes:
+    def __init__(
+        self, configuration: Configuration, heartbeat: Heartbeat, view: View, auth: Auth
+    ) -> None:
+        self._configuration = configuration
+        self._heartbeat = heartbeat
+        self._view = view
+        self._auth = auth
+
+    async def get(self, request: Request) -> Response:
+        self._auth.check_admin(request)
+        await self._heartbeat.refresh()
+        return self._reply(self._view.applied)
+
+    async def put(self, request: Request) -> Response:
+        self._auth.check_admin(request)
+        new, known = await self._read(request), request.headers.get("if-match", "*").strip('W/" ')
+        if known != "*" and not (known.isdecimal() and len(known) < 16):
+            raise AdminError(400, "If-Match must be the version that GET /config gave")
+        if is_on(request, "dry-run"):
+            return self._reply(msgspec.structs.replace(new, version=self._view.applied.version))
+        caller, version = caller_of(request), None
+        try:
+            who = str(caller.get("forwarded_for") or caller["caller"])
+            version = await self._configuration.apply(
+                new, who, None if known == "*" else int(known)
+            )
+        except Outdated:
+            raise AdminError(412, "the config has changed since that version") from None
+        except Refused as refusal:
+            raise AdminError(409, str(refusal)) from None
+        except RedisUnavailable:
+            pass
+        fields = {"version": version, **caller, "confirmed": version is not None}
+        logger.info("config change", extra={"fields": fields})
+        if version is None:
+            raise AdminError(
+                503, "Redis is unavailable, so the change is not confirmed; send it again"
+            )
+        return self._reply(self._view.applied)
+
+    async def _read(self, request: Request) -> Applied:
+        body = await read_admin_body(request)
+        try:
+            new = await asyncio.to_thread(Applied.of, msgspec.json.decode(body.encode()))
+        except (ConfigError, msgspec.DecodeError, ValueError, RecursionError) as problem:
+            raise AdminError(400, str(problem)) from None
+        if new.has_keys and not self._configuration.requires_key:
+            why = "keys need replicas with --require-key, or one that knew none would be open"
+            raise AdminError(400, f"tenants: {why}")
+        return new
+
+    def _reply(self, applied: Applied) -> Response:
+        reply = {"version": applied.version, "config": applied.document}
+        reply["settings"] = settings_in_force(self._view)
+        return JSONResponse(reply, headers={"etag": f'"{applied.version}"'})
+
+
+def settings_in_force(view: View) -> dict[str, Json]:
+    applied, settings = view.applied_names, {}
+    for field in flags_of(FleetConfig):
+        value = getattr(view.config, field.name)
+        source = "default" if value == field.default else "flags"
+        source = "applied" if field.name in applied else source
+        settings[field.name.replace("_", "-")] = {"value": value, "source": source}
+    return settings

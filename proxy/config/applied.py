@@ -1,0 +1,209 @@
+"""What `--config`, `PUT /config` and `pd-proxy apply` lay over the flags: reading and checking it.
+
+No message repeats a value that could be a key.
+"""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from proxy.config.flags import flags_of, number
+from proxy.config.fleet import FleetConfig
+from proxy.config.settings import Settings
+from proxy.config.tenants import MAX_TENANTS, Tenant
+from proxy.core.aliases import Json
+
+MAX_CONFIG_BYTES = 1024**2
+MAX_ALIASES = 1000
+MAX_LIST_ITEMS = 100  # a tenant's keys or models, or an alias's models
+MAX_NAME_CHARACTERS = 200
+
+_FLEET_WIDE = {field.name.replace("_", "-"): field for field in flags_of(FleetConfig)}
+_OF_A_TENANT = {field.name.replace("_", "-"): field for field in flags_of(Tenant)}
+_OF_A_PROCESS = {field.name.replace("_", "-") for field in flags_of(Settings)} - set(_FLEET_WIDE)
+
+
+class ConfigError(Exception):
+    pass
+
+
+class Applied(msgspec.Struct, frozen=True):
+    """As Redis keeps it."""
+
+    version: int = 0
+    config: str = "{}"  # the document as JSON, with its keys hashed
+    rules: str = "{}"  # the part that Lua reads, under the names of FleetConfig.stored
+    file: str = ""  # a hash of the --config file that was applied last
+
+    @classmethod
+    def of(cls, document: object, file: str = "") -> "Applied":
+        checked = check(document)
+        values = values_of(checked)
+        text = msgspec.json.encode(checked)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"the config is over {MAX_CONFIG_BYTES} bytes")
+        rules = msgspec.json.encode(FleetConfig.stored_changes(values))
+        return cls(config=text.decode(), rules=rules.decode(), file=file)
+
+    @property
+    def document(self) -> Json:
+        return msgspec.json.decode(self.config, type=Json)
+
+    @property
+    def has_keys(self) -> bool:
+        return any(each.get("keys") for each in self.document.get("tenants", {}).values())
+
+
+def read_file(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as problem:
+        raise ConfigError(f"cannot read it: {problem.strerror}") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"it is over {MAX_CONFIG_BYTES} bytes")
+    return data
+
+
+def parse_yaml(data: bytes) -> object:
+    try:
+        return YAML(typ="safe", pure=True).load(data)
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        is_repeat = isinstance(error, DuplicateKeyError)
+        problem = "a name is given twice" if is_repeat else _without_values(error.problem)
+        raise ConfigError(f"line {mark.line + 1}, column {mark.column + 1}: {problem}") from None
+    except (YAMLError, ValueError, TypeError, RecursionError):
+        raise ConfigError("it is not YAML or JSON in UTF-8") from None
+
+
+def check(document: object) -> Json:
+    """Returns it with one spelling of each name, and with its keys hashed."""
+    checked: Json = {}
+    for name, value in _settings_in(document, "the config", [*_FLEET_WIDE, "models", "tenants"]):
+        if name == "models":
+            checked[name] = {
+                alias: _members(alias, each) for alias, each in _entries(value, name, MAX_ALIASES)
+            }
+        elif name == "tenants":
+            checked[name] = {
+                tenant: _tenant(tenant, each) for tenant, each in _entries(value, name, MAX_TENANTS)
+            }
+            _refuse_shared_keys(checked[name])
+        else:
+            _parse(_FLEET_WIDE[name], value, name)
+            checked[name] = value
+    return checked
+
+
+def values_of(checked: Json) -> Json:
+    """By the fields of FleetConfig. A setting that only a later release knows is passed over."""
+
+    def parsed(given: Json, fields: dict[str, dataclasses.Field[Any]]) -> Json:
+        known = given.keys() & fields.keys()
+        return {fields[name].name: _parse(fields[name], given[name], name) for name in known}
+
+    tenants = checked.get("tenants", {}).items()
+    return parsed(checked, _FLEET_WIDE) | {
+        "aliases": checked.get("models", {}),
+        "tenants": {name: Tenant(name, **parsed(each, _OF_A_TENANT)) for name, each in tenants},
+    }
+
+
+def _entries(value: object, where: str, most: int) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | None):
+        raise ConfigError(f"{where}: write a mapping, with `name: value` on each line")
+    if len(value or {}) > most:
+        raise ConfigError(f"{where}: at most {most} entries")
+    for name, each in (value or {}).items():
+        if not (0 < len(str(name)) <= MAX_NAME_CHARACTERS and str(name).isprintable()):
+            raise ConfigError(
+                f"{where}: a name has 1 to {MAX_NAME_CHARACTERS} printable characters"
+            )
+        yield str(name), each
+
+
+def _settings_in(value: object, where: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for given, each in _entries(value, where, 2 * len(_OF_A_PROCESS)):
+        name = given.strip().lower().replace("_", "-").removeprefix("--")
+        if name in seen:
+            raise ConfigError(f"{where}: `{name}` is given twice")
+        if name not in known:
+            raise ConfigError(f"{where}: {_unknown(name, known)}")
+        seen.add(name)
+        yield name, each
+
+
+def _unknown(name: str, known: Collection[str]) -> str:
+    if name in _OF_A_PROCESS and "tenants" in known:
+        return f"`{name}` is a setting of one process; give it as a flag or a variable"
+    if similar := difflib.get_close_matches(name, known, n=1):
+        return f"unknown setting `{name[:40]}`; try `{similar[0]}`"
+    if "keys" in known:  # it may be a key that has slipped out of its list
+        return f"an unknown setting; a tenant has {', '.join(known)}"
+    return f"unknown setting `{name[:40]}`"
+
+
+def _parse(field: dataclasses.Field[Any], value: object, where: str) -> Any:
+    spec = field.metadata["flag"]
+    if value is None and field.default is None:
+        return None
+    items = value if spec.many and isinstance(value, list) else [value]
+    if len(items) > MAX_LIST_ITEMS:
+        raise ConfigError(f"{where}: at most {MAX_LIST_ITEMS} entries")
+    if not all(isinstance(each, str if spec.many else str | int | float) for each in items):
+        wanted = "texts; put quotes around a number" if spec.many else "one value"
+        raise ConfigError(f"{where}: needs {wanted}")
+    texts = (int(each) if isinstance(each, float) and each.is_integer() else each for each in items)
+    try:
+        values = tuple(spec.parse(str(each).strip()) for each in texts)
+    except ValueError as problem:
+        raise ConfigError(f"{where}: {str(problem)[:300]}") from None
+    return values if spec.many else values[0]
+
+
+def _tenant(name: str, given: object) -> Json:
+    if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise ConfigError(f"tenants: `{name[:40]}` is not 1 to 64 letters, digits or any of _ . -")
+    checked: Json = {}
+    for setting, value in _settings_in(given, f"tenants.{name}", _OF_A_TENANT):
+        field = _OF_A_TENANT[setting]
+        parsed = _parse(field, value, f"tenants.{name}.{setting}")
+        checked[setting] = list(parsed) if isinstance(parsed, tuple) else value
+    if checked.get("models") == []:
+        raise ConfigError(f"tenants.{name}.models: name at least one, or leave it out for all")
+    return checked
+
+
+def _refuse_shared_keys(tenants: Json) -> None:
+    owners: dict[str, str] = {}
+    for name, tenant in tenants.items():
+        for key in tenant.get("keys", ()):
+            if owners.setdefault(key, name) != name:
+                raise ConfigError(f"tenants: {owners[key]} and {name} have the same key")
+
+
+def _members(alias: str, given: object) -> dict[str, float]:
+    where, weights = f"models.{alias}", {}
+    named = {given: 1} if isinstance(given, str) else given
+    for model, weight in _entries(named, where, MAX_LIST_ITEMS):
+        try:
+            weights[model] = number(str(weight) if isinstance(weight, str | int | float) else "")
+        except ValueError:
+            raise ConfigError(f"{where}.{model}: a weight is a number of at least 0") from None
+    if not any(weights.values()):
+        raise ConfigError(f"{where}: name a model, or models with weights that are not all 0")
+    return weights
+
+
+def _without_values(problem: str | None) -> str:
+    return re.sub(r"""(['"])[^'"]{12,}\1""", "a value", problem or "this is not YAML")

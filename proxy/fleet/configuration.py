@@ -1,0 +1,116 @@
+"""Applies a config to the whole fleet, from the API or from a file that is watched."""
+
+import asyncio
+import hashlib
+import logging
+
+from msgspec.structs import replace
+
+from proxy.config.applied import Applied, ConfigError, parse_yaml, read_file
+from proxy.config.settings import Settings
+from proxy.core.errors import UsageError
+from proxy.fleet.membership import Refused
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.heartbeat import Heartbeat
+from proxy.store.link import Link
+from proxy.store.view import View
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+# Below every version that Redis gives, so that it yields to whatever another replica remembers.
+STARTING_VERSION = 1
+
+
+class Outdated(Exception):
+    """The config has changed since the version that the caller knows."""
+
+
+class Configuration:
+    def __init__(self, link: Link, heartbeat: Heartbeat, view: View, settings: Settings) -> None:
+        self.requires_key = settings.require_key or bool(settings.api_key)
+        self.problem: str | None = None  # why the file is not in force
+        self._link = link
+        self._heartbeat = heartbeat
+        self._view = view
+        self._path = settings.config
+        self._content: bytes | None = None
+        self._unsent: Applied | None = None
+        self._is_forced = False
+        if self._path:
+            self._content, first = load(self._path)
+            self._take(first)
+            view.apply(replace(first, version=STARTING_VERSION))
+
+    async def apply(self, new: Applied, caller: str, version: int | None = None) -> int:
+        """Returns the version in force. Raises Outdated, Refused or RedisUnavailable."""
+        now = await self._link.call(
+            "apply", applied=new, caller=caller, version=version, is_forced=self._is_forced
+        )
+        if now == "outdated":
+            raise Outdated
+        if isinstance(now, str):
+            raise Refused(now)
+        await self._heartbeat.beat()  # so that it outlives Redis before it is confirmed
+        return int(now)
+
+    def reread(self) -> None:
+        """Applies the file even if it has not changed."""
+        self._is_forced = True
+
+    async def watch(self) -> None:
+        last_seen: bytes | None = self._content
+        while self._path:
+            await self._send()
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                before, last_seen = last_seen, None
+                last_seen = await asyncio.to_thread(read_file, self._path)
+                is_new = last_seen != self._content or (self._is_forced and not self._unsent)
+                if is_new and last_seen == before:  # or it may be half written
+                    self._content = last_seen
+                    self._take(await asyncio.to_thread(_applied_from, last_seen))
+            except ConfigError as problem:
+                self._is_forced, self._content = False, last_seen
+                self._note(f"{self._path} is not applied: {problem}")
+
+    def _take(self, new: Applied) -> None:
+        self._unsent = new
+        self.requires_key |= new.has_keys
+
+    async def _send(self) -> None:
+        if not (new := self._unsent):
+            return
+        before = self._view.applied.version
+        try:
+            version = await self.apply(new, f"{self._path} of {self._heartbeat.description}")
+        except RedisUnavailable:
+            if self._view.applied.file != new.file:  # a revoked key must not wait for Redis
+                self._view.apply(replace(new, version=before))
+        except Refused as refusal:
+            self._note(f"{self._path} is not applied yet: {refusal}")
+        else:
+            self._unsent, self._is_forced, self.problem = None, False, None
+            if version != before:
+                fields = {"version": version, "caller": self._path}
+                logger.info("config change", extra={"fields": fields})
+
+    def _note(self, problem: str) -> None:
+        if problem != self.problem:
+            logger.error("%s", problem)
+        self.problem = problem
+
+
+def load(path: str) -> tuple[bytes, Applied]:
+    """For a command, which a wrong file stops."""
+    try:
+        content = read_file(path)
+        return content, _applied_from(content)
+    except ConfigError as problem:
+        raise UsageError(f"{path}: {problem}") from None
+
+
+def _applied_from(content: bytes) -> Applied:
+    applied = Applied.of(parse_yaml(content))
+    # Of what it says, and not of its bytes, which may hold plain keys.
+    return replace(applied, file=hashlib.sha256(applied.config.encode()).hexdigest())
