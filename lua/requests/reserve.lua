@@ -7,6 +7,7 @@
 --         {'limited', ...} as in lib/scheduling/rates.lua; or
 --         {'queued', time of arrival, waiters ahead in its lane, microseconds until it is late}
 --include lib/queue/admit
+--export reserve
 
 local function enqueue(id, json, request, awaited)
   local time = redis.call('TIME')

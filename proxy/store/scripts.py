@@ -14,6 +14,7 @@ from proxy.core.backend import Backend, Health, State
 from proxy.core.placement import Charge, Charges, Limited, SchedulingRequest, TenantTerms
 
 _INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
+_EXPORT = re.compile(r"^--export (.+)$", re.MULTILINE)
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has them inside the package, and a checkout beside it.
 _FOLDER = _PACKAGE / "lua" if (_PACKAGE / "lua").is_dir() else _PACKAGE.parent / "lua"
@@ -43,9 +44,18 @@ def read_source(name: str) -> str:
             return ""
         included.add(name)
         text = (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")
-        return _INCLUDE.sub(lambda match: expand(match[1]), text)
+        return _INCLUDE.sub(lambda match: expand(match[1]), _scoped(text))
 
     return expand(name)
+
+
+def _scoped(text: str) -> str:
+    """After `--export`, a file's other names are its own. Lua allows a script only 200 at once."""
+    if not (directive := _EXPORT.search(text)):
+        return text
+    names = "|".join(directive[1].split(", "))
+    body = re.sub(rf"(?m)^local (?=(function )?({names})\b)", "", text[directive.end() :])
+    return f"{text[: directive.start()]}local {directive[1]}\ndo{body}end\n"
 
 
 class Rules:

@@ -4,6 +4,7 @@
 -- docs/scheduling.md explains the rules.
 --include lib/affinity/recent
 --include lib/fleet/stats
+--export look_up_prefix, remember_prefix
 
 local MAX_HOLDERS = 4
 local SPILL_PRESSURE_OF_A_FORK = 0.25

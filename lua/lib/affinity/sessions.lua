@@ -3,6 +3,7 @@
 --include lib/clock
 --include lib/affinity/recent
 --include lib/config
+--export recall_session, bind_session
 
 local function recall_from(name, id)
   local expires, decode, prefill =

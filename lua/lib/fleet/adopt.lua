@@ -1,6 +1,7 @@
 -- Changes the fleet's config. Its flags are those of the replica that started last, so a rolling
 -- restart changes them once. When that one is gone, the next to call takes its place.
 --include lib/fleet/backend
+--export adopt_config, store_applied
 
 local function reload_config()
   local before, after = config, read_config()

@@ -2,6 +2,7 @@
 -- declare too, only the pod's own fields are written.
 --include lib/fleet/backend
 --include lib/fleet/selection
+--export follow_selections, review_selections
 
 local function write_pod(backend, pod, version, event)
   local facts = {

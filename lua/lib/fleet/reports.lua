@@ -5,6 +5,7 @@
 --   version, pods  the resourceVersion, and the pods at that moment as JSON text
 --   outdates       the newest version that the replica had heard of before it began its list
 --include lib/fleet/pods
+--export take_reports
 
 -- Address -> pod_seen, for the selection's records that know of a later version than the report.
 local function records_ahead_of(report)

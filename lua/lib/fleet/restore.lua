@@ -3,6 +3,7 @@
 -- whether that side has removed it or has never heard of it.
 --include lib/fleet/backend
 --include lib/fleet/gate
+--export restore
 
 local COMMANDED = {
   'url', 'role', 'group', 'weight', 'by_api', 'wait_until',

@@ -1,6 +1,7 @@
 -- A selection is the pods that one label selector finds. pd:selections keeps the newest report
 -- on each, {version, pods}, where the version is Kubernetes' resourceVersion.
 --include lib/call
+--export is_older, read_selection, read_claims
 
 -- As text, because some clusters' versions have more digits than a double.
 local function is_older(version, other)

@@ -1,6 +1,7 @@
 -- What is learned of one backend. `learned` has, for each figure, what was observed and what was
 -- expected, as sums in which older samples fade.
 --include lib/fleet/backend
+--export KEPT_PER_IDLE_READING, learn_speed, fade_speed
 
 local KEPT_PER_SAMPLE, MOST_SAMPLES = 0.9, 10
 local MIN_SAMPLES = 3

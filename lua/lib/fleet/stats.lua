@@ -1,16 +1,17 @@
 -- The fleet in Redis, as the rules of lib/scheduling read it.
 --include lib/fleet/pool
 --include lib/scheduling/request
+--export stats_of, forget_stats, key_of, fleet
 
 -- A backend's stats are the part of its record that requests need, read at most once in a script.
 local cached_stats = {}
 
 local function read_stats(address)
   local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
-    usual_load, cache, written, capacity, backlog, busy_until, duty, longest, slowness, decode_slowness,
+    usual_load, cache, written, capacity, backlog, busy_until, longest_at, longest, slowness, decode_slowness,
     hit_rate, kv_limit = unpack(redis.call('HMGET', key('backend', address),
     'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
-    'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'duty', 'longest',
+    'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'longest_at', 'longest',
     'slowness', 'decode_slowness', 'hit_rate', 'kv_limit'))
   local backend = {
     address = address, incarnation = incarnation, url = url, role = role, state = state,
@@ -20,7 +21,7 @@ local function read_stats(address)
     requests = (inflight or 0) - (holding or 0), holding = tonumber(holding) or 0,
     peak = tonumber(peak) or 0, excess = tonumber(excess) or 0, usual_load = tonumber(usual_load) or 0,
     cache = cache, written = tonumber(written) or 0, capacity = tonumber(capacity) or 0,
-    backlog = tonumber(backlog) or 0, busy_until = tonumber(busy_until) or 0, duty = tonumber(duty) or 0,
+    backlog = tonumber(backlog) or 0, busy_until = tonumber(busy_until) or 0, longest_at = tonumber(longest_at) or 0,
     longest = tonumber(longest) or 0, slowness = tonumber(slowness) or 1, decode_slowness = tonumber(decode_slowness) or 1,
     hit_rate = tonumber(hit_rate) or 1, kv_limit = tonumber(kv_limit) or 0,
   }

@@ -1,6 +1,7 @@
 -- Gives free slots to waiters, in order, and tells their replicas to collect them.
 --include lib/queue/grant
 --include lib/queue/waiter
+--export GATE, ANY, text_of, awaited_by, due_for, awaited_by_earlier, admit
 
 -- Grants and moves in one script, so that Redis is never held up. `collect` goes on from there.
 local steps_left = 200

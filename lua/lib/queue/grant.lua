@@ -49,10 +49,10 @@ local function grant(owner, id, request, placement)
   end
   if lease.decode.work then
     local backend, work = placement.decode.backend, lease.decode.work
-    backend.duty, backend.longest = recent_prefills_after(backend, request.timing, request.now, work)
+    backend.longest, backend.longest_at = math.max(longest_of(backend, request), work), request.now
     backend.busy_until = request.now + lease.decode.ahead + work
-    redis.call('HSET', key('backend', backend.address), 'duty', backend.duty,
-      'longest', backend.longest, 'busy_until', whole(backend.busy_until))
+    redis.call('HSET', key('backend', backend.address), 'busy_until', whole(backend.busy_until),
+      'longest', whole(backend.longest), 'longest_at', whole(request.now))
   end
   bind_session(request, lease)
   redis.call('HSET', key('leases', owner), id, granted)

@@ -5,6 +5,7 @@
 -- halfway through a script.
 --include lib/fleet/backend
 --include lib/queue/tenants
+--export freed_tenants, tally, write_commits, commit, replace_leases
 
 local tenant_changes = {} -- name -> what its requests in flight are about to change by
 local freed_tenants = {} -- those that have ended one since the queue was last looked at

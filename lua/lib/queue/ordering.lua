@@ -3,6 +3,7 @@
 -- change, replicas see a new `ordered` in their views, and queue their waiters anew.
 --include lib/clock
 --include lib/queue/waiter
+--export has_first_release, update_ordering
 
 local function has_first_release()
   local is_registered = set_of(redis.call('SMEMBERS', key('replicas')))

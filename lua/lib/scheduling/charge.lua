@@ -1,5 +1,6 @@
 -- What a placement adds to its backends' load.
 --include lib/scheduling/score
+--export lease_for
 
 -- Why a backend won, for the log.
 local function reason_for(request, picked)

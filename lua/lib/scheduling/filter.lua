@@ -1,5 +1,6 @@
 -- Filter: whether a request may go on at all, and whether a backend may take it.
 --include lib/scheduling/timing
+--export is_let_in, is_in, cap_of, is_full, fits
 
 -- While the fleet falls asleep in the mode `wait`, requests that have begun may finish.
 local function is_let_in(is_resumed, gate_state, gate_mode)

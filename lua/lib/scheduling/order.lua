@@ -1,5 +1,6 @@
 -- Order: which of the waiting requests goes first.
 --include lib/scheduling/timing
+--export RESUMED, order, due_of, has_become_late, lane_of
 
 local RESUMED = -1e18 -- before any priority that a client can give
 

@@ -9,6 +9,7 @@
 --   floor    the lowest pool_score that the request could have had; FULL if all are full
 --include lib/scheduling/request
 --include lib/scheduling/shortlist
+--export pick
 
 local SHORTLIST_SIZE = 8
 
@@ -81,7 +82,8 @@ local function pick(fleet, request, config, search)
   if tied or request.pinned[search.leg] then
     return tied
   end
-  local size = SHORTLIST_SIZE + #search.avoided
+  -- A mixed backend that is best for a long prompt often has much load.
+  local size = (request.timing and request.timing.is_mixed and 2 or 1) * SHORTLIST_SIZE + #search.avoided
   while true do
     local listed, has_more = shortlist(fleet, search.pools, size)
     local best = pick_among(candidates_for(request, search.leg, listed), fleet, request, config, search)

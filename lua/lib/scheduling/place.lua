@@ -5,6 +5,7 @@
 --   prefill    the pick of its prefiller, if it needs one
 --   is_one_of_many  set if it has no room, and room in other pools would do as well
 --include lib/scheduling/pick
+--export has_room, place
 
 local function has_room(placement)
   return placement.decode.backend and (not placement.prefill or placement.prefill.backend)

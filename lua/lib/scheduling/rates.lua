@@ -1,5 +1,6 @@
 -- A tenant's rates, as token buckets that hold a minute's worth.
 -- `bucket` is {requests, tokens, time}, and is full where it has no field.
+--export take_from
 
 local RATES = { 'requests', 'tokens' }
 

@@ -1,6 +1,7 @@
 -- Score: what it costs to put a request on a backend. The lowest score wins.
 -- docs/scheduling.md has a worked example.
 --include lib/scheduling/filter
+--export FULL, load_score, pool_score, cache_worth, score
 
 -- What a pool's sorted set says of a backend that is full. It sorts after every other score.
 local FULL = 1e15
@@ -55,12 +56,11 @@ local function time_score(request, backend)
   if backend.role == 'prefill' then
     return lost
   end
-  -- Its streams wait for this prefill, and this answer waits for their tokens and for later prefills.
+  -- Its streams wait for this prefill, and this answer waits for their tokens.
   local fill = backend.kv_limit > 0 and backend.load / backend.kv_limit or 0
-  local duty, longest = recent_prefills(backend, timing, request.now)
   -- Prompts of like size stay together, so that a few engines take the pauses of the longest.
-  local unlikeness = math.abs(math.log((work + timing.scale / 3) / (longest + timing.scale / 3)))
-  return lost + work * backend.requests / 20 + timing.scale * (2 * fill + duty + unlikeness / 2)
+  local unlikeness = math.abs(math.log((work + timing.scale / 3) / (longest_of(backend, request) + timing.scale / 3)))
+  return lost + work * backend.requests / 20 + timing.scale * (2 * fill + unlikeness / 2)
 end
 
 -- A slow decoder counts as one of the usual speed with the load that would make it as slow.

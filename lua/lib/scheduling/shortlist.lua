@@ -6,6 +6,7 @@
 --   count(pool, floor)          how many of them have this pool_score
 --   turn(pool)                  the counter by which its ties rotate
 --include lib/scheduling/score
+--export shortlist
 
 -- How many members of each pool share the lowest pool_score, and how many in all.
 local function count_ties(fleet, pools, pages, size)

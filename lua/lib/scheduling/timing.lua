@@ -62,15 +62,9 @@ local function backlog_of(backend, now)
   return backend.backlog
 end
 
--- Of a mixed backend lately: the part of its time that went to prefills, and the longest of them.
-local function recent_prefills(backend, timing, now)
-  local idle = math.min(0, backend.busy_until - now) / timing.scale
-  return backend.duty * math.exp(idle / 3), backend.longest * math.exp(idle / 15)
-end
-
-local function recent_prefills_after(backend, timing, now, work)
-  local duty, longest = recent_prefills(backend, timing, now)
-  return duty + work / timing.scale / 3, math.max(longest, work)
+-- The longest prefill that a mixed backend has had lately.
+local function longest_of(backend, request)
+  return backend.longest * math.exp(math.min(0, backend.longest_at - request.now) / request.timing.scale / 15)
 end
 
 -- How much longer the request may wait and still be in time. Nil if it has no target.
