@@ -41,7 +41,11 @@ services:
     env_file:
       - path: .env
         required: false
+    volumes:
+      # The folder, since an editor replaces the file, which a mount of the file would not follow.
+      - ./deploy/config:/etc/pd-proxy:ro
     environment:
+      PD_PROXY_CONFIG: /etc/pd-proxy/fleet.yaml
       # deploy/nginx.conf expects these two.
       PD_PROXY_HOST: 0.0.0.0
       PD_PROXY_PORT: "8000"

@@ -111,3 +111,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A Lua script failed, which is a bug in pd-proxy. The replica's log has the error.
+
+      - alert: PdProxyConfigNotInForce
+        expr: pd_fleet_problem{problem=~"flags-disagree|config-refused"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas' flags differ, or a config file is refused. See `pd-proxy status`.

@@ -8,7 +8,9 @@ from tests.support import requests
 from tests.support.basics import program
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
+from tests.support.line import Line
 from tests.support.redis_server import RedisServer
+from tests.support.stepped import Stepped
 
 SERVERS = {
     "redis": ("redis-server", "main"),
@@ -82,3 +84,18 @@ def any_redis(_each_server):
     """An empty server of each kind that the scripts must run on."""
     _each_server.client.flushall()
     return _each_server
+
+
+@pytest.fixture
+async def start_line(any_redis):
+    """Starts a stepped replica, and gives it with a Line."""
+
+    async def start(flags="--prefill p1:1 --decode d1:1"):
+        lines.append(Line(await Stepped(any_redis, "a", flags).start()))
+        any_redis.end_recovery()
+        return lines[-1].replica, lines[-1]
+
+    lines = []
+    yield start
+    for task in (task for line in lines for task in line.tasks.values()):
+        task.cancel()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 MIN_SAMPLES = 8
+RELATIVE_POWER = 0.6
 
 
 class Sample(NamedTuple):
@@ -14,9 +15,11 @@ class Sample(NamedTuple):
 
 
 def sums_of(samples: Collection[Sample], features: int) -> list[float]:
-    """Errors count relative to the time, so a sample that was merely held up has little weight."""
+    """Errors count in part relative to the time, so that both short and long samples have a say."""
+    weights = [each.trust / each.seconds**RELATIVE_POWER for each in samples]
     rows = [
-        [*(x * each.trust / each.seconds for x in each.features), each.trust] for each in samples
+        [weight * value for value in (*each.features, each.seconds)]
+        for each, weight in zip(samples, weights, strict=True)
     ]
     pairs = itertools.product(range(features + 1), repeat=2)
     return [len(samples), *(sum(row[i] * row[j] for row in rows) for i, j in pairs)]

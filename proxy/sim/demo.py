@@ -28,11 +28,14 @@ from proxy.telemetry.logs import configure_logging
 
 HOST = "127.0.0.1"
 CLIENTS = 4
+TENANT_HEADER = "x-tenant"
+CONFIG = {"first-token-target": "1s", "tenants": {"chat": {"share": 4}, "batch": {"priority": 1}}}
 START_SECONDS = 60
 REPORT_SECONDS = 10
 
 GUIDE = """
-The demo is running: 2 replicas, 2 prefillers and 2 decoders (simulated), and {clients} clients.
+The demo is running: 2 replicas, 2 prefillers and 2 decoders (simulated), and {clients} clients
+of two tenants: `chat`, and `batch`, which gives way to it.
 
 Ask either replica, {first} or {second}:
   curl -N {first}/v1/chat/completions \\
@@ -40,6 +43,7 @@ Ask either replica, {first} or {second}:
 
 Watch the load that they share, at {first}/ui in a browser or with:
   {command} status --watch --url {second}
+  {command} usage --url {second}
   {redis_cli} ZRANGE pd:load:decode 0 -1 WITHSCORES
 
 Take a decoder out gently, or kill a prefiller. No request fails:
@@ -85,6 +89,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
             prefill=tuple(addresses[:2]),
             decode=tuple(addresses[2:]),
             redis_url=redis.url,
+            tenant_header=TENANT_HEADER,
             log_level="WARNING",
             shutdown_delay=0,
             shutdown_grace=1,
@@ -128,11 +133,13 @@ def _own_command() -> str:
 async def _drive(urls: list[str], guide: str) -> None:
     async with httpx.AsyncClient(trust_env=False, timeout=START_SECONDS) as http:
         await _wait_until_healthy(http, urls)
+        await http.put(f"{urls[0]}/config", json=CONFIG)
         print(guide, flush=True)
         tally = Tally()
         async with asyncio.TaskGroup() as clients:
-            for url in itertools.islice(itertools.cycle(urls), CLIENTS):
-                clients.create_task(_chat_for_ever(http, url, tally))
+            for number in range(CLIENTS):
+                tenant = "chat" if number else "batch"
+                clients.create_task(_chat_for_ever(http, urls[number % len(urls)], tenant, tally))
             while True:
                 await asyncio.sleep(REPORT_SECONDS)
                 print(f"{tally.answered} requests answered, {tally.failed} failed", flush=True)
@@ -148,7 +155,7 @@ async def _wait_until_healthy(http: httpx.AsyncClient, urls: list[str]) -> None:
         raise CommandError("the demo's fleet did not come up") from None
 
 
-async def _chat_for_ever(http: httpx.AsyncClient, url: str, tally: Tally) -> None:
+async def _chat_for_ever(http: httpx.AsyncClient, url: str, tenant: str, tally: Tally) -> None:
     while True:
         question = f"Question {random.random()}: " + "why? " * random.randint(10, 2000)
         body = {
@@ -158,7 +165,9 @@ async def _chat_for_ever(http: httpx.AsyncClient, url: str, tally: Tally) -> Non
             "stream": True,
         }
         try:
-            answer = await http.post(f"{url}/v1/chat/completions", json=body)
+            answer = await http.post(
+                f"{url}/v1/chat/completions", json=body, headers={TENANT_HEADER: tenant}
+            )
             is_whole = answer.is_success and b'data: {"error"' not in answer.content
         except httpx.HTTPError:
             is_whole = False

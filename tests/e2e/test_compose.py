@@ -61,7 +61,10 @@ async def test_the_services_commands_make_a_working_fleet(project, cluster):
     ports = {"8100": free_port(), "8000": cluster.replica_port, "6379": free_port()}
     programs = {"python": PD_PROXY.replace("bin/pd-proxy", "bin/python")}
 
+    (mount,) = found["proxy"]["volumes"]
+
     def local(text, host):
+        text = text.replace(mount["target"], mount["source"].replace(str(project), str(ROOT)))
         text = re.sub(r"0\.0\.0\.0|127\.0\.0\.1", host, text)
         text = re.sub(r"[\w-]+(?=:\d)", lambda name: hosts.get(name[0], name[0]), text)
         return re.sub(r"\b(8100|8000|6379)\b", lambda port: str(ports[port[0]]), text)

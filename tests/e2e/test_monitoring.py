@@ -68,14 +68,16 @@ async def test_any_worker_counts_for_all_and_a_death_loses_nothing(fleet, cluste
 
 
 async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cluster):
-    await fleet.up(1, 1, replicas=0)
+    await fleet.up(1, 1, replicas=0, token_time=0.006)
     recorded = await fleet.serve(engine_with(vllm_page()))
     flags = ["--redis-url", fleet.redis.url, "--prefill", fleet.prefillers[0].url]
     flags += ["--decode", fleet.decoders[0].url, "--mixed", recorded.url, "--replica-ttl", "2"]
     replicas = await asyncio.gather(cluster.replica(*flags), cluster.replica(*flags))
     nginx = await cluster.nginx()
     await cluster.answers(nginx.url + "/health")
-    for replica in (*replicas, replicas[0]):
+    config = {"first-token-target": 60, "tenants": {"default": {}}}
+    await cluster.http.put(replicas[0].url + "/config", json=config)
+    for replica in replicas * 30:  # enough to learn speeds from
         await cluster.http.post(replica.url + CHAT, json=chat(stream=True))
     fleet.prefillers[0].fail("stall")
     slow = fleet.later(cluster.http.post(replicas[0].url + CHAT, json=chat(stream=True)))
@@ -87,7 +89,8 @@ async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cl
         return {f"PdProxy{name}" for name in names} <= await prometheus.alerts()
 
     for query in (
-        "sum(pd_proxy_requests_total) == 3",
+        "sum(pd_proxy_requests_total) == 60",
+        "count(pd_fleet_backends_needed) == 2",
         'sum(pd_fleet_backend_requests{role="decode"}) == 1',
         'sum(pd_fleet_backend_state{state="serving"}) == 3',
         "sum(pd_fleet_replicas) == 2",

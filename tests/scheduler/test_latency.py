@@ -1,67 +1,15 @@
-"""The rules of the `latency` policy, on the real scripts. Times in a Timing are microseconds."""
+"""The rules of the `latency` policy, on the real scripts."""
 
-import asyncio
 
 import pytest
 
 from proxy.core.backend import Reading
-from proxy.core.placement import QueueFull, Timing
-from tests.support.stepped import Stepped
-
-LONG, SHORT = 500_000, 10_000
+from proxy.core.placement import QueueFull
+from tests.support.line import LONG, SHORT, timed
 
 
-def timed(work, **fields):
-    timing = {"square": 0, "scale": 10**6, "max_delay": 30 * 10**6, "lead": 100_000}
-    timing |= {name: fields.pop(name) for name in Timing.__struct_fields__ if name in fields}
-    return {"timing": Timing(linear=work, **timing), "may_hold": True, **fields}
-
-
-class Line:
-    """Requests in the queue, by name."""
-
-    def __init__(self, replica):
-        self.replica, self.tasks = replica, {}
-
-    async def add(self, name, work, **fields):
-        self.tasks[name] = asyncio.create_task(self.replica.reserve(**timed(work, **fields)))
-        await settle()
-
-    async def granted(self):
-        await self.replica.ledger.collect()
-        await settle()
-        done = [name for name, task in self.tasks.items() if task.done()]
-        return {name: self.tasks.pop(name).result() for name in done}
-
-    async def order_after(self, lease):
-        order = []
-        while self.tasks:
-            lease.release()
-            ((name, lease),) = (await self.granted()).items()
-            order.append(name)
-        return order
-
-
-async def settle():
-    for _ in range(5):
-        await asyncio.sleep(0)
-
-
-@pytest.fixture
-async def start(any_redis):
-    async def start(flags="--prefill p1:1 --decode d1:1"):
-        lines.append(Line(await Stepped(any_redis, "a", flags).start()))
-        any_redis.end_recovery()
-        return lines[-1].replica, lines[-1]
-
-    lines = []
-    yield start
-    for task in (task for line in lines for task in line.tasks.values()):
-        task.cancel()
-
-
-async def test_an_engine_gets_one_long_prompt_or_several_short_ones(start):
-    replica, line = await start()
+async def test_an_engine_gets_one_long_prompt_or_several_short_ones(start_line):
+    replica, line = await start_line()
     for number in range(12):
         await line.add(number, SHORT)
     leases = await line.granted()
@@ -77,15 +25,15 @@ async def test_an_engine_gets_one_long_prompt_or_several_short_ones(start):
     assert replica.server.client.hget("pd:backend:p1:1", "backlog") == str(LONG)
 
 
-async def test_nothing_is_held_before_speeds_are_learned(start):
-    _, line = await start()
+async def test_nothing_is_held_before_speeds_are_learned(start_line):
+    _, line = await start_line()
     for number in range(3):
         await line.add(number, LONG, lead=None)
     assert len(await line.granted()) == 3
 
 
-async def test_the_order_is_priority_then_deadline_and_size(start):
-    replica, line = await start()
+async def test_the_order_is_priority_then_deadline_and_size(start_line):
+    replica, line = await start_line()
     blocker = await replica.reserve(**timed(LONG))
     await line.add("late", LONG, deadline=1)
     await line.add("huge", 4 * LONG, deadline=9 * 10**6)
@@ -97,24 +45,24 @@ async def test_the_order_is_priority_then_deadline_and_size(start):
     assert order == ["urgent", "small", "pressed", "relaxed", "late", "huge"]
 
 
-async def test_a_large_request_gives_way_only_so_long(start):
-    replica, line = await start()
+async def test_a_large_request_gives_way_only_so_long(start_line):
+    replica, line = await start_line()
     blocker = await replica.reserve(**timed(LONG))
     await line.add("huge", 10**9, max_delay=1)
     await line.add("small", LONG, max_delay=1)
     assert await line.order_after(blocker) == ["huge", "small"]
 
 
-async def test_in_an_overload_the_newest_go_first(start):
-    replica, line = await start()
+async def test_in_an_overload_the_newest_go_first(start_line):
+    replica, line = await start_line()
     blocker = await replica.reserve(**timed(LONG))
     for name in ("before", "first", "second"):
         await line.add(name, LONG, is_newest_first=name != "before")
     assert await line.order_after(blocker) == ["second", "first", "before"]
 
 
-async def test_memory_is_kept_for_the_first_in_line(start):
-    replica, line = await start()
+async def test_memory_is_kept_for_the_first_in_line(start_line):
+    replica, line = await start_line()
     replica.membership.report_load("d1:1", Reading(0, 0, 0.0, capacity=1000))
     running = [await replica.reserve(**timed(1, decode_load=300)) for _ in range(3)]
     await line.add("large", 1, decode_load=450)
@@ -133,23 +81,23 @@ async def test_memory_is_kept_for_the_first_in_line(start):
         (Reading(9, 0, None, 1000), 0, 0),
     ],
 )
-async def test_the_engines_own_figure_corrects_its_limit(start, reading, least, most):
-    replica, _ = await start()
+async def test_the_engines_own_figure_corrects_its_limit(start_line, reading, least, most):
+    replica, _ = await start_line()
     await replica.reserve(decode_load=900)
     for _ in range(20):
         replica.membership.report_load("d1:1", reading)
     assert least <= int(replica.server.client.hget("pd:backend:d1:1", "kv_limit")) <= most
 
 
-async def test_a_full_queue_sends_a_held_request_on_but_keeps_a_cap(start):
-    replica, _ = await start("--prefill p1:1 --decode d1:1 --queue-size 0 --max-inflight 2")
+async def test_a_full_queue_sends_a_held_request_on_but_keeps_a_cap(start_line):
+    replica, _ = await start_line("--prefill p1:1 --decode d1:1 --queue-size 0 --max-inflight 2")
     assert all([await replica.reserve(**timed(LONG)) for _ in range(2)])
     with pytest.raises(QueueFull):
         await replica.reserve(**timed(LONG))
 
 
-async def test_a_held_session_waits_for_its_own_prefiller(start):
-    replica, line = await start("--prefill p1:1 p2:1 --decode d1:1")
+async def test_a_held_session_waits_for_its_own_prefiller(start_line):
+    replica, line = await start_line("--prefill p1:1 p2:1 --decode d1:1")
     first = await replica.reserve(**timed(LONG, session="s"))
     await line.add("again", LONG, session="s")
     await line.add("other", LONG)
@@ -160,7 +108,7 @@ async def test_a_held_session_waits_for_its_own_prefiller(start):
 
 
 @pytest.mark.parametrize(("ratio", "chosen"), [(1.2, {"p1:1", "p2:1"}), (3, {"p2:1"})])
-async def test_a_slow_prefiller_loses_unless_that_is_noise(start, ratio, chosen):
+async def test_a_slow_prefiller_loses_unless_that_is_noise(start_line, ratio, chosen):
     async def choices():
         leases = []
         for _ in range(4):
@@ -168,7 +116,7 @@ async def test_a_slow_prefiller_loses_unless_that_is_noise(start, ratio, chosen)
             leases[-1].release()
         return {each.prefill.backend for each in leases}
 
-    replica, _ = await start("--prefill p1:1 p2:1 --decode d1:1")
+    replica, _ = await start_line("--prefill p1:1 p2:1 --decode d1:1")
     samples = {"slowness": {"count": 5, "observed": ratio, "expected": 1}}
     await replica.link.call("report_speeds", models={}, backends={"p1:1": samples}, served=[])
     assert await choices() == chosen
@@ -177,8 +125,8 @@ async def test_a_slow_prefiller_loses_unless_that_is_noise(start, ratio, chosen)
     assert await choices() == {"p1:1", "p2:1"}
 
 
-async def test_a_young_stream_on_a_mixed_backend_is_spared_while_there_is_time(start):
-    replica, line = await start("--mixed m1:1")
+async def test_a_young_stream_on_a_mixed_backend_is_spared_while_there_is_time(start_line):
+    replica, line = await start_line("--mixed m1:1")
     mixed = {"is_mixed": True, "grace": 50_000, "lead": 10**8}
     await replica.reserve(**timed(SHORT, **mixed))
     await line.add("short", SHORT, deadline=10**7, **mixed)
@@ -187,8 +135,8 @@ async def test_a_young_stream_on_a_mixed_backend_is_spared_while_there_is_time(s
     assert list(await line.granted()) == ["short", "cannot"]
 
 
-async def test_nothing_is_held_beside_a_replica_of_the_first_release(start):
-    replica, line = await start()
+async def test_nothing_is_held_beside_a_replica_of_the_first_release(start_line):
+    replica, line = await start_line()
     client = replica.server.client
     await replica.reserve(**timed(LONG))
     await line.add("held", LONG)

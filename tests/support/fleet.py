@@ -179,6 +179,14 @@ class Fleet:
     async def ask(self, body, at=0, **options):
         return await self.post(path_of(body), body, at, **options)
 
+    async def apply(self, config):
+        """Returns its version, once every replica has it."""
+        reply = await self.http.put(self.replicas[0].url + "/config", json=config)
+        assert reply.is_success, reply.text
+        views, version = [each.scheduler.view for each in self.replicas], reply.json()["version"]
+        await until(lambda: all(view.applied.version == version for view in views))
+        return version
+
     async def hold(self, at=0, **fields):
         """Opens a stream that lasts until its task is cancelled. Returns the task and backend."""
         opened = asyncio.get_running_loop().create_future()

@@ -1,0 +1,8 @@
+# Settings for the whole fleet. Replicas apply this file as soon as it changes.
+# docs/tenants.md describes it. As it stands, it changes nothing.
+
+# first-token-target: 1s
+# token-target: 50ms
+# tenants:
+#   chat: {keys: ["HASH FROM pd-proxy key"], share: 4}
+#   batch: {keys: ["HASH FROM pd-proxy key"], priority: 1}
