@@ -15,7 +15,7 @@ from proxy.config.tenants import DEFAULT_TENANT, Tenant
 from proxy.core.aliases import Json
 from proxy.core.placement import Targets
 
-POLICIES = ("latency", "cache-aware", "least-load", "least-requests", "round-robin")
+POLICIES = ("cache-aware", "latency", "least-load", "least-requests", "round-robin")
 
 # What decides where a request goes, under the names that replicas of every release share.
 _STORED = {

@@ -24,7 +24,7 @@ async def with_tenants(fleet, flags="", up=(1, 1), replicas=2, **tenants):
 
 async def usage_of(fleet, name, requests):
     async def is_counted():
-        usage = (await fleet.get("/usage")).json()["tenants"].get(name, {})
+        usage = (await fleet.get("/usage")).json().get("tenants", {}).get(name, {})
         return usage.get("requests") == requests and usage
 
     return await until(is_counted)

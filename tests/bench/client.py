@@ -102,8 +102,9 @@ class Client:
             call.end(f"cannot connect: {problem}")
             return call
         session = f"x-session-id: {request.session}\r\n" if request.session else ""
+        tenant = f"x-tenant: {request.tenant}\r\n" if request.tenant else ""
         head = (
-            f"POST {request.path} HTTP/1.1\r\nhost: {self._address.netloc}\r\n{session}"
+            f"POST {request.path} HTTP/1.1\r\nhost: {self._address.netloc}\r\n{session}{tenant}"
             f"content-type: application/json\r\ncontent-length: {len(request.body)}\r\n\r\n"
         )
         connection.call, call.transport = call, connection.transport

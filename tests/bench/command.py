@@ -3,11 +3,22 @@
 import argparse
 import shlex
 
-from tests.bench import cost, goodput, large, overload, placement, redis_load, soak, streams
+from tests.bench import (
+    cost,
+    goodput,
+    large,
+    overload,
+    placement,
+    redis_load,
+    soak,
+    streams,
+    tenants,
+)
 
 BENCHMARKS = {
     "goodput": goodput,
     "overload": overload,
+    "tenants": tenants,
     "placement": placement,
     "cost": cost,
     "streams": streams,

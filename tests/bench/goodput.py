@@ -73,7 +73,8 @@ class Workload:
     def is_in_time(self, arrival, call):
         allowed = FIRST_TOKEN_TARGET / self.speed + 2 * self.own_prefill(arrival)
         return (
-            not call.problem
+            call.ended_at is not None
+            and not call.problem
             and call.first_token_at - call.sent_at <= allowed
             and call.ended_at - call.first_token_at <= TOKEN_TARGET / self.speed * call.tokens
         )

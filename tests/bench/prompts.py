@@ -13,6 +13,7 @@ class Request(NamedTuple):
     body: bytes
     tokens: int
     session: str | None = None
+    tenant: str | None = None
 
 
 def text(size, name=None):

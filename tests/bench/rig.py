@@ -65,6 +65,10 @@ class Rig:
             yield psutil.Process(replica.pid)
             yield from replica.descendants()
 
+    async def apply(self, config):
+        reply = await self._cluster.http.put(f"{self._replicas[0].url}/config", json=config)
+        reply.raise_for_status()
+
     async def status(self):
         return (await self._cluster.http.get(f"{self._replicas[0].url}/status")).json()
 

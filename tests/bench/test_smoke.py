@@ -45,13 +45,15 @@ async def test_the_benchmarks_on_batching_engines_run(tmp_path):
     commands = [
         f"goodput {small} --targets pd-proxy --policy latency --loads 0.3 --chart {chart}",
         f"overload {small} --variants latency --minutes 1",
+        f"tenants {small} --variants tenants --seconds 20",
     ]
-    goodput, overload = await asyncio.gather(
+    goodput, overload, tenants = await asyncio.gather(
         *(options.run(options) for options in (parse(each.split()) for each in commands))
     )
     assert goodput["pd-proxy latency", 0.3]["Failed"] == 0
     assert "pd-proxy latency" in ElementTree.parse(chart).getroot().itertext()
-    assert overload["latency",]["Minute 1, %"] > 0
+    assert overload["latency",]["Answers"] > 0
+    assert tenants["tenants",]["Throughput, % of capacity"] > 0
 
 
 def test_the_soak_tells_a_leak_from_warming_up():

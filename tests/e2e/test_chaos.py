@@ -4,6 +4,7 @@ For the long run: tests/run tests/e2e/test_chaos.py --chaos-seconds 600 -s
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import random
@@ -20,9 +21,11 @@ from tests.support.requests import chat, events_of, expected, http_client, text_
 from tests.support.sentinel import Sentinelled
 
 CHAT = "/v1/chat/completions"
-CLIENTS = 16
+CLIENTS = 40
 LONG_STREAMS = 4
 HEALING_SECONDS = 5
+SHARES = {"big": 3, "small": 1}
+APPLYING_SECONDS = 1
 
 
 class Chaos:
@@ -32,6 +35,8 @@ class Chaos:
         self.failed, self.wrong = {}, []
         self.hurt = []  # (host of a replica, from, until)
         self.longest_queue = 0
+        self.revoked, self.returned_keys = [], []  # (key, since when)
+        self.work = Counter()  # by tenant: the tokens of its answers
         self.open_streams, self.is_asking = 0, True
         self.ids = (f"request{number}" for number in itertools.count())
 
@@ -44,10 +49,12 @@ class Chaos:
         self.states = {engine.address: "serving" for engine in engines[:6]}
         self.replicas = list(await asyncio.gather(*(self.start_replica() for _ in range(3))))
         self.url = (await self.cluster.nginx()).url
+        await self.change_the_config()
+        await asyncio.sleep(APPLYING_SECONDS)
 
     async def start_replica(self):
         return await self.cluster.replica(
-            *("--redis-url", self.redis.url, "--admin-key", "root"),
+            *("--redis-url", self.redis.url, "--admin-key", "root", "--require-key"),
             # A stream that lasts the whole run may see any number of engines die.
             *("--max-engine-failures", "100"),
             # Fewer slots than clients, so that the queue is in use throughout.
@@ -57,8 +64,8 @@ class Chaos:
         )
 
     async def keep_asking(self, seed):
-        lengths = random.Random(seed)
-        async with http_client() as http:
+        lengths, tenant = random.Random(seed), list(SHARES)[seed % 2]
+        async with http_client(headers={"x-api-key": tenant}) as http:
             while self.is_asking:
                 body = chat(stream=lengths.random() < 0.8, max_tokens=lengths.randint(1, 40))
                 request_id, began = next(self.ids), time.monotonic()
@@ -76,10 +83,11 @@ class Chaos:
                     self.wrong.append(request_id)
                 else:
                     self.answered += 1
+                    self.work[tenant] += body["max_tokens"]
 
     async def keep_a_stream_open(self):
         """Leases that last through many faults, so that healing has something to get right."""
-        async with http_client() as http:
+        async with http_client(headers={"x-api-key": "long"}) as http:
             while True:
                 body = chat(stream=True, max_tokens=100000, ignore_eos=True)
                 request_id, began, pieces = next(self.ids), time.monotonic(), []
@@ -101,6 +109,29 @@ class Chaos:
                     text = "".join(pieces)
                     if not expected(body | {"max_tokens": 3 * len(pieces) + 3}).startswith(text):
                         self.wrong.append(request_id)
+
+    async def keep_trying_revoked_keys(self):
+        """Only a replica that was frozen may take a moment to hear of a revocation."""
+        async with http_client() as http:
+            while self.is_asking:
+                await asyncio.sleep(0.1)
+                now = time.monotonic()
+                if not (keys := [key for key, at in self.revoked if at + APPLYING_SECONDS < now]):
+                    continue
+                request_id = next(self.ids)
+                headers = {"x-api-key": keys[-1], "x-request-id": request_id}
+                with contextlib.suppress(httpx.HTTPError):
+                    if (await http.get(self.url + "/v1/models", headers=headers)).is_success:
+                        self.returned_keys.append((keys[-1], now, time.monotonic()))
+
+    async def change_the_config(self):
+        """Replaces a key, and changes a setting that nothing here depends on."""
+        number = len(self.revoked)
+        tenants = {name: {"keys": [name], "share": share} for name, share in SHARES.items()}
+        tenants |= {"long": {"keys": ["long"]}, "passing": {"keys": [f"key-{number + 1}"]}}
+        config = {"tenants": tenants, "policy": self.random.choice(["latency", "cache-aware"])}
+        await self.confirm("PUT", "/config", config)
+        self.revoked.append((f"key-{number}", time.monotonic()))
 
     async def kill_a_replica(self):
         replacement = await self.start_replica()
@@ -186,12 +217,12 @@ class Chaos:
         process.send_signal(signal.SIGCONT)
 
     async def command(self, route, engine, **fields):
+        await self.confirm("POST", f"/instances/{route}", {"instances": engine.address, **fields})
+
+    async def confirm(self, method, path, body):
         async def is_confirmed():
-            reply = await self.cluster.http.post(
-                f"{self.url}/instances/{route}",
-                json={"instances": engine.address, **fields},
-                headers={"authorization": "Bearer root"},
-            )
+            options = {"json": body, "headers": {"authorization": "Bearer root"}}
+            reply = await self.cluster.http.request(method, self.url + path, **options)
             assert reply.status_code in (200, 503), reply.text
             return reply.is_success
 
@@ -214,6 +245,7 @@ class Chaos:
             self.drop_pubsub,
             self.add_or_remove_a_backend,
             self.drain_or_undrain_a_backend,
+            self.change_the_config,
         ]
         deadline = time.monotonic() + seconds
         while True:
@@ -249,6 +281,11 @@ class Chaos:
             and charged == Counter(dict(prefill + decode + mixed))
         )
 
+    def was_any_hurt(self, began, ended):
+        return any(
+            began <= until + APPLYING_SECONDS and ended >= since for _, since, until in self.hurt
+        )
+
     def unexcused_failures(self):
         tried = self.cluster.replicas_tried()
         return {
@@ -270,6 +307,7 @@ async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pyte
         streams = [tasks.create_task(chaos.keep_a_stream_open()) for _ in range(LONG_STREAMS)]
         for number in range(CLIENTS):
             tasks.create_task(chaos.keep_asking(number))
+        tasks.create_task(chaos.keep_trying_revoked_keys())
         await chaos.strike_for(seconds)
 
         last_fault, chaos.is_asking = time.monotonic(), False
@@ -285,10 +323,13 @@ async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pyte
         f"\n{chaos.struck.total()} faults {dict(chaos.struck)}\n{chaos.answered} right answers, "
         f"{len(chaos.wrong)} wrong, {len(chaos.failed)} failed "
         f"({len(chaos.unexcused_failures())} not on a hurt replica); "
+        f"shares {chaos.work['big'] / chaos.work['small']:.2f} to 1; "
         f"load exact {healed_after:.1f} s after the last fault"
     )
     assert chaos.longest_queue
     assert chaos.wrong == []
+    assert [each for each in chaos.returned_keys if not chaos.was_any_hurt(*each[1:])] == []
+    assert 1.3 < chaos.work["big"] / chaos.work["small"] < 3.6  # less than 3 while Redis is away
     assert chaos.unexcused_failures() == {}
     assert chaos.answered > len(chaos.failed)
     assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("pd-proxy-*.log"))

@@ -1,6 +1,5 @@
 """The rules of the `latency` policy, on the real scripts."""
 
-
 import pytest
 
 from proxy.core.backend import Reading

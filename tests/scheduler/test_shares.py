@@ -14,7 +14,7 @@ def of(name, work=100, share=1, priority=0, **terms):
 
 
 async def order_of(start_line, *batches):
-    """Each batch is a count and a request's fields. Gives the tenants in the order of their turns."""
+    """Each batch is a count and a request's fields. Gives the tenants, turn by turn."""
     replica, line = await start_line()
     blocker = await replica.reserve(**timed(LONG))
     for count, fields in batches:
