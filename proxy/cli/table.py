@@ -8,6 +8,18 @@ from proxy.core.backend import ROLES, note_on
 
 BAR_WIDTH = 20
 
+_BACKEND_TITLES = (
+    "ROLE",
+    "BACKEND",
+    "STATE",
+    "REQUESTS",
+    "LOAD",
+    "",
+    "ENGINE SAYS",
+    "TOKENS/S",
+    "",
+)
+
 
 def render(status: Json) -> str:
     backends = sorted(status["backends"], key=lambda each: ROLES.index(each["role"]))
@@ -39,13 +51,7 @@ def render(status: Json) -> str:
     lines += [f"  {_printable(note)}" for note in notes]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
-    lines += [
-        "",
-        *table(
-            ("ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", "TOKENS/S", ""),
-            backend_rows,
-        ),
-    ]
+    lines += ["", *table(_BACKEND_TITLES, backend_rows)]
     if models := status.get("models"):
         titles = ("MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS")
         lines += ["", *table(titles, list(map(_model_row, models)))]

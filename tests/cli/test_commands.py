@@ -110,7 +110,7 @@ async def test_the_installed_demo_does_what_it_says(cluster, installed, has_redi
         for command in suggested
     ]
     for output, sign in zip(
-        outputs, ("[DONE]", "serving", "127.0.0.1:", "confirmed", ""), strict=True
+        outputs, ("[DONE]", "serving", "PROMPT TOKENS", "127.0.0.1:", "confirmed", ""), strict=True
     ):
         assert sign in output
     printed = len(demo.log)

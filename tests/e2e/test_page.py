@@ -79,7 +79,7 @@ async def test_a_drain_shows_as_it_happens(fleet, page):
     await expect(page.locator("#events tr").nth(1)).to_contain_text("new driver")
 
     asked = {(each.method, each.url.removeprefix(fleet.replicas[0].url)) for each in sent}
-    assert asked == {("GET", "/ui"), ("GET", "/status?quick"), ("GET", "/activity")}
+    assert asked == {("GET", path) for path in ("/ui", "/status?quick", "/activity", "/usage")}
 
 
 async def test_it_draws_another_replicas_traffic_and_shows_names_as_text(fleet, page):

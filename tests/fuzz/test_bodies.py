@@ -6,6 +6,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.config.settings import Settings
 from proxy.protocol.body import MAX_COPIED_BYTES, TRANSFER_PARAMS, Body
 from proxy.protocol.errors import Failure
 from proxy.protocol.routes import ROUTES
@@ -13,8 +14,10 @@ from proxy.relay.hints import MAX_PRIORITY, read_hints
 from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions
 from proxy.scheduler.cost import estimate_tokens
 from proxy.scheduler.prefix import hash_prefixes
+from proxy.store.view import View
 from tests.support.fuzz import damaged, fuzzed, json_of, made_of, written
 
+VIEW = View(Settings())
 TEXTS = made_of(*'a,"\\[]é😀\n\0', "image", "assistant", "nan", "1", most=3)
 KNOWN = """model messages input prompt token_ids tools content type role priority n echo stream
     vllm_xargs sampling_params extra_args kv_transfer_params max_tokens"""
@@ -37,7 +40,8 @@ def inspect(body):
     prefixes = hash_prefixes(body)
     assert len(prefixes.hashes) == len(prefixes.lengths)
     assert estimate_tokens(body) >= 0
-    assert abs(read_hints({b"x-session-id": b"s"}, body, None, True).priority) <= MAX_PRIORITY
+    hints = read_hints({b"x-session-id": b"s"}, body, VIEW, True, None)
+    assert abs(hints.priority) <= MAX_PRIORITY
     for route in ROUTES:
         if route.can_split(body):
             body.changed(**route.one_token(body)).pieces()

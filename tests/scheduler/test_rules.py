@@ -94,8 +94,8 @@ def sources(*folders):
 @pytest.mark.parametrize(("tokens", "has_room"), [(39, True), (40, False)])
 async def test_room_can_depend_on_the_request(redis_server, monkeypatch, tokens, has_room):
     """With another `fits`, the one backend with room is found far beyond the shortlist."""
-    fits = "return not is_full(backend, config)"
-    by_size = "return tonumber(string.match(backend.address, '%d+')) >= request.tokens"
+    fits = "not request.may_hold then\n    return true"
+    by_size = "true then return tonumber(string.match(backend.address, '%d+')) >= request.tokens"
     monkeypatch.setattr(rules, "read_source", lambda name: read_source(name).replace(fits, by_size))
     decoders = " ".join(f"d{number:02}:1" for number in range(40))
     replica = await Stepped(redis_server, "a", f"--decode {decoders}").start()

@@ -65,7 +65,7 @@ class RedisServer:
 
     def is_idle(self):
         load = self.load()
-        kinds = ("leases:*", "queue", "lane*", "await*", "waiting:*", "granted:*")
+        kinds = ("leases:*", "queue", "lane*", "await*", "waiting:*", "granted:*", "ordered:*")
         has_leftovers = any(self.client.keys(f"pd:{kind}") for kind in kinds)
         return load and not any(load.values()) and not has_leftovers
 

@@ -33,7 +33,7 @@ def test_the_table_scales_bars_by_role_and_shows_text_as_text():
     backends = [
         backend("decode", "d1:1", 4000, engine=engine, weight=2),
         backend("decode", "d2:1", 1000, state="draining", reason="\x1b[2J"),
-        backend("prefill", "p1:1", 120),
+        backend("prefill", "p1:1", 120, speed={"prefill": 25000}),
     ]
     replicas = [{"id": "abc", "leases": 2, "description": None}]
     head = {"status": "ok", "degraded": [], "recovering": False, "request_num": 2}
@@ -41,12 +41,14 @@ def test_the_table_scales_bars_by_role_and_shows_text_as_text():
     assert render(head | {"backends": backends, "replicas": replicas}).splitlines() == [
         "ok: 2 requests in flight, 5 queued",
         "",
-        "ROLE     BACKEND  STATE     REQUESTS  LOAD                        ENGINE SAYS",
-        "prefill  p1:1     serving          1   120  ####################",
+        "ROLE     BACKEND  STATE     REQUESTS  LOAD                        "
+        "ENGINE SAYS                       TOKENS/S",
+        "prefill  p1:1     serving          1   120  ####################  "
+        "                                  prefill 25,000",
         "decode   d1:1     serving          1  4000  ####################  "
-        "3 running, 0 waiting, 2 not ours  weight 2",
+        "3 running, 0 waiting, 2 not ours                  weight 2",
         r"decode   d2:1     draining         1  1000  #####...............  "
-        r"                                  \x1b[2J; 1 in flight",
+        r"                                                  \x1b[2J; 1 in flight",
         "",
         "REPLICA  LEASES  PROCESS",
         "abc           2  silent",
