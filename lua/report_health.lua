@@ -42,6 +42,7 @@ if is_overdue and all_fail then
 elseif changed or health ~= backend.health or (models and models ~= backend.models) then
   if health == 'down' then
     forget_cache(backend)
+    backend.ranks = '' -- it may come back with fewer, and refuse a rank that it lacks
     backend.learned, backend.slowness, backend.decode_slowness, backend.hit_rate = '{}', '1', '1', '1'
   end
   if models and models ~= backend.models then

@@ -3,6 +3,7 @@
 --
 -- Input:  address
 --         reading  the Reading of proxy/core/backend.py
+--         ranks    the same for each data-parallel rank, if it has several
 -- Result: nil
 --include lib/fence
 --include lib/fleet/speed
@@ -41,8 +42,8 @@ end
 
 -- The load at which its KV memory is full. Load only estimates tokens, and knows neither long
 -- answers nor shared prefixes, so the engine's own figure corrects it.
-local function kv_limit()
-  local usage, limit = reading.kv_usage, tonumber(backend.kv_limit) or 0
+local function kv_limit(reading, load, limit)
+  local usage = reading.kv_usage
   if not (usage and reading.capacity) then
     return 0
   end
@@ -56,8 +57,51 @@ local function kv_limit()
   return limit + (estimate - limit) / 4
 end
 
+-- Scripts of the first release end leases without taking them off their ranks.
+local function have_leaked(ranks)
+  local total = 0
+  for _, rank in ipairs(ranks) do
+    total = total + rank.load
+  end
+  return total > load
+end
+
+local function count_ranks_anew(known, count)
+  local ranks = {}
+  for i = 1, count do
+    ranks[i] = known[i] or new_rank(address, i - 1)
+    ranks[i].load, ranks[i].requests, ranks[i].backlog = 0, 0, 0
+  end
+  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
+    for _, lease in ipairs(redis.call('HVALS', key('leases', id))) do
+      for _, charge in pairs(string.find(lease, address, 1, true) and cjson.decode(lease) or NONE) do
+        if charge.backend == address and charge.incarnation == backend.incarnation then
+          charge_rank(ranks, charge, 1)
+        end
+      end
+    end
+  end
+  return ranks
+end
+
+-- As JSON text. An engine that says nothing keeps its ranks.
+local function ranks_now()
+  if not input.ranks then
+    return reading.running and '' or backend.ranks or ''
+  end
+  local ranks = stats_of(address).ranks or NONE
+  if #ranks ~= #input.ranks or have_leaked(ranks) then
+    ranks = count_ranks_anew(ranks, #input.ranks)
+  end
+  for i, rank in ipairs(ranks) do
+    rank.kv_limit = math.floor(kv_limit(input.ranks[i], rank.load, rank.kv_limit))
+  end
+  return cjson.encode(ranks)
+end
+
 redis.call('HSET', key('backend', address), 'reading', cjson.encode(reading),
   'excess', backend.excess, 'usual_load', backend.usual_load, 'peak', backend.inflight - backend.holding,
-  'capacity', reading.capacity or backend.capacity, 'cache', backend.cache, 'kv_limit', whole(kv_limit()))
+  'capacity', reading.capacity or backend.capacity, 'cache', backend.cache,
+  'kv_limit', whole(kv_limit(reading, load, tonumber(backend.kv_limit) or 0)), 'ranks', ranks_now())
 forget_stats(address)
 score_in_pools(stats_of(address))

@@ -1,12 +1,13 @@
 """What the `latency` policy has learned and advises, for /status and /metrics."""
 
+import math
 from collections.abc import Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from proxy.core.aliases import Json
-from proxy.core.backend import ROLES
+from proxy.core.backend import ROLES, Role
 from proxy.core.placement import Targets
 from proxy.fleet.membership import BackendLoad, Snapshot
 from proxy.scheduler.scheduler import Scheduler
@@ -23,9 +24,10 @@ def describe_models(scheduler: Scheduler, fleet: Snapshot) -> list[Json]:
         its_own = [each for each in fleet.backends if each.backend.base_model == model]
         serving = [each for each in its_own if each.backend.state == "serving"]
         counts = {role: sum(each.backend.role == role for each in serving) for role in ROLES}
-        limits = [each.speed.kv_limit for each in serving if each.backend.role == "decode"]
+        limits = [e.speed.kv_limit // _ranks_of(e) for e in serving if e.backend.role == "decode"]
         is_split, traffic = not any(e.backend.role == "mixed" for e in its_own), learned.traffic
-        needed = {
+        ranks = {each.backend.role: _ranks_of(each) for each in serving}
+        needed: dict[Role, int | None] = {
             "prefill": prefillers_needed(learned, targets),
             "decode": decoders_needed(learned, targets, [each for each in limits if each]),
         }
@@ -36,7 +38,11 @@ def describe_models(scheduler: Scheduler, fleet: Snapshot) -> list[Json]:
                 "in_time": _share(traffic.in_time, traffic.judged),
                 "prediction_error": _share(traffic.error, traffic.prefills),
                 "serving": counts,
-                "needed": {role: count for role, count in needed.items() if count and is_split},
+                "needed": {
+                    role: math.ceil(count / ranks.get(role, 1))
+                    for role, count in needed.items()
+                    if count and is_split
+                },
             }
         )
     return models
@@ -46,11 +52,12 @@ def describe_speed(scheduler: Scheduler, entry: BackendLoad) -> Json:
     """Tokens a second, for a usual prompt and for one answer at the present load."""
     learned, role = scheduler.speeds.of(entry.backend.base_model), entry.backend.role
     speed: Json = {}
+    load = entry.load / _ranks_of(entry)
     if learned.prefill and role != "decode":
         seconds = learned.prefill.base + learned.prefill.work(USUAL_PROMPT_TOKENS)
         speed["prefill"] = round(USUAL_PROMPT_TOKENS / (seconds * entry.speed.slowness))
         speed["cache_hit_rate"] = entry.speed.hit_rate
-    if learned.decode and role != "prefill" and (pace := learned.decode.pace(entry.load)):
+    if learned.decode and role != "prefill" and (pace := learned.decode.pace(load)):
         speed["decode"] = round(1 / (pace * entry.speed.decode_slowness), 1)
     return speed
 
@@ -74,6 +81,11 @@ def latency_families(scheduler: Scheduler, fleet: Snapshot, labels: Labels) -> I
         for phase in sorted(speed.keys() & {"prefill", "decode"}):
             speeds.add_metric([*labels[entry.backend.address], phase], speed[phase])
     yield from (in_time, error, needed, speeds)
+
+
+def _ranks_of(entry: BackendLoad) -> int:
+    """Speeds are learned, and sizes worked out, for one rank."""
+    return len(entry.ranks) or 1
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -162,6 +162,7 @@ async def describe(
                 "kv_usage": entry.reading.kv_usage,
                 "excess": entry.excess,
             },
+            "ranks": msgspec.to_builtins(entry.ranks),
             "pod": backend.pod,
             "pod_problem": backend.pod_problem,
         }

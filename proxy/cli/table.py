@@ -91,9 +91,13 @@ def _model_row(model: Json) -> list[str]:
     ]
 
 
-def _labels(backend: Json) -> tuple[str, str]:
-    group, weight = backend["group"], backend["weight"]
-    return f"group {group}" if group else "", f"weight {weight:g}" if weight != 1 else ""
+def _labels(backend: Json) -> tuple[str, ...]:
+    group, weight, ranks = backend["group"], backend["weight"], backend.get("ranks")
+    return (
+        f"group {group}" if group else "",
+        f"weight {weight:g}" if weight != 1 else "",
+        f"by rank {'/'.join(str(each['requests']) for each in ranks)}" if ranks else "",
+    )
 
 
 def bar(load: int, peak: int) -> str:

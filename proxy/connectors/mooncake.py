@@ -9,14 +9,12 @@ import msgspec
 from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Legs
 from proxy.core.placement import Charge
-from proxy.protocol import headers
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.headers import RANK
 from proxy.protocol.request import Request
 
 # A restarted prefiller has new engine ids, and takes far longer than this to come back.
 DIRECTORY_SECONDS = 2
-
-_RANK_HEADER = b"x-data-parallel-rank"
 
 
 class _Engine(msgspec.Struct):
@@ -37,9 +35,9 @@ class Mooncake(Connector):
         host, port = self._settings.bootstrap_of(prefiller.backend)
         bootstrap = f"http://{host}:{port}"
         engines = await self._engines_by_rank(bootstrap)
-        pinned = headers.find(request.headers, _RANK_HEADER).decode(errors="replace")
-        rank = pinned if pinned in engines else random.choice(list(engines))
-        others = [header for header in request.headers if header[0] != _RANK_HEADER]
+        wanted = str(request.hints.rank if prefiller.rank is None else prefiller.rank)
+        rank = wanted if wanted in engines else random.choice(list(engines))
+        others = [header for header in request.headers if header[0] != RANK]
         transfer_id = f"xfer-{uuid.uuid4().hex}"
         params = {
             "do_remote_prefill": True,
@@ -49,7 +47,7 @@ class Mooncake(Connector):
             "remote_bootstrap_addr": bootstrap,
         }
         body = self._one_token_body(request, transfer_id=transfer_id)
-        await legs.decode(params, legs.prefill(body, [*others, (_RANK_HEADER, rank.encode())]))
+        await legs.decode(params, legs.prefill(body, [*others, (RANK, rank.encode())]))
 
     async def _engines_by_rank(self, bootstrap: str) -> dict[str, _Engine]:
         now = time.monotonic()

@@ -20,7 +20,7 @@ class Sglang(Connector):
     async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         host, port = self._settings.bootstrap_of(prefiller.backend)
         count = len(request.body.prompts())
-        rooms = [secrets.randbits(63) for _ in range(max(count, 1))]
+        rooms = [_room_on(prefiller) for _ in range(max(count, 1))]
         params: Params = {
             "bootstrap_host": [host] * count if count > 1 else host,
             "bootstrap_port": [port] * count if count > 1 else port,
@@ -35,3 +35,9 @@ class Sglang(Connector):
 
     def release_body(self, params: Params) -> None:
         """A prefiller answers only once the decoder has its KV, so it never holds any after."""
+
+
+def _room_on(prefiller: Charge) -> int:
+    """A decoder looks for the rank that is the room modulo their number, and fails on another."""
+    room = secrets.randbits(62)
+    return room if prefiller.rank is None else room - room % prefiller.ranks + prefiller.rank

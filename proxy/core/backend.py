@@ -27,6 +27,11 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     is_moving: bool | None = None  # whether that has grown since the reading before
 
 
+class RankLoad(msgspec.Struct, frozen=True):
+    load: int
+    requests: int
+
+
 class Speed(msgspec.Struct, frozen=True):
     """What the `latency` policy has learned of one engine."""
 
@@ -42,6 +47,7 @@ class Capabilities(msgspec.Struct, frozen=True):
     streams_chat_ids: bool = True
     takes_adapter_after_base: bool = False  # as the model `base:adapter`
     paths: dict[str, str] = {}  # its own names for vLLM's routes
+    ranks_path: str | None = None  # lists its ranks, where its metrics have only one node's
 
 
 _VLLM = Capabilities()
@@ -49,7 +55,12 @@ _CAPABILITIES_BY_OWNER = {
     "sglang": Capabilities(
         streams_chat_ids=False,
         takes_adapter_after_base=True,
-        paths={"/reset_prefix_cache": "/flush_cache"},
+        paths={
+            "/reset_prefix_cache": "/flush_cache",
+            "/v1/load_lora_adapter": "/load_lora_adapter",
+            "/v1/unload_lora_adapter": "/unload_lora_adapter",
+        },
+        ranks_path="/v1/loads",
     )
 }
 

@@ -13,6 +13,8 @@ Leg = Literal["prefill", "decode"]
 # decode: one decoder, for a prefill that is done
 Plan = Literal["split", "whole", "mixed", "decode"]
 
+ANY_RANK = -1  # the engine chooses
+
 
 class Targets(NamedTuple):
     """In seconds."""
@@ -67,6 +69,8 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     unpaired: dict[str, list[str]] = {}  # decoder -> prefillers to avoid together with it
     pinned: dict[Leg, str] = {}  # these or none
     wanted: dict[Leg, str] = {}  # these, while they serve
+    wanted_ranks: dict[Leg, int] = {}  # within those
+    rank: int | None = None  # this one, on any engine; or ANY_RANK
     heaviest: dict[Leg, float] = {}  # weight among the candidates, where their weights differ
     drawn: dict[Leg, str] = {}  # there, the backend whose turn it is by weight
 
@@ -123,6 +127,8 @@ class Charge(msgspec.Struct, omit_defaults=True):
     is_holding: bool = False  # a prefill that is done
     cached: float | None = None  # the share of the prompt that the backend is thought to have
     why: str = ""  # the backend won
+    rank: int | None = None  # if its engine has several data-parallel ranks
+    ranks: int = 1
     tenant: str | None = None  # on the decode leg
     is_shared: bool = False  # it was charged against its tenant's share
 

@@ -11,6 +11,8 @@ import time
 import zlib
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from proxy.core.backend import Backend, Reading
 from proxy.core.tasks import Tasks
 from proxy.fleet.membership import Membership
@@ -131,8 +133,12 @@ class HealthMonitor:
 
     async def _read(self, backend: Backend, history: History, verdict: Verdict) -> None:
         try:
-            reading = Reading() if verdict.problem else await self._prober.read(backend)
-            self._membership.report_load(backend.address, reading)
+            if verdict.problem:
+                self._membership.report_load(backend.address, Reading())
+            else:
+                backend = replace(backend, owned_by=verdict.owned_by or backend.owned_by)
+                readings = await self._prober.read_with_ranks(backend)
+                self._membership.report_load(backend.address, *readings)
         finally:
             history.reader = None
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from proxy.config.flags import flag_name
 from proxy.core.address import Address
-from proxy.core.backend import Backend, Reading, Role, Speed
+from proxy.core.backend import Backend, RankLoad, Reading, Role, Speed
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers
 from proxy.store.endpoint import RedisUnavailable
@@ -28,6 +28,7 @@ class BackendLoad(NamedTuple):
     reading: Reading | None = None
     excess: int = 0  # the engine's requests that have lastingly not been ours
     speed: Speed = Speed()
+    ranks: tuple[RankLoad, ...] = ()  # if it has several
 
 
 class Replica(NamedTuple):
@@ -111,8 +112,10 @@ class Membership:
             self._view.assume_health(address, problem is None, models, owned_by, context)
             self._ledger.admit_local()
 
-    def report_load(self, address: str, reading: Reading) -> None:
-        self._link.send("report_load", address=address, reading=reading)
+    def report_load(
+        self, address: str, reading: Reading, ranks: list[Reading] | None = None
+    ) -> None:
+        self._link.send("report_load", address=address, reading=reading, ranks=ranks)
 
     def forget_caches(self, names: set[str]) -> None:
         self._link.send("forget", addresses=names)
@@ -179,4 +182,5 @@ def _load_of(record: Record, replicas: set[str]) -> BackendLoad:
         None if reading.running is None else reading,
         int(record.get("excess", 0)),
         msgspec.convert(record, Speed, strict=False),
+        msgspec.json.decode(record.get("ranks") or "[]", type=tuple[RankLoad, ...], strict=False),
     )

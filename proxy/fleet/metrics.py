@@ -5,10 +5,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Annotated
 
 import httpx
+import msgspec
 
 from proxy.core.backend import Backend, Reading
+from proxy.protocol.body import decode_or
 
 MAX_PAGE_BYTES = 8 * 1024**2
 
@@ -40,6 +43,20 @@ _SHARD_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 MAX_FIGURE = 10**14  # Lua writes no more digits
 
 Labels = dict[str, str]
+Sample = tuple[str, Labels, str]
+_Figure = Annotated[int, msgspec.Meta(ge=0, lt=MAX_FIGURE)]
+
+
+class _Load(msgspec.Struct):
+    dp_rank: int
+    num_running_reqs: _Figure = 0
+    num_waiting_reqs: _Figure = 0
+    num_used_tokens: _Figure = 0
+    max_total_num_tokens: _Figure = 0
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Load]
 
 
 async def scrape(
@@ -76,10 +93,47 @@ async def _fetch(client: httpx.AsyncClient, backend: Backend, timeout: float) ->
 
 
 def read_page(page: str) -> Reading:
-    """Data-parallel ranks add up. Whatever the page says more than once counts once."""
+    """Data-parallel ranks add up."""
+    return _reading_of(_samples_in(page))
+
+
+def read_ranks(page: str) -> list[Reading]:
+    """vLLM's labels count the ranks of all nodes, and its header those behind this port."""
+    ranks: defaultdict[int, list[Sample]] = defaultdict(list)
+    for sample in _samples_in(page):
+        if _SIZE.fullmatch(label := sample[1].get("engine", "")):
+            ranks[int(label)].append(sample)
+    return [_reading_of(ranks[number]) for number in sorted(ranks)]
+
+
+def read_loads(page: str) -> list[Reading]:
+    """SGLang's list of its ranks. One that lacks a rank would leave it idle, and is not used."""
+    loads = sorted(
+        decode_or(_Loads([]), page.encode(), _Loads).loads, key=lambda each: each.dp_rank
+    )
+    if [each.dp_rank for each in loads] != list(range(len(loads))):
+        return []
+    return [
+        Reading(
+            running=each.num_running_reqs,
+            waiting=each.num_waiting_reqs,
+            kv_usage=each.num_used_tokens / (each.max_total_num_tokens or math.inf),
+            capacity=each.max_total_num_tokens or None,
+        )
+        for each in loads
+    ]
+
+
+def _samples_in(page: str) -> list[Sample]:
+    found = _SAMPLE.findall("\n" + page)
+    return [(name, dict(_LABEL.findall(labels)), value) for name, labels, value in found]
+
+
+def _reading_of(samples: list[Sample]) -> Reading:
+    """Whatever the page says more than once counts once."""
     parts: defaultdict[str, dict[object, float]] = defaultdict(dict)
-    for name, label_text, value_text in _SAMPLE.findall("\n" + page):
-        figure, labels = _FIGURES[name], dict(_LABEL.findall(label_text))
+    for name, labels, value_text in samples:
+        figure = _FIGURES[name]
         if figure in ("running", "waiting") and labels.get("priority"):
             continue  # the total has an empty priority
         try:

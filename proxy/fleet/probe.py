@@ -10,11 +10,12 @@ import msgspec
 
 from proxy.core.backend import Backend, Reading
 from proxy.fleet.cards import read_cards
-from proxy.fleet.metrics import read_page
+from proxy.fleet.metrics import read_loads, read_page, read_ranks
 from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"
 MAX_MODELS = 1000
+MAX_RANKS = 64  # each is scored for each request; an engine with more chooses by itself
 READINGS_PER_WAIT = 4  # of an engine's counters, while it is waited for
 
 # A new connection each time, because an old one can outlive the engine's port.
@@ -66,10 +67,15 @@ class Prober:
         return None if reading.running is None else reading.running + (reading.waiting or 0)
 
     async def read(self, backend: Backend) -> Reading:
-        try:
-            return read_page((await self._get(backend, "/metrics")).text)
-        except (TimeoutError, httpx.HTTPError):
-            return Reading()
+        return read_page(await self._text_at(backend, "/metrics"))
+
+    async def read_with_ranks(self, backend: Backend) -> tuple[Reading, list[Reading] | None]:
+        page = await self._text_at(backend, "/metrics")
+        if path := backend.capabilities.ranks_path:
+            ranks = read_loads(await self._text_at(backend, path))
+        else:
+            ranks = read_ranks(page)
+        return read_page(page), ranks if 1 < len(ranks) <= MAX_RANKS else None
 
     async def is_sleeping(self, backend: Backend) -> bool | None:
         try:
@@ -77,6 +83,12 @@ class Prober:
             return msgspec.json.decode(page.content, type=_Sleep).is_sleeping
         except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
             return None
+
+    async def _text_at(self, backend: Backend, path: str) -> str:
+        try:
+            return (await self._get(backend, path)).text
+        except (TimeoutError, httpx.HTTPError):
+            return ""
 
     async def _get(self, backend: Backend, path: str) -> httpx.Response:
         async with asyncio.timeout(self._view.config.probe_timeout):

@@ -2,6 +2,8 @@
 
 from proxy.core.aliases import Headers
 
+RANK = b"x-data-parallel-rank"
+
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length x-request-id".split()

@@ -13,6 +13,8 @@ class Hints(msgspec.Struct):
 
     pinned: dict[Leg, str] = {}
     wanted: dict[Leg, str] = {}
+    wanted_ranks: dict[Leg, int] = {}
+    rank: int | None = None
     session: str | None = None
     follows: str | None = None
     reply: str | None = None

@@ -8,9 +8,10 @@ import xxhash
 from proxy.config.flags import number
 from proxy.config.tenants import DEFAULT_TENANT, Tenant
 from proxy.core.address import parse_address
-from proxy.core.placement import Leg, Targets
+from proxy.core.placement import ANY_RANK, Leg, Targets
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.headers import RANK
 from proxy.protocol.request import Hints
 from proxy.scheduler.prefix import setting_of
 from proxy.store.view import View
@@ -80,6 +81,8 @@ def read_hints(
         hints.session = _hashed(b"%s%s\n%s" % (owner, setting_of(body, "model"), session))
     if request_id := headers.get(b"x-request-id"):
         _read_request_id(request_id, owner, view, hints)
+    if (rank := headers.get(RANK)) is not None:
+        hints.rank = int(rank) if rank.isdigit() and len(rank) < 9 else ANY_RANK
     if is_trusted:
         hints.priority = max(-MAX_PRIORITY, min(body.get("priority", 0, int), MAX_PRIORITY))
         for leg, name in PIN_HEADERS.items():

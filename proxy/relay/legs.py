@@ -13,10 +13,12 @@ from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
+from proxy.core.placement import Charge
 from proxy.core.tasks import Tasks
 from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.headers import RANK, find
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
 from proxy.relay.engines import BlockReleaser, Call, Engines
@@ -184,7 +186,7 @@ class Legs:
         assert prefiller
         watch = relay.watchdog.watch(prefiller.backend, relay.config.prefill_timeout, "the prefill")
         with watch, Call(relay.engines, prefiller.url) as call:
-            await call.post(request.target, self._with_id(headers), body)
+            await call.post(request.target, self._headers_for(prefiller, headers), body)
             data, is_stream = (await call.read()).body, call.is_stream
         return _usage_event(request, data) if is_stream else data
 
@@ -218,7 +220,7 @@ class Legs:
         with Call(relay.engines, self._placer.decoder.url) as call:
             await call.post(
                 request.target,
-                self._with_id(request.headers),
+                self._headers_for(self._placer.decoder, request.headers),
                 relay.connector.decode_body(request, params),
                 on_sent=self._spend_handoff,
             )
@@ -235,8 +237,11 @@ class Legs:
             self.free_blocks()
             raise Failure(Fault.PARKED, 503, "the fleet is going to sleep")
 
-    def _with_id(self, headers: Headers) -> Headers:
-        return [*headers, (b"x-request-id", self._trace.request_id)]
+    def _headers_for(self, charge: Charge, given: Headers) -> Headers:
+        sent = [*given, (b"x-request-id", self._trace.request_id)]
+        if charge.rank is not None and not find(given, RANK):
+            sent.append((RANK, b"%d" % charge.rank))
+        return sent
 
     def _watch_decoder(self, has_kv: bool) -> Watch:
         config, body = self._view.config, self._answer.request.body

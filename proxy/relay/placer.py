@@ -4,6 +4,7 @@ import asyncio
 
 from proxy.connectors.base import Connector
 from proxy.core.placement import (
+    ANY_RANK,
     Charge,
     Charges,
     Leg,
@@ -56,6 +57,7 @@ class Placer:
         # Without a model to go by, the KV of one model might be handed to another.
         self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
         route = request.route
+        self._rank = self._hints.rank if route.obeys_rank else ANY_RANK
         self._decoders_can_serve = not route.runs_model or (
             connector.decoders_can_prefill
             if route.generates
@@ -226,6 +228,8 @@ class Placer:
             is_resumed=self.was_admitted,
             pinned=hints.pinned,
             wanted=hints.wanted,
+            wanted_ranks=hints.wanted_ranks,
+            rank=self._rank,
             session=hints.session,
             follows=hints.follows,
             reply=hints.reply,

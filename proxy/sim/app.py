@@ -17,7 +17,7 @@ from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault
 from proxy.sim.generation import Generation
-from proxy.sim.metrics import metrics_page
+from proxy.sim.metrics import loads_of, metrics_page
 from proxy.sim.routes.answer import Answer
 from proxy.sim.routes.chat import ChatAnswer
 from proxy.sim.routes.completions import CompletionAnswer
@@ -70,7 +70,10 @@ class SimApp:
         ]
 
     def _sglang_routes(self) -> list[Route]:
-        return [Route("/flush_cache", self._flush_cache, methods=["GET", "POST"])]
+        return [
+            Route("/flush_cache", self._flush_cache, methods=["GET", "POST"]),
+            Route("/v1/loads", self._loads),
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, key = scope.get("path", ""), self._engine.settings.api_key
@@ -128,6 +131,9 @@ class SimApp:
     async def _metrics(self, request: Request) -> Response:
         return PlainTextResponse(metrics_page(self._engine))
 
+    async def _loads(self, request: Request) -> Response:
+        return JSONResponse({"loads": loads_of(self._engine)})
+
     async def _reset_prefix_cache(self, request: Request) -> Response:
         return JSONResponse({"success": self._clear_cache()})
 
@@ -139,15 +145,16 @@ class SimApp:
     def _clear_cache(self) -> bool:
         is_free = not self._engine.running and not self._engine.transfers.count_held()
         if is_free:
-            self._engine.cache.clear()
+            self._engine.clear_caches()
         return is_free
 
     async def _bootstrap(self, request: Request) -> Response:
         if self._engine.settings.connector != "mooncake":
             return Response(status_code=404)
         workers = {"0": {"0": f"tcp://{join_host_port(*request.scope['server'])}"}}
-        rank = {"engine_id": self._engine.transfers.engine_id, "worker_addr": workers}
-        return JSONResponse({"0": rank})
+        ids = map(self._engine.transfers.engine_id_of, range(len(self._engine.ranks)))
+        ranks = [{"engine_id": each, "worker_addr": workers} for each in ids]
+        return JSONResponse(dict(enumerate(ranks)))
 
     async def _give_out_kv(self, request: Request) -> Response:
         if self._engine.is_dead:

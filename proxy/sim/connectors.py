@@ -9,7 +9,7 @@ from proxy.sim.ask import Ask
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.errors import Crash, EngineError
 from proxy.sim.model import Kv
-from proxy.sim.prefill import Prefills
+from proxy.sim.rank import Rank
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 from proxy.sim.transfers import Action, Blocks, Claim, Transfers
@@ -19,9 +19,9 @@ Address = tuple[str, int]
 
 
 class Connector(abc.ABC):
-    def __init__(self, settings: SimSettings, prefills: Prefills, transfers: Transfers) -> None:
+    def __init__(self, settings: SimSettings, ranks: list[Rank], transfers: Transfers) -> None:
         self._settings = settings
-        self._prefills = prefills
+        self._ranks = ranks
         self._transfers = transfers
 
     @abc.abstractmethod
@@ -39,6 +39,9 @@ class Connector(abc.ABC):
     def is_killed_by(self, ask: Ask) -> bool:
         return False
 
+    def rank_for(self, ask: Ask, pinned: int | None) -> int | None:
+        return pinned
+
     def check(self, answer: Answer) -> None:
         return
 
@@ -52,7 +55,7 @@ class Connector(abc.ABC):
     async def _prefill(self, answer: Answer) -> list[Kv]:
         if self.dies_of_a_prefill:
             raise Crash
-        return await self._prefills.run(answer)
+        return await self._ranks[answer.rank].prefill(answer)
 
     def _use_for_all(self, answer: Answer, blocks: Blocks) -> list[Kv]:
         """On vLLM one transfer serves every prompt of the request, rightly or not."""
@@ -95,7 +98,7 @@ class Nixl(Connector):
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [list(range(1, tokens // BLOCK_TOKENS + 2))],
-            "remote_engine_id": self._transfers.engine_id,
+            "remote_engine_id": self._transfers.engine_id_of(answer.rank),
             "remote_request_id": name,
             "remote_host": address[0],
             "remote_port": address[1],
@@ -139,7 +142,7 @@ class Mooncake(Connector):
         params = answer.ask.params
         # As on vLLM, any other finish loses the blocks.
         if params.get("do_remote_decode") and answer.choices[0].finish_reason == "length":
-            self._transfers.hold(str(params["transfer_id"]), Blocks(kvs[0]))
+            self._transfers.hold(str(params["transfer_id"]), Blocks(kvs[0], rank=answer.rank))
 
     def _missing(self, ask: Ask) -> list[str]:
         needed = ["transfer_id"] if ask.params.get("do_remote_decode") else []
@@ -156,6 +159,14 @@ class Sglang(Connector):
     @property
     def answers_after_transfer(self) -> bool:
         return self._settings.role == "prefill"
+
+    def rank_for(self, ask: Ask, pinned: int | None) -> int | None:
+        rooms = _listed(ask.bootstrap_room, 1)
+        if self._settings.role != "prefill" or not rooms:
+            return pinned
+        if pinned is not None and any(room % len(self._ranks) != pinned for room in rooms):
+            raise EngineError(500, "the decoder looks for this room on another rank")
+        return rooms[0] % len(self._ranks)
 
     def check(self, answer: Answer) -> None:
         ask = answer.ask

@@ -11,13 +11,12 @@ import httpx
 
 from proxy.sim import model
 from proxy.sim.ask import Ask
-from proxy.sim.batching import Batch, Sequence
-from proxy.sim.cache import PrefixCache
+from proxy.sim.batching import Sequence
 from proxy.sim.choice import Choice
 from proxy.sim.connectors import CONNECTORS, Address
-from proxy.sim.errors import Crash, Cut, EndedEarly, EngineError
+from proxy.sim.errors import Crash, Cut, EndedEarly, EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault, Faults, Kind
-from proxy.sim.prefill import Prefills
+from proxy.sim.rank import Rank
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 from proxy.sim.sleep import Sleep
@@ -35,17 +34,36 @@ class Engine:
     def __init__(self, settings: SimSettings) -> None:
         self.settings = settings
         self.client = httpx.AsyncClient(transport=Transport(), trust_env=False)
-        self.cache = PrefixCache(settings.cache_blocks)
-        self.batch = Batch(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
+        self.ranks = [Rank(settings) for _ in range(settings.data_parallel_size)]
         self.faults = Faults()
         self.transfers = Transfers(self.client, lambda peer: bool(self.faults.take_for_pull(peer)))
         self.is_dead = False
         self.running = 0
         self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
         self.generated_tokens = 0
-        self.sleep = Sleep(lambda: self.running, self.cache.clear)
-        prefills = Prefills(settings, self.cache)
-        self.connector = CONNECTORS[settings.connector](settings, prefills, self.transfers)
+        self.sleep = Sleep(lambda: self.running, self.clear_caches)
+        self.connector = CONNECTORS[settings.connector](settings, self.ranks, self.transfers)
+
+    def clear_caches(self) -> None:
+        for rank in self.ranks:
+            rank.cache.clear()
+
+    @contextlib.contextmanager
+    def on_a_rank(self, answer: Answer, header: str | None) -> Iterator[None]:
+        """Without a header, an engine goes by its ranks' requests and ignores their caches."""
+        with rejecting_bad_input():
+            pinned = int(header) if header is not None and answer.obeys_rank else None
+            number = self.connector.rank_for(answer.ask, pinned)
+        if number is None:
+            number = min(range(len(self.ranks)), key=lambda each: self.ranks[each].running)
+        if not 0 <= number < len(self.ranks):
+            raise EngineError(400, f"the rank must be from 0 to {len(self.ranks) - 1}")
+        answer.rank = number
+        self.ranks[number].running += 1
+        try:
+            yield
+        finally:
+            self.ranks[number].running -= 1
 
     async def admit(self, answer: Answer, fault: Fault | None) -> None:
         """Raises what vLLM's handler would, and then frees the prefiller's blocks as it does."""
@@ -104,11 +122,11 @@ class Engine:
             return
         made = asyncio.Semaphore(0)
         sequence = Sequence(answer.prompt_tokens, answer.uncomputed_tokens, made.release)
-        self.batch.add(sequence)
+        self.ranks[answer.rank].batch.add(sequence)
         try:
             yield lambda _: made.acquire()
         finally:
-            self.batch.remove(sequence)
+            self.ranks[answer.rank].batch.remove(sequence)
 
     async def _decode(
         self,

@@ -41,9 +41,10 @@ class Generation:
             with rejecting_bad_input():
                 body = msgspec.convert(json.loads(data), Json)
                 answer = self._route(body, request_id, engine.settings)
-            await engine.admit(answer, fault)
-            ready = await engine.start(answer, fault, request.scope["server"])
-            await (_stream if answer.ask.stream else _reply)(answer, ready, client)
+            with engine.on_a_rank(answer, request.headers.get("x-data-parallel-rank")):
+                await engine.admit(answer, fault)
+                ready = await engine.start(answer, fault, request.scope["server"])
+                await (_stream if answer.ask.stream else _reply)(answer, ready, client)
         except EngineError as error:
             content = msgspec.json.encode(self._route.error_body(error, engine.settings))
             await client.reply(Reply(error.status, [JSON_TYPE], content), [])

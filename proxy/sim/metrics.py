@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator
 
+from proxy.core.aliases import Json
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.engine import Engine
+from proxy.sim.rank import Rank
 
 TENSOR_RANKS = 2  # in each of SGLang's data-parallel ranks
 FULL_AT_REQUESTS = 256  # without --kv-tokens
@@ -30,59 +32,74 @@ def metrics_page(engine: Engine) -> str:
     return "".join(families.values())
 
 
+def loads_of(engine: Engine) -> list[Json]:
+    """SGLang's list of its ranks."""
+    capacity = _blocks(engine) * BLOCK_TOKENS
+    return [
+        {
+            "dp_rank": number,
+            "num_running_reqs": rank.running - len(rank.batch.waiting),
+            "num_waiting_reqs": len(rank.batch.waiting),
+            "num_used_tokens": round(_usage(engine, rank) * capacity),
+            "max_total_num_tokens": capacity,
+        }
+        for number, rank in enumerate(engine.ranks)
+    ]
+
+
 def _vllm(engine: Engine) -> Iterator[Sample]:
-    blocks, ranks = _blocks(engine), engine.settings.data_parallel_size
     totals = {
-        "num_requests_running": engine.running - len(engine.batch.waiting),
-        "num_requests_waiting": len(engine.batch.waiting),
-        "num_preemptions_total": engine.batch.preemptions,
         "prompt_tokens_total": engine.prompt_tokens,
         "generation_tokens_total": engine.generated_tokens,
-        "prefix_cache_queries_total": engine.cache.queried_tokens,
-        "prefix_cache_hits_total": engine.cache.hit_tokens,
         "external_prefix_cache_hits_total": engine.transfers.pulled_tokens,
     }
-    for rank in range(ranks):
-        labels: dict[str, object] = {"engine": rank}
-        sizes = {
-            "block_size": BLOCK_TOKENS,
-            "kv_cache_size_tokens": _share(blocks, rank, ranks) * BLOCK_TOKENS,
-            "num_cpu_blocks": None,
-            "num_gpu_blocks": blocks,  # of all ranks
+    sizes = {
+        "block_size": BLOCK_TOKENS,
+        "kv_cache_size_tokens": _blocks(engine) * BLOCK_TOKENS,
+        "num_cpu_blocks": None,
+        "num_gpu_blocks": _blocks(engine) * len(engine.ranks),
+    }
+    for number, rank in enumerate(engine.ranks):
+        labels: dict[str, object] = {"engine": number}
+        figures = {
+            "kv_cache_usage_perc": _usage(engine, rank),
+            "num_requests_running": rank.running - len(rank.batch.waiting),
+            "num_requests_waiting": len(rank.batch.waiting),
+            "num_preemptions_total": rank.batch.preemptions,
+            "prefix_cache_queries_total": rank.cache.queried_tokens,
+            "prefix_cache_hits_total": rank.cache.hit_tokens,
         }
+        figures |= {name: _share(total, number, engine) for name, total in totals.items()}
         yield "vllm:cache_config_info", labels | sizes, 1
-        yield "vllm:kv_cache_usage_perc", labels, _usage(engine)
-        for name, total in totals.items():
-            yield f"vllm:{name}", labels, _share(total, rank, ranks)
+        yield from ((f"vllm:{name}", labels, value) for name, value in figures.items())
 
 
 def _sglang(engine: Engine) -> Iterator[Sample]:
-    blocks, ranks = _blocks(engine), engine.settings.data_parallel_size
+    capacity = _blocks(engine) * BLOCK_TOKENS
     yield "sglang:prompt_tokens_total", {}, engine.prompt_tokens
-    for rank in range(ranks):
+    for number, rank in enumerate(engine.ranks):
         labels: dict[str, object] = {"pp_rank": 0, "priority": "", "tp_rank": 0}
-        labels |= {"dp_rank": rank} if ranks > 1 else {}
-        capacity = _share(blocks, rank, ranks) * BLOCK_TOKENS
+        labels |= {"dp_rank": number} if len(engine.ranks) > 1 else {}
         for tensor_rank in range(TENSOR_RANKS):
             yield "sglang:max_total_num_tokens", labels | {"tp_rank": tensor_rank}, capacity
         for priority in ("", 0):  # the total, and then its only part
-            running = _share(engine.running, rank, ranks)
-            yield "sglang:num_running_reqs", labels | {"priority": priority}, running
+            yield "sglang:num_running_reqs", labels | {"priority": priority}, rank.running
             yield "sglang:num_queue_reqs", labels | {"priority": priority}, 0
-        yield "sglang:token_usage", labels, _usage(engine)
-        generated = _share(engine.generated_tokens, rank, ranks)
+        yield "sglang:token_usage", labels, _usage(engine, rank)
+        generated = _share(engine.generated_tokens, number, engine)
         yield "sglang:realtime_tokens_total", labels | {"mode": "decode"}, generated
 
 
 def _blocks(engine: Engine) -> int:
+    """Of each rank."""
     return engine.settings.kv_tokens // BLOCK_TOKENS or engine.settings.cache_blocks
 
 
-def _usage(engine: Engine) -> float:
+def _usage(engine: Engine, rank: Rank) -> float:
     if engine.settings.kv_tokens:
-        return min(1, engine.batch.used / engine.settings.kv_tokens)
-    return min(1, engine.running / FULL_AT_REQUESTS)
+        return min(1, rank.batch.used / engine.settings.kv_tokens)
+    return min(1, rank.running / FULL_AT_REQUESTS)
 
 
-def _share(total: int, rank: int, ranks: int) -> int:
-    return len(range(rank, total, ranks))
+def _share(total: int, number: int, engine: Engine) -> int:
+    return len(range(number, total, len(engine.ranks)))

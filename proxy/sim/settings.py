@@ -29,7 +29,9 @@ class SimSettings:
         "prefill, decode or mixed, for ascend and sglang",
         one_of("prefill", "decode", "mixed"),
     )
-    data_parallel_size: int = flag(1, "ranks that /metrics shows", whole_number(1, 1024))
+    data_parallel_size: int = flag(
+        1, "ranks, each with its own cache and memory", whole_number(1, 1024)
+    )
     sse_keep_alive_interval: float = flag(
         0, "seconds between comments before a stream's first token; 0 for none", seconds(0)
     )

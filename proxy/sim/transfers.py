@@ -22,6 +22,7 @@ Action = Literal["read", "wait", "release"]
 class Blocks(msgspec.Struct):
     kv: Kv
     cached_tokens: int = 0
+    rank: int = 0
 
 
 class Claim(msgspec.Struct):
@@ -37,12 +38,15 @@ class Transfers:
 
     def __init__(self, client: httpx.AsyncClient, fails_from: Callable[[str], bool]) -> None:
         self.pulled_tokens = 0
-        self.engine_id = str(uuid.uuid4())
+        self._engine_id = str(uuid.uuid4())
         self._client = client
         self._fails_from = fails_from
         self._abandoned: set[asyncio.Task[Blocks]] = set()
         self._held: dict[str, tuple[Blocks, float]] = {}
         self._released_early: dict[str, float] = {}
+
+    def engine_id_of(self, rank: int) -> str:
+        return f"{self._engine_id}_dp{rank}"
 
     def count_held(self) -> int:
         """A prefiller's blocks that wait for a pull, and a decoder's that outlast a request."""
@@ -73,7 +77,7 @@ class Transfers:
                 self._held.pop(name, None)
 
     async def give_out(self, claim: Claim, is_gone: Callable[[], Awaitable[bool]]) -> Blocks:
-        if claim.engine_id not in (None, self.engine_id):
+        if claim.engine_id and not claim.engine_id.startswith(self._engine_id):
             raise EngineError(404, "that is another engine's id")
         self._expire()
         deadline = time.monotonic() + LEASE_SECONDS
@@ -82,7 +86,10 @@ class Transfers:
             if time.monotonic() > deadline or await is_gone():
                 raise EngineError(504, "no prefill came")
         if claim.name in self._held:
-            return self._held.pop(claim.name)[0]
+            blocks = self._held.pop(claim.name)[0]
+            if claim.engine_id not in (None, self.engine_id_of(blocks.rank)):
+                raise EngineError(504, "the prefill came to another rank")
+            return blocks
         if claim.action == "release":
             self._released_early[claim.name] = deadline
         # Blocks that were freed hold something else by now, and nothing says so.

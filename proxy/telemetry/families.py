@@ -73,7 +73,7 @@ async def expose(families: Iterable[Metric]) -> list[bytes]:
     """Prints a little at a time. Neighbours of one name are parts of one family."""
     parts, described = [], None
     for family in families:
-        for start in range(0, len(family.samples), SAMPLES_PER_TURN):
+        for start in range(0, len(family.samples) or 1, SAMPLES_PER_TURN):
             part = copy.copy(family)
             part.samples = family.samples[start : start + SAMPLES_PER_TURN]
             text = generate_latest(_Only(part))

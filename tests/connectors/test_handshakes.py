@@ -28,7 +28,7 @@ async def test_the_answer_comes_from_the_prefillers_kv(fleet, connector, make, s
         body = make(stream=stream)
         assert_right(await fleet.ask(body), body)
     assert [len(prefiller.requests) for prefiller in fleet.prefillers] == [1, 1]
-    assert fleet.decoders[0].engine.cache.queried_tokens == 0
+    assert fleet.decoders[0].engine.ranks[0].cache.queried_tokens == 0
     await fleet.idle()
 
 

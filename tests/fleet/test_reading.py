@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from proxy.core.backend import Reading
@@ -37,7 +39,8 @@ async def test_what_an_engine_repeats_counts_once(fleet, connector, ranks):
         fleet.later(fleet.http.post(engine.url + "/v1/completions", json=completion(prompt=[5])))
     await until(lambda: engine.engine.generated_tokens == 6)
     reading = read_page((await fleet.http.get(engine.url + "/metrics")).text)
-    assert reading == Reading(3, 0, kv_usage=3 / 256, capacity=32000, tokens_seen=9)
+    fullest = math.ceil(3 / ranks) / 256
+    assert reading == Reading(3, 0, kv_usage=fullest, capacity=32000 * ranks, tokens_seen=9)
 
 
 @pytest.mark.parametrize(

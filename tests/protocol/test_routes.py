@@ -55,7 +55,7 @@ async def test_an_answer_goes_through_both_legs_and_is_retried_before_output(fle
 
     prefills = [seen.body for seen in fleet.prefillers[0].seen if seen.path == path]
     assert values(prefills, "max_tokens", "max_output_tokens") == [1, 1]
-    assert not any(decoder.engine.cache.queried_tokens for decoder in fleet.decoders)
+    assert not any(decoder.engine.ranks[0].cache.queried_tokens for decoder in fleet.decoders)
     await fleet.idle()
 
 

@@ -34,7 +34,9 @@ async def test_the_openai_client_gets_what_one_engine_would_say(fleet):
         assert "".join([each.choices[0].text async for each in chunks]) == expected(body)
         assert [model.id async for model in client.models.list()] == ["sim"]
     assert len(fleet.prefillers[0].requests) == 4
-    assert fleet.decoders[0].engine.cache.queried_tokens == 0, "the decoder prefilled by itself"
+    assert fleet.decoders[0].engine.ranks[0].cache.queried_tokens == 0, (
+        "the decoder prefilled by itself"
+    )
     await fleet.idle()
 
 

@@ -100,7 +100,7 @@ async def test_a_decoder_gets_no_more_than_its_memory_holds(fleet, policy, is_pr
     bodies = [prompt(400, max_tokens=150, ignore_eos=True) for _ in range(14)]
     for reply, body in zip(await asyncio.gather(*map(fleet.ask, bodies)), bodies, strict=True):
         assert_right(reply, body)
-    assert bool(fleet.decoders[0].engine.batch.preemptions) == is_preempted
+    assert bool(fleet.decoders[0].engine.ranks[0].batch.preemptions) == is_preempted
 
 
 async def test_it_follows_an_engine_that_slows_down_and_shows_what_it_learned(fleet):
@@ -110,7 +110,7 @@ async def test_it_follows_an_engine_that_slows_down_and_shows_what_it_learned(fl
 
     await learned(fleet, p=3, flags="--first-token-target 20")
     slow = fleet.prefillers[0]
-    record, slow.engine.batch.slowness = f"pd:backend:{slow.address}", 8
+    record, slow.engine.ranks[0].batch.slowness = f"pd:backend:{slow.address}", 8
     pinned = {"x-openfuyao-prefill-pod-address-port": slow.address}
     await asyncio.gather(*(fleet.ask(prompt(1000), headers=pinned) for _ in range(4)))
     await until(lambda: slowness_is(lambda each: each > 2), 30)
@@ -126,7 +126,7 @@ async def test_it_follows_an_engine_that_slows_down_and_shows_what_it_learned(fl
     metrics = await scrape(fleet.http, fleet.replicas[1].url)
     assert metrics.by("role", "pd_fleet_backends_needed") == {"prefill": 1, "decode": 1}
     assert len(metrics.by("pod", "pd_fleet_backend_tokens_per_second", phase="prefill")) == 3
-    slow.engine.batch.slowness = 1
+    slow.engine.ranks[0].batch.slowness = 1
     await until(lambda: slowness_is(lambda each: each < 1.5), 30)
 
 
@@ -136,7 +136,7 @@ async def test_it_learns_that_an_engine_caches_nothing(fleet):
         return float(fleet.redis.client.hget(record, "hit_rate") or 1) < 0.1
 
     await fleet.up(flags="--probe-interval 0.1")
-    fleet.prefillers[0].engine.cache.admit = lambda *_: 0
+    fleet.prefillers[0].engine.ranks[0].cache.admit = lambda *_: 0
     record, body = f"pd:backend:{fleet.prefillers[0].address}", prompt(2000)
     await until(has_learned)
 

@@ -63,8 +63,8 @@ async def test_sglang_flushes_its_cache_only_when_idle(fleet, sglang):
     assert (await fleet.http.post(sglang.url + "/flush_cache")).status_code == 200
     sglang.fail("stall")
     fleet.later(post(fleet, sglang, body))
-    await until(lambda: sglang.engine.cache.queried_tokens > 200)
-    assert sglang.engine.cache.hit_tokens == 0
+    await until(lambda: sglang.engine.ranks[0].cache.queried_tokens > 200)
+    assert sglang.engine.ranks[0].cache.hit_tokens == 0
     assert (await fleet.http.post(sglang.url + "/flush_cache")).status_code == 400
 
 

@@ -16,7 +16,7 @@ end
 
 -- Its load comes back with the leases, and what its engine says with the next reading.
 local function put_back(remembered)
-  for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess', 'backlog' }) do
+  for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess', 'backlog', 'ranks' }) do
     remembered[field] = nil
   end
   save_backend(with_defaults(remembered), 'restore')

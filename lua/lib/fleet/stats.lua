@@ -1,5 +1,6 @@
 -- The fleet in Redis, as the rules of lib/scheduling read it.
 --include lib/fleet/pool
+--include lib/fleet/ranks
 --include lib/scheduling/request
 --export stats_of, forget_stats, key_of, fleet
 
@@ -9,12 +10,12 @@ local cached_stats = {}
 local function read_stats(address)
   local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
     usual_load, cache, written, capacity, backlog, busy_until, longest_at, longest, slowness, decode_slowness,
-    hit_rate, kv_limit = unpack(redis.call('HMGET', key('backend', address),
+    hit_rate, kv_limit, ranks = unpack(redis.call('HMGET', key('backend', address),
     'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
     'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'longest_at', 'longest',
-    'slowness', 'decode_slowness', 'hit_rate', 'kv_limit'))
+    'slowness', 'decode_slowness', 'hit_rate', 'kv_limit', 'ranks'))
   local backend = {
-    address = address, incarnation = incarnation, url = url, role = role, state = state,
+    address = address, name = address, incarnation = incarnation, url = url, role = role, state = state,
     models = as_set(cjson.decode(models or '[]')), group = group, weight = tonumber(weight),
     load = role and tonumber(redis.call('ZSCORE', key('load', role), address)) or 0,
     -- A prefiller that only holds a request's KV has room for another.
@@ -28,6 +29,10 @@ local function read_stats(address)
   -- Scripts of the first release end leases without taking their work off.
   backend.backlog = backend.requests > 0 and backend.backlog or 0
   backend.pool_keys = pool_keys_as(role, backend)
+  if ranks and ranks ~= '' then
+    backend.ranks = cjson.decode(ranks)
+    link_ranks(backend)
+  end
   return backend
 end
 

@@ -14,7 +14,7 @@ end
 local function try_to_place(json, freed)
   local request = read_request(json, config, is_ordered and microseconds())
   request.freed = freed
-  request.wanted = recall_session(request) or request.wanted
+  recall_session(request)
   if not may_go_on(request) then
     return request, nil
   end
@@ -45,6 +45,9 @@ local function grant(owner, id, request, placement)
   for _, picked in ipairs({ placement.decode, placement.prefill }) do
     if picked.turn then
       fleet.take_turn(picked.pools[1], picked.turn)
+    end
+    if picked.backend.rank then
+      take_rank_turn(picked.backend)
     end
   end
   if lease.decode.work then

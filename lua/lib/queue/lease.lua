@@ -1,5 +1,6 @@
 -- A lease maps each leg, `prefill` or `decode`, to a charge:
--- {backend, url, role, incarnation, load}, with `work` until its prefill is done, and for a
+-- {backend, url, role, incarnation, load}, with `rank` on an engine that has several,
+-- with `work` until its prefill is done, and for a
 -- prefiller with `is_holding` from then on.
 -- Changes are tallied and then committed, so a backend is written once and never looks idle
 -- halfway through a script.
@@ -21,6 +22,7 @@ local function tally(changes, lease, sign)
       change.holding = change.holding + (charge.is_holding and sign or 0)
       change.work = change.work + sign * (charge.work or 0)
       changes[charge.backend] = change
+      charge_rank(stats_of(charge.backend).ranks or NONE, charge, sign)
     end
   end
   return changes
@@ -36,6 +38,10 @@ local function write_commits()
     redis.call('HSET', key('backend', address), 'inflight', whole(backend.requests + backend.holding),
       'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written),
       'backlog', whole(backend.backlog))
+    if backend.ranks then
+      link_ranks(backend)
+      redis.call('HSET', key('backend', address), 'ranks', cjson.encode(backend.ranks))
+    end
     redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
     score_in_pools(backend)
     if backend.state ~= 'serving' then
@@ -54,7 +60,7 @@ local function commit(changes)
     tenant_changes[name] = nil
   end
   for address, change in pairs(changes) do
-    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 then
+    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 or stats_of(address).ranks then
       local backend = stats_of(address)
       backend.load = backend.load + change.load
       backend.requests = backend.requests + change.requests - change.holding

@@ -23,7 +23,7 @@ end
 
 -- A full backend has room for no request, so whoever waits for it need not be looked at.
 local function is_full(backend, config)
-  return backend.requests >= (cap_of(backend.role, config) or math.huge)
+  return (backend.engine or backend).requests >= (cap_of(backend.role, config) or math.huge)
 end
 
 -- The load that a backend can take: what its KV memory holds, and less if its tokens would come

@@ -2,11 +2,12 @@
 -- or else the candidate that fits and has the lowest score.
 --
 -- A pick is nil if no backend could take the leg, and otherwise:
---   backend  the winner; nil if the request has to wait for room
+--   backend  the winner, or its rank; nil if the request has to wait for room
 --   pools    where it was looked for
 --   tied_to  the address, if there was no choice
 --   turn     the turn that the winner takes, if it won a tie
 --   floor    the lowest pool_score that the request could have had; FULL if all are full
+--include lib/scheduling/ranks
 --include lib/scheduling/request
 --include lib/scheduling/shortlist
 --export pick
@@ -24,7 +25,7 @@ end
 
 -- Of equal scores the first wins: the drawn backend, then the shortlist, then the prefix's holders.
 local function candidates_for(request, leg, listed)
-  local drawn, holders = request.drawn[leg], request.prefix and request.prefix.holders or NONE
+  local drawn, holders = request.drawn[leg], request.prefix and request.prefix.engines or NONE
   if drawn then
     table.insert(listed, 1, { address = drawn })
   end
@@ -52,9 +53,11 @@ local function pick_among(candidates, fleet, request, config, search)
     local backend = may_win and fleet.backend(candidate.address)
     if not is_avoided and (not backend or is_eligible(backend, search)) then
       best.floor = math.min(best.floor or FULL, floor or pool_score(backend, config))
-      local its_score = backend and fits(request, backend, config) and score(request, backend, config)
-      if its_score and its_score < lowest then
-        lowest, best.backend, best.turn = its_score, backend, candidate.turn
+      if backend then
+        local winner, its_score = best_within(backend, request, config)
+        if its_score and its_score < lowest then
+          lowest, best.backend, best.turn = its_score, winner, candidate.turn
+        end
       end
     end
   end
@@ -69,10 +72,8 @@ local function pick_tied(fleet, request, config, search)
   end
   local backend = fleet.backend(address)
   if is_eligible(backend, search) then
-    return {
-      pools = search.pools, tied_to = address, floor = pool_score(backend, config),
-      backend = fits(request, backend, config) and backend or nil,
-    }
+    local winner, has_room = best_within(backend, request, config, not pinned and request.wanted_ranks[search.leg])
+    return { pools = search.pools, tied_to = address, floor = pool_score(backend, config), backend = has_room and winner }
   end
 end
 

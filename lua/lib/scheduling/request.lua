@@ -4,7 +4,8 @@
 --
 --   request  what read_request makes of a SchedulingRequest
 --   config   the FleetConfig
---   backend  {address, url, role, state, group, weight, models: a set,
+--   backend  {address, name: the same unless it is a rank (see ranks.lua),
+--             url, role, state, group, weight, models: a set,
 --             load, requests: those that count against its cap,
 --             excess: requests that are not ours, usual_load: what each of them counts,
 --             and for the `latency` policy the other stats of fleet/stats.lua}
@@ -34,6 +35,7 @@ local function read_request(json, config, now)
     priority = json.priority or 0, is_resumed = json.is_resumed, tenant = json.tenant,
 
     pinned = json.pinned or NONE, wanted = json.wanted or NONE,
+    rank = json.rank, wanted_ranks = json.wanted_ranks or NONE,
     excluded = json.excluded and as_set(json.excluded) or NONE,
     failed = json.failed and as_set(json.failed) or NONE,
     avoided = json.avoided and as_set(json.avoided) or NONE,

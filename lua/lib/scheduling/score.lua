@@ -1,6 +1,7 @@
 -- Score: what it costs to put a request on a backend. The lowest score wins.
 -- docs/scheduling.md has a worked example.
 --include lib/scheduling/filter
+--include lib/scheduling/request
 --export FULL, load_score, pool_score, cache_worth, score
 
 -- What a pool's sorted set says of a backend that is full. It sorts after every other score.
@@ -21,7 +22,14 @@ end
 
 -- By which the pools are sorted. Only a backend that holds a request's prefix can score lower.
 local function pool_score(backend, config)
-  return is_full(backend, config) and FULL or load_score(backend, config)
+  if is_full(backend, config) then
+    return FULL
+  end
+  local lowest = backend.ranks and FULL or load_score(backend, config)
+  for _, rank in ipairs(backend.ranks or NONE) do
+    lowest = math.min(lowest, load_score(rank, config))
+  end
+  return lowest
 end
 
 -- With few requests a light backend is idle most of the time, and would win far more than its
@@ -38,7 +46,7 @@ end
 
 -- What the backend's cache is worth to this request, beyond what every backend has.
 local function cache_worth(request, backend, config)
-  local share = request.prefix and request.prefix.shares[backend.address]
+  local share = request.prefix and request.prefix.shares[backend.name]
   if not share then
     return 0
   end

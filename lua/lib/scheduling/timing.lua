@@ -26,12 +26,12 @@ end
 
 local function cached_share_on(request, backend)
   local prefix = request.prefix
-  return prefix and (prefix.shares[backend.address] or prefix.common_share) or 0
+  return prefix and (prefix.shares[backend.name] or prefix.common_share) or 0
 end
 
 local function likely_share_on(request, backend)
   local prefix = request.prefix
-  return prefix and math.max(prefix.likely_shares[backend.address] or 0, prefix.common_share) * backend.hit_rate or 0
+  return prefix and math.max(prefix.likely_shares[backend.name] or 0, prefix.common_share) * backend.hit_rate or 0
 end
 
 -- The time for which this request's prefill would keep the backend busy.
@@ -47,7 +47,7 @@ end
 
 local function time_saved_on(request, backend)
   local prefix = request.prefix
-  if not (prefix and prefix.shares[backend.address]) then
+  if not (prefix and prefix.shares[backend.name]) then
     return 0
   end
   local elsewhere = usual_work(request.timing, prefix.common_share * backend.hit_rate)

@@ -35,6 +35,7 @@ class Route:
     signs: ClassVar[tuple[bytes, ...]] = ()
     generates: ClassVar[bool] = True
     runs_model: ClassVar[bool] = True  # or an answer says nothing of the engine behind the server
+    obeys_rank: ClassVar[bool] = False  # the header that names a data-parallel rank
     kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
     usage_details: ClassVar[str] = "prompt_tokens_details"
 

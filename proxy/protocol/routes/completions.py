@@ -24,6 +24,7 @@ class _Chunk(msgspec.Struct):
 
 class _WithChoices(Route):
     signs = (b"[DONE]", b'"error"', b'"recomputed"', b'"abort"', b'"cached_tokens"')
+    obeys_rank = True
 
     def sampling(self, body: Body) -> Body:
         return body

@@ -29,6 +29,7 @@ class _Event(_Ending):
 
 class Messages(Route):
     signs = (b'"error"', b'"message_stop"', b'"message_delta"', b'"usage"')
+    obeys_rank = True
 
     def one_token(self, body: Body) -> Json:
         return {"max_tokens": 1, "min_tokens": 1}
@@ -66,7 +67,7 @@ class Messages(Route):
 
 
 class CountTokens(Messages):
-    generates = runs_model = False
+    generates = runs_model = obeys_rank = False
 
 
 def _error(failure: Failure) -> bytes:

@@ -30,6 +30,7 @@ class Answer(abc.ABC):
 
     id_prefix: str
     last_bytes = DONE_EVENT
+    obeys_rank = True
 
     def __init__(self, body: Json, request_id: str, settings: SimSettings) -> None:
         self.settings = settings
@@ -40,6 +41,7 @@ class Answer(abc.ABC):
         self.created = int(time.time())
         self.choices: list[Choice] = []
         self.prompt_tokens = sum(map(len, self.prompts))
+        self.rank = 0
         self.cached_tokens = 0
         self.uncomputed_tokens = 0  # that are left to the batch
         self.transfer_params: Json | None = None

@@ -18,6 +18,7 @@ _STATUSES = {"length": "incomplete", "abort": "cancelled"}
 class ResponsesAnswer(Answer):
     id_prefix = "resp_"
     last_bytes = b""
+    obeys_rank = False
     frame = staticmethod(named_event)
 
     def __init__(self, body: Json, request_id: str, settings: SimSettings) -> None:

@@ -1,24 +1,27 @@
-"""Computing a prompt's KV, and the time that it takes."""
+"""One data-parallel rank: its cache, its batch, and the time that its prefills take."""
 
 import asyncio
 import time
 
+from proxy.sim.batching import Batch
 from proxy.sim.cache import PrefixCache
 from proxy.sim.model import Kv, kv_of
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 
 
-class Prefills:
-    def __init__(self, settings: SimSettings, cache: PrefixCache) -> None:
+class Rank:
+    def __init__(self, settings: SimSettings) -> None:
+        self.cache = PrefixCache(settings.cache_blocks)
+        self.batch = Batch(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
+        self.running = 0
         self._settings = settings
-        self._cache = cache
         self._queue_ends = 0.0
 
-    async def run(self, answer: Answer) -> list[Kv]:
+    async def prefill(self, answer: Answer) -> list[Kv]:
         """Prefills queue for the GPU's time, but not for their fixed part."""
         salt, now = answer.ask.cache_salt, time.monotonic()
-        answer.cached_tokens = sum(self._cache.admit(ids, salt) for ids in answer.prompts)
+        answer.cached_tokens = sum(self.cache.admit(ids, salt) for ids in answer.prompts)
         if self._settings.kv_tokens:
             answer.uncomputed_tokens = answer.prompt_tokens - answer.cached_tokens
             return [kv_of(ids) for ids in answer.prompts]

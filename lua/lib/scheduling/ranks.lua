@@ -1,0 +1,40 @@
+-- An engine with data-parallel ranks is one backend, and its ranks compete within it.
+--
+-- `backend.ranks` lists them, and is nil for an engine with one. A rank looks like a backend to
+-- `fits` and `score`. It has its own load, memory and prefixes, a `name` and its number `rank`,
+-- and the rest from its `engine`.
+--include lib/scheduling/score
+--export best_within
+
+-- What a request can expect if the engine chooses its rank.
+local function mean_rank(backend)
+  local mean, count = {}, #backend.ranks
+  for _, figure in ipairs({ 'load', 'requests', 'backlog', 'kv_limit', 'capacity', 'excess' }) do
+    mean[figure] = backend[figure] / count
+  end
+  mean.engine = backend
+  return setmetatable(mean, { __index = backend })
+end
+
+local function score_if_it_fits(request, backend, config)
+  return fits(request, backend, config) and score(request, backend, config) or nil
+end
+
+-- Returns what to charge, the backend or its best rank, and its score; no score if none has room.
+-- `wanted` is the number of a rank that the request is tied to.
+local function best_within(backend, request, config, wanted)
+  local ranks = backend.ranks
+  if not ranks then
+    return backend, score_if_it_fits(request, backend, config)
+  elseif request.rank and not ranks[request.rank + 1] then
+    return backend, score_if_it_fits(request, mean_rank(backend), config)
+  end
+  local only, best, lowest = ranks[(request.rank or wanted or -1) + 1], nil, nil
+  for _, rank in ipairs(only and { only } or ranks) do
+    local its_score = score_if_it_fits(request, rank, config)
+    if its_score and (not lowest or its_score < lowest or (its_score == lowest and rank.turn < best.turn)) then
+      best, lowest = rank, its_score
+    end
+  end
+  return best, lowest
+end
