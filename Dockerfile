@@ -4,7 +4,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY lua lua
 COPY proxy proxy
-RUN /opt/pd-proxy/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes]'
+RUN /opt/pd-proxy/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,otel]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/pd-proxy /opt/pd-proxy

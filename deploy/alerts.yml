@@ -118,3 +118,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Replicas' flags differ, or a config file is refused. See `pd-proxy status`.
+
+      - alert: PdProxySetUpWrongly
+        expr: pd_fleet_problem{problem="set-up-wrongly"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An engine's connector, role, model, context or key does not fit. Run `pd-proxy doctor`.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -13,24 +14,29 @@ from starlette.routing import Route
 
 from proxy.api import errors
 from proxy.api.activity import Activity
+from proxy.api.adapters import AdapterRoutes
 from proxy.api.admin import Admin
 from proxy.api.auth import Auth
 from proxy.api.config import ConfigRoutes
 from proxy.api.cors import Cors
+from proxy.api.direct import EngineFacts
+from proxy.api.doctor import Doctor
 from proxy.api.generate import ContextLengths, TokenInference
-from proxy.api.inference import Inference
+from proxy.api.inference import Inference, Parts
 from proxy.api.intake import Intake
 from proxy.api.metrics import Metrics
 from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
 from proxy.api.sleep import SleepRoutes
 from proxy.api.status import Readiness, Status
+from proxy.api.stored import StoredResponses
 from proxy.api.usage import UsageRoutes
 from proxy.config.settings import Settings
 from proxy.connectors import connector_named
 from proxy.core.tasks import Tasks
 from proxy.fleet.configuration import Configuration
 from proxy.fleet.ejections import EjectionMonitor
+from proxy.fleet.findings import log_findings
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
@@ -42,12 +48,14 @@ from proxy.protocol.routes import ROUTES
 from proxy.relay.engines import BlockReleaser, Engines
 from proxy.relay.legs import Relay
 from proxy.relay.retries import RetryBudget
+from proxy.relay.trial import Trials
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal
 from proxy.store.usage import UsageBook
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.reporter import Reporter
+from proxy.telemetry.tracing import tracer_for
 from proxy.telemetry.workers import Workers
 from proxy.upstream.transport import Transport
 
@@ -122,13 +130,27 @@ class Replica:
         admin = Admin(view, membership, monitor, prober, client, auth)
         sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client), auth)
         config = ConfigRoutes(configuration, heartbeat, view, auth)
-        inference = {each.path: Inference(each, relay, auth, intake, recorder) for each in ROUTES}
-        inference["/generate"] = TokenInference(relay, auth, intake, recorder, contexts)
-        cors = Middleware(Cors, settings.allowed_origins, {*inference, "/v1/models"})
+        adapters = AdapterRoutes(view, monitor, client, auth)
+        stored, facts = StoredResponses(view, client, auth), EngineFacts(view, client, auth)
+        trials = Trials(relay, prober, client, auth.for_engine([]))
+        doctor = Doctor(scheduler, prober, trials, settings, auth)
+        self._tracer = tracer_for(os.environ)
+        parts = Parts(relay, auth, intake, recorder, stored, self._tracer)
+        for_clients = [
+            *(Route(each.path, Inference(each, parts), methods=["POST"]) for each in ROUTES),
+            Route("/generate", TokenInference(parts, contexts), methods=["POST"]),
+            Route("/v1/responses/{id}", stored.retrieve_or_cancel),
+            Route("/v1/responses/{id}/cancel", stored.retrieve_or_cancel, methods=["POST"]),
+            Route("/v1/models", models.list_models),
+            Route("/v1/models/{name:path}", models.list_models),
+            Route("/version", facts.ask),
+            Route("/tokenizer_info", facts.ask),
+        ]
+        cors = Middleware(Cors, settings.allowed_origins, for_clients)
         self.app = Starlette(
             routes=[
-                *(Route(path, each, methods=["POST"]) for path, each in inference.items()),
-                Route("/v1/models", models.list_models),
+                *for_clients,
+                *connector.routes(),
                 Route("/livez", status.livez),
                 Route("/readyz", status.readyz),
                 Route("/healthcheck", status.healthcheck),
@@ -141,6 +163,7 @@ class Replica:
                 Route("/usage", UsageRoutes(usage, auth).usage),
                 Route("/config", config.get),
                 Route("/config", config.put, methods=["PUT"]),
+                Route("/doctor", doctor.examine, methods=["POST"]),
                 Route("/ui", Page().page),
                 Route("/", point_to_page),
                 Route("/instances/add", admin.add, methods=["POST"]),
@@ -148,6 +171,8 @@ class Replica:
                 Route("/instances/drain", admin.drain, methods=["POST"]),
                 Route("/instances/undrain", admin.undrain, methods=["POST"]),
                 Route("/reset_prefix_cache", admin.reset_prefix_cache, methods=["POST"]),
+                Route("/v1/load_lora_adapter", adapters.load, methods=["POST"]),
+                Route("/v1/unload_lora_adapter", adapters.unload, methods=["POST"]),
                 Route("/sleep", sleep.sleep, methods=["POST"]),
                 Route("/pause", sleep.sleep, methods=["POST"]),
                 Route("/wake_up", sleep.wake, methods=["POST"]),
@@ -170,6 +195,7 @@ class Replica:
             tasks.start(self.configuration.watch())
             tasks.start(self._monitor.run())
             tasks.start(EjectionMonitor(self.scheduler).run())
+            tasks.start(log_findings(self.scheduler.view, self.settings))
             tasks.start(self._discovery.run())
             tasks.start(self._reporter.run())
             tasks.start(self._workers.keep_saving())
@@ -177,6 +203,8 @@ class Replica:
             relay = self._relay
             async with self._metrics.tasks, relay.lasting_prefills, relay.connector.running():
                 yield
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
 
     async def _become_ready(self) -> None:
         await self._monitor.probe_now(each.address for each in self.settings.declared_backends())

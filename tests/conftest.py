@@ -42,7 +42,7 @@ def anyio_backend():
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("PD_PROXY_") or name == "OPENAI_API_KEY":
+        if name.startswith(("PD_PROXY_", "OTEL_")) or name == "OPENAI_API_KEY":
             monkeypatch.delenv(name)
 
 

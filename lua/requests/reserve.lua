@@ -60,7 +60,7 @@ local function reserve(call)
     return { 'queued', waiter.arrived, 0, 0 }
   end
 
-  local was_accepted = json.is_resumed or json.arrived
+  local was_accepted = json.is_resumed or json.is_accepted or json.arrived
   local refusal = json.tenant and not (was_accepted or json.is_overdue) and take_rates(json.tenant)
   if refusal then
     return { 'limited', unpack(refusal) }

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 
 from proxy.api.auth import Auth
 from proxy.api.errors import AdminError, is_on
+from proxy.core.aliases import Json
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.journal import STEP_SECONDS, Journal
 from proxy.telemetry.tally import quantile
@@ -30,7 +31,7 @@ class Activity:
         found = [
             each
             for each in recent
-            if each["id"].startswith(wanted.decode(errors="replace"))
+            if any(name.startswith(wanted.decode(errors="replace")) for name in _ids_of(each))
             and ("slow" in each["why"] or not only_slow)
         ]
         return JSONResponse({"requests": found})
@@ -50,6 +51,11 @@ class Activity:
             for step in traffic
         ]
         return JSONResponse({"traffic": points, "events": events, "requests": requests})
+
+
+def _ids_of(request: Json) -> tuple[str, ...]:
+    """Its own, its reply's, and its trace's, which follows the version in a traceparent."""
+    return request["id"], request.get("reply_id", ""), request.get("traceparent", "")[3:]
 
 
 @contextlib.contextmanager

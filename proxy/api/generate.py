@@ -5,9 +5,7 @@ import time
 
 import httpx
 
-from proxy.api.auth import Auth
-from proxy.api.inference import Inference
-from proxy.api.intake import Intake
+from proxy.api.inference import AnswerFor, Inference, Parts
 from proxy.api.models import reply_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
@@ -15,12 +13,9 @@ from proxy.fleet.cards import Card, read_cards
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.completions import Completions
-from proxy.relay.answer import Answer
-from proxy.relay.legs import Relay
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.tokens.order import Order
 from proxy.store.view import View
-from proxy.telemetry.recorder import Recorder
 
 # An engine can come back with another length at the same address.
 FRESH_SECONDS = 30
@@ -86,13 +81,11 @@ class ContextLengths:
 
 
 class TokenInference(Inference):
-    def __init__(
-        self, relay: Relay, auth: Auth, intake: Intake, recorder: Recorder, contexts: ContextLengths
-    ) -> None:
-        super().__init__(Completions("/v1/completions"), relay, auth, intake, recorder)
+    def __init__(self, parts: Parts, contexts: ContextLengths) -> None:
+        super().__init__(Completions("/v1/completions"), parts)
         self._contexts = contexts
 
-    async def _answer_for(self, request: Request) -> Answer:
+    async def _prepare(self, request: Request) -> tuple[Request, AnswerFor]:
         order = Order.read(request.body)
         limit = order.stop_conditions.max_tokens
         if limit is None:
@@ -100,4 +93,5 @@ class TokenInference(Inference):
             context = await self._contexts.of(order.model, request.headers)
             limit = max(1, context - len(order.token_ids))
         completion = request._replace(body=order.completion(request.body, limit))
-        return TokenAnswer(completion, order.hidden_ids, self._relay.config.continuation)
+        continuation = self._relay.config.continuation
+        return completion, lambda each: TokenAnswer(each, order.hidden_ids, continuation)

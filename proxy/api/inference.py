@@ -1,15 +1,22 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake, Room
+from proxy.api.stored import StoredResponses
 from proxy.api.tenancy import with_model, with_salt
-from proxy.protocol.errors import JSON_TYPE, Failure, Fault
+from proxy.core.aliases import Json
+from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
 from proxy.protocol.shortcut import EXTENSION
 from proxy.relay.answer import Answer
+from proxy.relay.choices import Choices, can_fan_out
 from proxy.relay.client import Client, ClientGone
 from proxy.relay.exchange import Exchange, answer_for
 from proxy.relay.hints import own_request_id, read_hints
@@ -17,31 +24,52 @@ from proxy.relay.legs import Relay
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
 
+if TYPE_CHECKING:
+    from proxy.telemetry.otel import Tracer
+
+
+class Parts(NamedTuple):
+    """What the routes share."""
+
+    relay: Relay
+    auth: Auth
+    intake: Intake
+    recorder: Recorder
+    stored: StoredResponses
+    tracer: "Tracer | None"
+
+
+AnswerFor = Callable[[Request], Answer]
+
 
 class Inference:
-    def __init__(
-        self, route: Route, relay: Relay, auth: Auth, intake: Intake, recorder: Recorder
-    ) -> None:
+    def __init__(self, route: Route, parts: Parts) -> None:
         self._route = route
-        self._relay = relay
-        self._auth = auth
-        self._intake = intake
-        self._recorder = recorder
-        self._is_trusted = not relay.settings.untrusted_clients
-        self._has_backend_key = bool(relay.settings.backend_api_key)
+        self._relay, self._auth, self._intake, self._recorder, self._stored, self._tracer = parts
+        self._is_trusted = not parts.relay.settings.untrusted_clients
+        self._has_backend_key = bool(parts.relay.settings.backend_api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         given_id = headers.get(b"x-request-id", b"")
         own_id = own_request_id(given_id)
         trace = Trace(own_id or given_id, scope["path"], bool(own_id), self._is_trusted)
-        client, answer = Client(receive, send, scope.get("extensions", {}).get(EXTENSION)), None
+        client = Client(receive, send, scope.get("extensions", {}).get(EXTENSION))
+        answer: Answer | None = None
         room = Room()
         trace.traceparent = headers.get(b"traceparent", b"")
+        if self._tracer:
+            trace.spans = self._tracer.begin(headers)
+            trace.traceparent = trace.spans.traceparent
         try:
             request = await self._read(scope, headers, receive, room, trace)
-            answer = await self._answer_for(request)
-            await client.while_connected(Exchange(self._relay, answer, client, trace).run())
+            request, answer_for = await self._prepare(request)
+            if can_fan_out(request, self._relay):
+                answer = choices = Choices(request, answer_for)
+                await client.while_connected(choices.run(self._relay, client, trace))
+            else:
+                answer = answer_for(request)
+                await client.while_connected(Exchange(self._relay, answer, client, trace).run())
             trace.finish("degraded" if trace.is_degraded else "ok")
         except ClientGone:
             trace.finish("disconnected")
@@ -52,6 +80,22 @@ class Inference:
             trace.end(answer.count_tokens() if answer else 0, bool(answer and answer.whole))
             trace.log(client.status)
             self._recorder.record(trace, client.status)
+            if trace.spans:
+                trace.spans.end(
+                    trace, client.status, self._attributes(answer, trace) if answer else {}
+                )
+
+    def _attributes(self, answer: Answer, trace: Trace) -> Json:
+        """Under their names in OpenTelemetry's conventions, after `gen_ai.`."""
+        body, (prompt, cached) = answer.asked.body, answer.count_prompt()
+        decoder = self._relay.scheduler.view.backends.get(trace.decoder or "")
+        return {
+            "provider.name": (decoder.owned_by or None) if decoder else None,
+            "request.max_tokens": min(answer.asked.route.output_limit(body), 2**62) or None,
+            "request.stream": body.is_set("stream"),
+            "usage.input_tokens": prompt or None,
+            "usage.cache_read.input_tokens": cached if prompt else None,
+        }
 
     async def _read(
         self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, room: Room, trace: Trace
@@ -60,10 +104,16 @@ class Inference:
         tenant = self._auth.check_inference(from_client)
         trace.tenant = tenant.name if tenant else None
         # Before the upload, during which a key could be revoked, and so no longer be known as ours.
-        for_engine = [*self._auth.for_engine(from_client), JSON_TYPE]
-        body = await self._intake.read(receive, headers.get(b"content-length", b""), room)
+        for_engine = self._auth.for_engine(from_client)
+        form_type = headers.get(b"content-type", b"") if self._route.takes_form else None
+        body = await self._intake.read(
+            receive, headers.get(b"content-length", b""), room, form_type
+        )
         trace.model = trace.served_model = body.get("model", None, str)
         hints = read_hints(headers, body, view, self._is_trusted, tenant)
+        if self._route.stores_answers:
+            body = await self._stored.prepare(body, hints, for_engine)
+        for_engine.append((b"content-type", body.content_type))
         if tenant or view.config.aliases:
             body = with_model(body, tenant, hints, view)
             body = with_salt(body, tenant) if tenant else body
@@ -73,8 +123,9 @@ class Inference:
             for_engine = [each for each in for_engine if each[0] != b"x-vllm-priority"]
         return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
 
-    async def _answer_for(self, request: Request) -> Answer:
-        return answer_for(request, self._relay.config)
+    async def _prepare(self, request: Request) -> tuple[Request, AnswerFor]:
+        """The request as engines know it, and what makes an answer to it or to one choice."""
+        return request, functools.partial(answer_for, config=self._relay.config)
 
     async def _report(
         self, failure: Failure, answer: Answer | None, client: Client, trace: Trace

@@ -10,6 +10,7 @@ from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.form import Form
 from proxy.relay.client import ClientGone
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
 
@@ -42,7 +43,9 @@ class Intake:
         self._has_freed = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
 
-    async def read(self, receive: Receive, declared_length: bytes, room: Room) -> Body:
+    async def read(
+        self, receive: Receive, declared_length: bytes, room: Room, form_type: bytes | None
+    ) -> Body:
         async def make_room(size: int) -> None:
             watch.seconds_left = NO_LIMIT
             with self._watchdog.watch_queue("memory for a large body"):
@@ -63,6 +66,8 @@ class Intake:
             data = await read_body(receive_in_time, declared_length, self._limit, make_room)
         if room.size:
             self.resize(room, len(data))
+        if form_type is not None:
+            return await asyncio.to_thread(Form.read, data, form_type)
         if len(data) <= MAX_UNPACED_BYTES:
             return Body.parse(data)
         async with self._one_at_a_time:

@@ -54,7 +54,7 @@ class Metrics:
         self._usage = usage
         self._workers = workers
         self._client = client
-        self._timeout = settings.metrics_timeout
+        self._settings = settings
         self._merging: asyncio.Task[list[bytes]] | None = None
         self._failing: set[str] = set()
 
@@ -65,7 +65,7 @@ class Metrics:
         labels = labels_of([entry.backend for entry in fleet.backends])
         own = await expose(replica_families(tally, labels))
         queue_size = self._scheduler.view.config.queue_size
-        verdict = judge(fleet, await self._journal.outcomes(), queue_size)
+        verdict = judge(fleet, await self._journal.outcomes(), queue_size, self._settings)
         shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
         shared += await expose(latency_families(self._scheduler, fleet, labels))
         shared += await expose(await usage_families(self._usage))
@@ -79,7 +79,7 @@ class Metrics:
     async def _merge(self) -> list[bytes]:
         try:
             backends = list(self._scheduler.view.backends.values())
-            pages = await scrape(self._client, backends, self._timeout)
+            pages = await scrape(self._client, backends, self._settings.metrics_timeout)
             return await self._merge_pages(pages, labels_of(backends))
         finally:
             self._merging = None

@@ -32,6 +32,7 @@ class Models:
         self._auth = auth
 
     async def list_models(self, request: Request) -> Response:
+        """Or gives the one that the path names."""
         try:
             tenant = self._auth.check_inference(request.headers.raw)
         except Failure as failure:
@@ -52,9 +53,12 @@ class Models:
             if served := [cards[model] for model in members if members[model] and model in cards]:
                 cards[alias] = served[0] | {"id": alias}
         allowed = tenant.models if tenant and tenant.models else cards
-        return JSONResponse(
-            {"object": "list", "data": [cards[name] for name in cards if name in allowed]}
-        )
+        cards = {name: card for name, card in cards.items() if name in allowed}
+        if not (name := request.path_params.get("name")):
+            return JSONResponse({"object": "list", "data": list(cards.values())})
+        if name not in cards:
+            return response_of(error_reply(404, f"the model `{name[:200]}` does not exist"))
+        return JSONResponse(cards[name])
 
     async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[list[Card] | Reply]:
         """One answer for each group of backends that serve the same models."""

@@ -100,7 +100,9 @@ class Status:
         fleet = await self._membership.snapshot()
         outcomes = await self._journal.outcomes()
         queue_size = self._scheduler.view.config.queue_size
-        verdict = judge(fleet, outcomes, queue_size, self._discovery.problems)
+        verdict = judge(
+            fleet, outcomes, queue_size, self._scheduler.settings, self._discovery.problems
+        )
         timeout = QUICK_SECONDS if is_on(request, "quick") else None
         view, backends = self._scheduler.view, await describe(fleet.backends, self._prober, timeout)
         for entry, description in zip(fleet.backends, backends, strict=True):

@@ -6,7 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Role
+from proxy.fleet.findings import findings_in, named
 from proxy.fleet.membership import Snapshot
 from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
 
@@ -26,11 +28,11 @@ Code = Literal[
     "discovery-fails",
     "flags-disagree",
     "config-refused",
+    "set-up-wrongly",
 ]
 
 WARNING_SHARE, CRITICAL_SHARE = 0.01, 0.5  # of requests that fail
 MIN_ABANDONED = 3  # fewer may be one user who has changed their mind
-MAX_NAMED = 3
 
 _DEGRADED: dict[Code, str] = {
     "no-redis": "Redis is unavailable, so these figures are one replica's",
@@ -52,7 +54,11 @@ class Verdict(msgspec.Struct):
 
 
 def judge(
-    fleet: Snapshot, outcomes: Sequence[Outcomes], queue_size: int, discovery: Sequence[str] = ()
+    fleet: Snapshot,
+    outcomes: Sequence[Outcomes],
+    queue_size: int,
+    settings: Settings,
+    discovery: Sequence[str] = (),
 ) -> Verdict:
     is_awake = fleet.sleep == "awake"
     problems = [*_of_outcomes(outcomes)]
@@ -66,13 +72,17 @@ def judge(
         problems.append(Problem("queue-full", "critical", "queue full", text))
     problems += [Problem(code, "warning", "degraded", _DEGRADED[code]) for code in degraded(fleet)]
     problems += _of_backends([entry.backend for entry in fleet.backends])
+    problems += [
+        Problem("set-up-wrongly", "warning", "set up wrongly", str(finding))
+        for finding in findings_in((entry.backend for entry in fleet.backends), settings)
+    ]
     problems += _of_replicas(fleet, outcomes)
     problems += [
         Problem("discovery-fails", "warning", "discovery fails", f"discovery: {each}")
         for each in discovery
     ]
     if fleet.disputed:
-        text = f"replicas differ in {_named(fleet.disputed)}"
+        text = f"replicas differ in {named(fleet.disputed)}"
         problems.append(Problem("flags-disagree", "warning", "flags disagree", text))
     for text in sorted({each.config_problem for each in outcomes} - {""}):
         problems.append(Problem("config-refused", "warning", "config refused", text))
@@ -131,7 +141,7 @@ def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Probl
         each.state == "serving" and each.role != "prefill" and each.address not in stalled
         for each in (entry.backend for entry in fleet.backends)
     )
-    text = f"nothing comes from {_named(list(stalled))}, while {stalled.total()} wait there"
+    text = f"nothing comes from {named(list(stalled))}, while {stalled.total()} wait there"
     yield Problem(
         "requests-stall", "warning" if has_working else "critical", "requests stall", text
     )
@@ -167,7 +177,7 @@ def _of_backends(backends: Sequence[Backend]) -> Iterator[Problem]:
     ]
     for code, word, names in kinds:
         if names:
-            yield Problem(code, "warning", f"{len(names)} {word}", f"{word}: {_named(names)}")
+            yield Problem(code, "warning", f"{len(names)} {word}", f"{word}: {named(names)}")
 
 
 def _of_replicas(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
@@ -180,8 +190,3 @@ def _of_replicas(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Prob
 def _why(backend: Backend, causes: dict[str, str]) -> str:
     cause = backend.pod_problem or next(iter(causes.values()), backend.state)
     return f"{backend.pod or backend.address} ({cause})"
-
-
-def _named(names: Sequence[str]) -> str:
-    others = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + (f" and {others} more" if others > 0 else "")

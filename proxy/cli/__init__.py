@@ -6,18 +6,21 @@ import sys
 from proxy.core.errors import CommandError, UsageError
 
 OTHER_COMMANDS = """other commands, each with its own --help:
-  status    show backends, load and replicas
-  requests  show recent slow, retried and failed requests
-  add       add backends to a running fleet
-  remove    remove backends, once their requests end
-  drain     send backends nothing new, for maintenance
-  undrain   end that
-  config    show the settings in force
-  apply     change them, and the tenants, from a file
-  key       make a key for a tenant
-  usage     show what each tenant has used
-  demo      run simulated engines, Redis and two replicas, with light traffic
-  sim       run one simulated engine
+  status          show backends, load and replicas
+  doctor          test the engines and Redis, and name each fault with its remedy
+  requests        show recent slow, retried and failed requests
+  add             add backends to a running fleet
+  remove          remove backends, once their requests end
+  drain           send backends nothing new, for maintenance
+  undrain         end that
+  load-adapter    load a LoRA adapter on every engine of its base model
+  unload-adapter  unload one
+  config          show the settings in force
+  apply           change them, and the tenants, from a file
+  key             make a key for a tenant
+  usage           show what each tenant has used
+  demo            run simulated engines, Redis and two replicas, with light traffic
+  sim             run one simulated engine
 
 --version prints the version.
 """
@@ -59,6 +62,14 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.cli import config
 
         config.main(command, arguments, os.environ)
+    elif command == "doctor":
+        from proxy.cli import doctor
+
+        doctor.main(arguments, os.environ)
+    elif command in ("load-adapter", "unload-adapter"):
+        from proxy.cli import adapters
+
+        adapters.main(command, arguments, os.environ)
     elif command == "demo":
         from proxy.sim.demo import main as demo
 

@@ -63,12 +63,14 @@ class Api:
         holding: str,
         body: Json | None = None,
         headers: dict[str, str] | None = None,
+        is_slow: bool = False,
     ) -> Json:
         """`holding` is a field of the reply, which tells a replica from some other server."""
+        timeout = httpx.Timeout(REQUEST_SECONDS, read=None if is_slow else REQUEST_SECONDS)
         try:
             # A transport of its own makes httpx ignore HTTP_PROXY.
             with httpx.Client(
-                headers=self._headers, timeout=REQUEST_SECONDS, transport=httpx.HTTPTransport()
+                headers=self._headers, timeout=timeout, transport=httpx.HTTPTransport()
             ) as http:
                 answer = http.request(method, self._url + path, json=body, headers=headers)
             reply = answer.json()
@@ -102,7 +104,12 @@ def _parser(command: str) -> Parser:
         parser.add_argument("--json", action="store_true", help="print the reply of /status")
         return parser
     if command == "requests":
-        parser.add_argument("id", nargs="?", metavar="ID", help="an X-Request-Id, or its start")
+        parser.add_argument(
+            "id",
+            nargs="?",
+            metavar="ID",
+            help="an X-Request-Id, a reply's id or a trace id, or its start",
+        )
         parser.add_argument("--slow", action="store_true", help="only the slow ones")
         parser.add_argument(
             "--limit", type=whole_number(1), default=50, help="how many at most (default: 50)"

@@ -48,7 +48,7 @@ def render(status: Json) -> str:
     lines = [f"{verdict['headline']}: {counts}"]
     if status["sleep"] != "awake":
         lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
-    lines += [f"  {_printable(note)}" for note in notes]
+    lines += [f"  {printable(note)}" for note in notes]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
     lines += ["", *table(_BACKEND_TITLES, backend_rows)]
@@ -107,17 +107,17 @@ def bar(load: int, peak: int) -> str:
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
     widths = [
-        max(len(_printable(cell)) for cell in column) for column in zip(titles, *rows, strict=True)
+        max(len(printable(cell)) for cell in column) for column in zip(titles, *rows, strict=True)
     ]
     return [
         "  ".join(
-            str(cell).rjust(width) if isinstance(cell, int) else _printable(cell).ljust(width)
+            str(cell).rjust(width) if isinstance(cell, int) else printable(cell).ljust(width)
             for cell, width in zip(row, widths, strict=True)
         ).rstrip()
         for row in (titles, *rows)
     ]
 
 
-def _printable(cell: Any) -> str:
+def printable(cell: Any) -> str:
     """A drain's reason must not be able to steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(cell))

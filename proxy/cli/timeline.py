@@ -21,6 +21,7 @@ _FACTS = (
     "served_model",
     "tenant",
     "traceparent",
+    "reply_id",
     "outcome",
     "cause",
     "status",

@@ -72,6 +72,14 @@ def _bootstrap_port(text: str) -> tuple[str, int]:
     return parse_address(prefiller).name if prefiller else "", port_number(port)
 
 
+def _callback_host(text: str) -> tuple[str, int | None]:
+    has_port = "://" in text or (text.count(":") == 1 or "]:" in text)
+    host, _, port = parse_address(text if has_port else join_host_port(text, 1)).name.rpartition(
+        ":"
+    )
+    return host, int(port) if has_port else None
+
+
 def _assignment(text: str) -> tuple[str, str]:
     backend, is_given, value = text.partition("=")
     if not is_given:
@@ -158,6 +166,12 @@ class Settings:
         (),
         "for mooncake and sglang: PORT, or PREFILLER=PORT for one (default: 8998)",
         _bootstrap_port,
+    )
+    callback_host: tuple[str, int | None] | None = flag(
+        None,
+        "for ascend-layerwise: where decoders call back; this machine's HOST, or a balancer's "
+        "HOST:PORT (default: the address from which they are reached)",
+        _callback_host,
     )
 
     connect_timeout: float = flag(2, "seconds to open a connection to an engine", seconds())
@@ -264,4 +278,6 @@ def read_settings(
     parser.add_flags(Settings)
     settings = read_flags(Settings, parser.parse(argv), environ)
     settings.declared_backends()  # so that a mistake in the lists stops the command here
+    if settings.callback_host and settings.callback_host[1] and not settings.admin_key:
+        raise UsageError("--callback-host with a port needs --admin-key, which signs the callbacks")
     return settings

@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from typing import Any, ClassVar, Protocol
 
 import httpx
+from starlette.routing import Route
 
 from proxy.config.settings import Settings
 from proxy.core.aliases import Headers
@@ -17,6 +18,9 @@ Params = dict[str, Any]  # what a decoder needs to find its KV
 
 class Legs(Protocol):
     """The two calls of one attempt. Timeouts, load and retries are taken care of behind them."""
+
+    @property
+    def decoder(self) -> Charge: ...
 
     async def prefill(self, body: Body, headers: Headers) -> Params:
         """Returns once the prefiller has answered, with the parameters in its answer."""
@@ -33,10 +37,12 @@ class Legs(Protocol):
 class Connector:
     """One handshake, and what its engines can do. The defaults are what vLLM's connectors share."""
 
+    engine_connectors: ClassVar[tuple[str, ...]] = ()  # the engines' own names for what it speaks
     decoders_can_prefill: ClassVar[bool] = True
     decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
     survives_cancelled_prefill: ClassVar[bool] = True
     streams_chat_ids: ClassVar[bool] = True
+    pairs_by_request_id: ClassVar[bool] = False  # so that no id may ever be sent twice
 
     def __init__(self, settings: Settings, client: httpx.AsyncClient) -> None:
         self._settings = settings
@@ -45,6 +51,10 @@ class Connector:
     def running(self) -> contextlib.AbstractAsyncContextManager[object]:
         """Lasts as long as the replica, for a handshake that needs a listener of its own."""
         return contextlib.nullcontext()
+
+    def routes(self) -> list[Route]:
+        """What it adds to the replica's own."""
+        return []
 
     async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         """Calls both legs, in the order that the engines need."""
@@ -69,8 +79,8 @@ class Connector:
             model="pd-proxy-releases-blocks", prompt="x", max_tokens=1, kv_transfer_params=params
         )
 
-    def _one_token_body(self, request: Request, **params: Any) -> Body:
-        params |= {"do_remote_decode": True, "do_remote_prefill": False}
+    def _one_token_body(self, request: Request, given: Params | None = None, **params: Any) -> Body:
+        params |= (given or {}) | {"do_remote_decode": True, "do_remote_prefill": False}
         # The ids of a long prompt are large, and only a continuation checks them.
         unwanted = () if request.prompt_ids else ("return_token_ids",)
         return request.body.changed(

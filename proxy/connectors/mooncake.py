@@ -24,6 +24,7 @@ class _Engine(msgspec.Struct):
 class Mooncake(Connector):
     """vLLM's MooncakeConnector: the legs meet under an id, by the prefiller's bootstrap server."""
 
+    engine_connectors = ("MooncakeConnector",)
     # The prefiller would never tell the decoder, which then keeps its blocks for 480 s.
     survives_cancelled_prefill = False
 

@@ -9,6 +9,8 @@ class Nixl(Connector):
     With a shared store, the answer has none.
     """
 
+    engine_connectors = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+
     async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         params = await legs.prefill(self._one_token_body(request), request.headers)
         await legs.decode(params)

@@ -9,6 +9,7 @@ from proxy.protocol.request import Request
 class Sglang(Connector):
     """Both engines get the same body at once, and meet in a room of the bootstrap server."""
 
+    engine_connectors = ("SGLang",)
     decoders_can_prefill = False
     streams_chat_ids = False
 

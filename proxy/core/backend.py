@@ -15,6 +15,8 @@ State = Literal[
     "waiting", "serving", "down", "unready", "asleep", "draining", "drained", "tainted", "removed"
 ]
 
+NO_CONNECTOR = "none"
+
 
 class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     """What an engine's own metrics say."""
@@ -25,6 +27,16 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     capacity: int | None = None  # of its cache, in tokens
     tokens_seen: int | None = None  # a count that only a restart lowers
     is_moving: bool | None = None  # whether that has grown since the reading before
+    tokens_pulled: int | None = None  # of prompts whose KV came from another engine
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """What shows of how an engine was started. Its record has the same fields."""
+
+    kv_connector: str = ""  # the engine's own names for them, or NO_CONNECTOR; empty if unknown
+    kv_role: Role | Literal[""] = ""  # if it can take only one
+    wants_key: bool = False  # it refuses the proxy's own calls
+    never_pulls: bool = False  # it has served a good deal, and all without another's KV
 
 
 class RankLoad(msgspec.Struct, frozen=True):
@@ -57,6 +69,7 @@ _CAPABILITIES_BY_OWNER = {
         takes_adapter_after_base=True,
         paths={
             "/reset_prefix_cache": "/flush_cache",
+            "/version": "/server_info",
             "/v1/load_lora_adapter": "/load_lora_adapter",
             "/v1/unload_lora_adapter": "/unload_lora_adapter",
         },
@@ -75,6 +88,10 @@ class Backend(msgspec.Struct, frozen=True):
     models: tuple[str, ...] = ()
     owned_by: str = ""  # in its model cards, which is how an engine names its kind
     context: int = 0  # the most tokens that a request may have, if its cards say
+    kv_connector: str = ""  # this and the next three are its Setup
+    kv_role: Role | Literal[""] = ""
+    wants_key: bool = False
+    never_pulls: bool = False
     incarnation: str = ""
     group: str = ""
     weight: float = 1
@@ -95,6 +112,10 @@ class Backend(msgspec.Struct, frozen=True):
     def base_model(self) -> str:
         """Engines list their adapters after it."""
         return self.models[0] if self.models else ""
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.kv_connector, self.kv_role, self.wants_key, self.never_pulls)
 
     @property
     def capabilities(self) -> Capabilities:

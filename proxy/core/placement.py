@@ -84,6 +84,7 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     priority: int = 0
     is_resumed: bool = False  # it has been admitted before, so it goes first
+    is_accepted: bool = False  # a later choice of a request that has passed the limits
     arrived: str | None = None  # when Redis first queued it
 
     tenant: TenantTerms | None = None

@@ -7,12 +7,18 @@ from collections.abc import Iterable
 import httpx
 
 from proxy.core.backend import Backend
+from proxy.protocol.errors import JSON_TYPE
 
 logger = logging.getLogger(__name__)
 
 
 async def broadcast(
-    client: httpx.AsyncClient, backends: Iterable[Backend], path: str, query: bytes, timeout: float
+    client: httpx.AsyncClient,
+    backends: Iterable[Backend],
+    path: str,
+    query: bytes,
+    timeout: float,
+    body: bytes = b"",
 ) -> list[str]:
     """Returns the URLs of the engines that did not carry it out."""
 
@@ -21,11 +27,11 @@ async def broadcast(
         url = httpx.URL(backend.url + its_path, query=query or None)
         try:
             async with asyncio.timeout(timeout):
-                answer = await client.post(url)
+                answer = await client.post(url, content=body, headers=[JSON_TYPE] if body else [])
         except (TimeoutError, httpx.HTTPError) as error:
             return str(error) or f"no answer within {timeout:g} s"
         if not answer.is_success:
-            return f"status {answer.status_code}"
+            return f"status {answer.status_code}: {answer.text[:200]!r}"
         return "success: false" if _says_it_failed(answer) else None
 
     backends = list(backends)

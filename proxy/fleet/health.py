@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from proxy.core.backend import Backend, Reading
+from proxy.core.backend import Backend, Reading, Setup
 from proxy.core.tasks import Tasks
 from proxy.fleet.membership import Membership
 from proxy.fleet.probe import WEDGED, Prober, Verdict
@@ -25,6 +25,7 @@ SCAN_SECONDS = 0.1
 # One failure may be a hiccup, or this replica's own freeze.
 FAILURES_TO_GIVE_UP = 2
 MAX_BACKOFF_SECONDS = 30
+TOKENS_WITHOUT_A_PULL = 5000  # more than a warm-up, or a few requests that cannot be split
 
 
 @dataclasses.dataclass
@@ -35,6 +36,8 @@ class History:
     last_probed: float | None = None
     failures: int = 0
     wedges: int = 0
+    setup: Setup | None = None  # read once, since it takes an engine a while
+    served: int = 0  # tokens, at the last reading
 
 
 class HealthMonitor:
@@ -118,7 +121,9 @@ class HealthMonitor:
             verdict = await self._prober.probe(backend, must_generate and can_generate)
             self._judge(address, history, verdict)
             if not verdict.problem or history.failures >= FAILURES_TO_GIVE_UP:
-                await self._membership.report_health(address, *verdict)
+                await self._membership.report_health(
+                    address, verdict.problem, verdict.models, verdict.owned_by, verdict.context
+                )
             if self._is_ours(backend) and self._view.is_live and not history.reader:
                 history.reader = self._tasks.start(self._read(backend, history, verdict))
             if backend.asleep and not verdict.problem and self._view.gate.state == "awake":
@@ -134,11 +139,23 @@ class HealthMonitor:
     async def _read(self, backend: Backend, history: History, verdict: Verdict) -> None:
         try:
             if verdict.problem:
-                self._membership.report_load(backend.address, Reading())
-            else:
-                backend = replace(backend, owned_by=verdict.owned_by or backend.owned_by)
-                readings = await self._prober.read_with_ranks(backend)
-                self._membership.report_load(backend.address, *readings)
+                history.setup = None
+                return self._membership.report_load(backend.address, Reading())
+            backend = replace(backend, owned_by=verdict.owned_by or backend.owned_by)
+            reading, ranks = await self._prober.read_with_ranks(backend)
+            self._membership.report_load(backend.address, reading, ranks)
+            served = reading.tokens_seen or 0
+            if not history.setup or served < history.served:  # it may have restarted
+                history.setup = await self._prober.read_setup(backend)
+            history.served = served
+            never_pulls = backend.role == "decode" and reading.tokens_pulled == 0
+            setup = replace(
+                history.setup,
+                wants_key=verdict.wants_key,
+                never_pulls=never_pulls and served > TOKENS_WITHOUT_A_PULL,
+            )
+            if setup != backend.setup:
+                self._membership.report_setup(backend.address, setup)
         finally:
             history.reader = None
 

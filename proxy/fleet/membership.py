@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from proxy.config.flags import flag_name
 from proxy.core.address import Address
-from proxy.core.backend import Backend, RankLoad, Reading, Role, Speed
+from proxy.core.backend import Backend, RankLoad, Reading, Role, Setup, Speed
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers
 from proxy.store.endpoint import RedisUnavailable
@@ -116,6 +116,11 @@ class Membership:
         self, address: str, reading: Reading, ranks: list[Reading] | None = None
     ) -> None:
         self._link.send("report_load", address=address, reading=reading, ranks=ranks)
+
+    def report_setup(self, address: str, setup: Setup) -> None:
+        fields = msgspec.structs.asdict(setup).items()
+        as_text = {name: str(int(it)) if isinstance(it, bool) else it for name, it in fields}
+        self._link.send("report_setup", address=address, setup=as_text)
 
     def forget_caches(self, names: set[str]) -> None:
         self._link.send("forget", addresses=names)

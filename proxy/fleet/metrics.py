@@ -33,6 +33,7 @@ _FIGURES = {
     "cache_config_info": "capacity",
     "prompt_tokens_total": "tokens_seen",
     "generation_tokens_total": "tokens_seen",
+    "external_prefix_cache_hits_total": "tokens_pulled",
     "realtime_tokens_total": "tokens_seen",  # SGLang's other two move only when a request ends
 }
 _SAMPLE = re.compile(r"\n(?:vllm|sglang):(" + "|".join(_FIGURES) + r")(\{.*\})? +(\S+)")
@@ -155,6 +156,7 @@ def _reading_of(samples: list[Sample]) -> Reading:
         kv_usage=max(parts["kv_usage"].values(), default=None),
         capacity=total("capacity"),
         tokens_seen=total("tokens_seen"),
+        tokens_pulled=total("tokens_pulled"),
     )
 
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from proxy.core.backend import Backend, Reading
-from proxy.fleet.cards import read_cards
+from proxy.core.backend import Backend, Reading, Setup
+from proxy.fleet import setup
+from proxy.fleet.cards import MAX_OWNER_CHARACTERS, read_cards
 from proxy.fleet.metrics import read_loads, read_page, read_ranks
+from proxy.protocol.body import decode_or
 from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"
@@ -29,6 +31,11 @@ class Verdict(NamedTuple):
     models: tuple[str, ...] | None = None  # None if the engine would not say
     owned_by: str | None = None
     context: int | None = None
+    wants_key: bool = False
+
+
+class _Version(msgspec.Struct):
+    version: str = ""
 
 
 class _Sleep(msgspec.Struct):
@@ -51,8 +58,10 @@ class Prober:
     async def probe(self, backend: Backend, must_generate: bool) -> Verdict:
         if problem := await self._check_health(backend):
             return Verdict(problem)
-        cards, _ = await read_cards(self._client, backend, self._view.config.probe_timeout, _CLOSE)
-        verdict = Verdict(None)
+        cards, refusal = await read_cards(
+            self._client, backend, self._view.config.probe_timeout, _CLOSE
+        )
+        verdict = Verdict(None, wants_key=refusal is not None and refusal.status_code in (401, 403))
         if cards is not None:
             models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
             kind = (cards[0].owned_by, cards[0].max_model_len) if cards else (None, None)
@@ -76,6 +85,13 @@ class Prober:
         else:
             ranks = read_ranks(page)
         return read_page(page), ranks if 1 < len(ranks) <= MAX_RANKS else None
+
+    async def read_setup(self, backend: Backend) -> Setup:
+        return setup.read_setup(await self._text_at(backend, setup.PATH))
+
+    async def read_version(self, backend: Backend) -> str:
+        page = await self._text_at(backend, backend.capabilities.paths.get("/version", "/version"))
+        return decode_or(_Version(), page.encode(), _Version).version[:MAX_OWNER_CHARACTERS]
 
     async def is_sleeping(self, backend: Backend) -> bool | None:
         try:

@@ -128,6 +128,13 @@ class Body:
         raise Failure(Fault.REJECTED, 400, f"the request body {problem}")
 
     @property
+    def content_type(self) -> bytes:
+        return b"application/json"
+
+    def count_media(self) -> int:
+        return len(self.conversation.media())
+
+    @property
     def conversation(self) -> Conversation:
         raw = self.fields.get("messages") or self.fields.get("input")
         if not self._conversation or self._conversation.raw is not raw:
@@ -165,8 +172,7 @@ class Body:
         return bool(decode_or(None, raw, type(usual)) != usual)
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
-        body = Body(self.fields.copy(), self._is_crowded)
-        body._conversation = self._conversation
+        body = self._copy()
         for name, new in changes.items():
             body.fields[name] = Raw(_encode(new))
         for name in without:
@@ -200,6 +206,11 @@ class Body:
             return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
+
+    def _copy(self) -> "Body":
+        body = Body(self.fields.copy(), self._is_crowded)
+        body._conversation = self._conversation
+        return body
 
 
 def _too_large(name: str) -> Failure:

@@ -21,6 +21,7 @@ class Hints(msgspec.Struct):
     priority: int = 0
     targets: Targets = Targets()
     tenant: str | None = None
+    is_later_choice: bool = False  # see relay/choices.py
 
 
 class Request(NamedTuple):

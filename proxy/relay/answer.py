@@ -37,6 +37,7 @@ class Recovery(enum.Enum):
 
 class Answer:
     def __init__(self, request: Request) -> None:
+        self.asked = request
         self.request = request  # for the next attempt
         self.unsent = b""
         self.last_sent = b""

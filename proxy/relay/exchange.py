@@ -1,12 +1,13 @@
 """One request's life: reserve, prefill, decode, go on elsewhere if need be, and release."""
 
 import asyncio
+from collections.abc import Callable
 
 from starlette.types import Message
 
 from proxy.config.fleet import FleetConfig
 from proxy.core.aliases import Json
-from proxy.core.placement import Leg
+from proxy.core.placement import Charge, Leg
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
@@ -47,6 +48,7 @@ class Exchange:
         client: Client,
         trace: Trace,
         parent: Placer | None = None,
+        on_prefilled: Callable[[Charge], None] | None = None,
     ) -> None:
         self._relay = relay
         self._answer = answer
@@ -56,9 +58,9 @@ class Exchange:
         self._placer = placer = Placer(
             relay.scheduler, relay.connector, relay.watchdog, answer.request, parent
         )
-        trace.forecast = placer.forecast
+        trace.forecast, placer.on_prefilled = placer.forecast, on_prefilled
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
-        self._stream = EventStream(answer, client, trace.headers)
+        self._stream = EventStream(answer, client, trace)
         self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
@@ -93,7 +95,8 @@ class Exchange:
         is_last = self._fruitless_attempts == self._relay.config.max_retries - 1
         if not (self._legs.has_fresh_prefill and await placer.swap_decoder(is_last)):
             self._release(will_return=True)
-            await placer.reserve(self._answer.request, is_last)
+            with self._trace.queue():
+                await placer.reserve(self._answer.request, is_last)
             self._note_placement()
         self._retry_state.placed(placer.prefiller, placer.decoder)
         attempt.prefill = placer.prefiller.backend if placer.prefiller else None
@@ -187,6 +190,7 @@ class Exchange:
             return None
         answer, nobody = Answer(request), Client(asyncio.Future, discard)
         trace = Trace(self._trace.request_id, "")
+        trace.spans = self._trace.spans
         try:
             await Exchange(self._relay, answer, nobody, trace, self._placer).run()
         except Failure:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import secrets
 import time
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK, find
 from proxy.protocol.request import Request
+from proxy.protocol.response_ids import new_id
 from proxy.relay.answer import Answer
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.placer import Placer
@@ -59,6 +61,14 @@ class Handoff(NamedTuple):
     expires: float
 
 
+class _Sending(NamedTuple):
+    """What the legs of one attempt need, kept together for a prefill that outlives it."""
+
+    request: Request  # as the engines get it
+    request_id: bytes
+    prefiller: Charge | None
+
+
 class _PrefillAnswer(msgspec.Struct):
     usage: Json | None = None
     kv_transfer_params: Fields | None = None
@@ -82,7 +92,8 @@ class Legs:
         self._stream = stream
         self._trace = trace
         self._handoff: Handoff | None = None
-        self._request = answer.request  # as the engines get it
+        self._sending = _Sending(answer.request, b"", None)
+        self._lasting: dict[asyncio.Task[Any] | None, _Sending] = {}  # prefills, by their task
         self._decoders_params: Params = {}  # where the decode does not wait for the prefill
         self._sent_at = 0.0
         self._is_decode_sent = self._asks_for_own_ids = False
@@ -93,23 +104,32 @@ class Legs:
         is_ours = handoff and handoff.request is self._answer.request
         return bool(handoff and is_ours and time.monotonic() < handoff.expires)
 
+    @property
+    def decoder(self) -> Charge:
+        return self._placer.decoder
+
     async def run(self) -> None:
-        self._request, self._decoders_params = self._request_for_engines(), {}
-        self._is_decode_sent = False
+        request_id = self._trace.request_id
+        if self._relay.connector.pairs_by_request_id and not self._trace.is_id_new:
+            request_id += b"-%s" % secrets.token_hex(8).encode()
+        request, prefiller = self._request_for_engines(), self._placer.prefiller
+        self._sending = _Sending(request, request_id, prefiller)
+        self._decoders_params, self._is_decode_sent = {}, False
         if self._handoff:
             await self.decode(self._handoff.params)
-        elif prefiller := self._placer.prefiller:
+        elif prefiller:
             self._trace.enter("prefill")
-            await self._relay.connector.handshake(self, self._request, prefiller)
+            await self._relay.connector.handshake(self, request, prefiller)
         else:
             self._sent_at = time.monotonic()
             await self.decode({})
 
     async def prefill(self, body: Body, headers: Headers) -> Params:
-        if self._view.gate.state != "awake":
-            await self._check_gate()
-        try:
+        if not self._has_outlived_its_attempt():
+            if self._view.gate.state != "awake":
+                await self._check_gate()
             self._sent_at = time.monotonic()
+        try:
             data = await self._send_prefill(body, headers)
             return {} if self._has_outlived_its_attempt() else self._take_prefill(data)
         except Failure as failure:
@@ -120,23 +140,28 @@ class Legs:
     async def decode(
         self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
     ) -> None:
+        request, request_id, _ = self._sending
+        headers = _headers_for(self.decoder, request_id, request.headers)
+        span = self._trace.leg("decode", self.decoder, headers)
         if not prefilling:
             self._trace.enter("decoder_wait")
-            with self._watch_decoder(has_kv=bool(self._handoff)) as watch:
-                return await self._send_decode(params, watch)
+            with span as headers, self._watch_decoder(has_kv=bool(self._handoff)) as watch:
+                return await self._send_decode(params, headers, watch)
 
         self._decoders_params, is_abandoned = params, False
-        with self._watch_decoder(has_kv=False) as watch:
+        with span as headers, self._watch_decoder(has_kv=False) as watch:
             task = asyncio.create_task(prefilling)
             task.add_done_callback(functools.partial(self._on_prefill_done, watch))
             try:
-                await self._send_decode(params, watch)
+                await self._send_decode(params, headers, watch)
             except asyncio.CancelledError:  # it is we who leave a decoder that may be pulling
                 is_pulling = self._is_decode_sent and not task.done()
                 is_abandoned = is_pulling and not self._relay.connector.survives_cancelled_prefill
                 raise
             finally:
                 if is_abandoned:
+                    self._lasting[task] = self._sending
+                    task.add_done_callback(self._lasting.pop)
                     self._placer.keep_prefiller_until(self._relay.lasting_prefills.adopt(task))
                 else:
                     task.cancel()
@@ -154,8 +179,11 @@ class Legs:
         return b"return_token_ids" in failure.engines_reply.body
 
     def _request_for_engines(self) -> Request:
-        """SGLang refuses a streamed chat that asks for token ids."""
         request, decoder = self._answer.request, self._placer.decoder
+        if request.route.stores_answers and not request.body.is_set("request_id"):
+            response_id = new_id(self._placer.tag_of(decoder), request.hints.tenant)
+            return request._replace(body=request.body.changed(request_id=response_id))
+        # SGLang refuses a streamed chat that asks for token ids.
         self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
         backend = self._view.backends.get(decoder.backend)
         if self._asks_for_own_ids and (
@@ -168,7 +196,7 @@ class Legs:
         return request
 
     def _has_outlived_its_attempt(self) -> bool:
-        return asyncio.current_task() in self._relay.lasting_prefills
+        return bool(self._lasting) and asyncio.current_task() in self._lasting
 
     def _on_prefill_done(self, decoders_watch: Watch, task: asyncio.Task[object]) -> None:
         """Without its prefill, a decoder would wait for minutes."""
@@ -182,11 +210,14 @@ class Legs:
             decoders_watch.seconds_left = self._view.config.first_token_timeout
 
     async def _send_prefill(self, body: Body, headers: Headers) -> bytes:
-        relay, request, prefiller = self._relay, self._request, self._placer.prefiller
+        sending = self._lasting.get(asyncio.current_task(), self._sending)
+        relay, (request, request_id, prefiller) = self._relay, sending
         assert prefiller
         watch = relay.watchdog.watch(prefiller.backend, relay.config.prefill_timeout, "the prefill")
-        with watch, Call(relay.engines, prefiller.url) as call:
-            await call.post(request.target, self._headers_for(prefiller, headers), body)
+        headers = _headers_for(prefiller, request_id, headers)
+        span = self._trace.leg("prefill", prefiller, headers)
+        with span as headers, watch, Call(relay.engines, prefiller.url) as call:
+            await call.post(request.target, headers, body)
             data, is_stream = (await call.read()).body, call.is_stream
         return _usage_event(request, data) if is_stream else data
 
@@ -207,20 +238,20 @@ class Legs:
     def _cached_share(self, answer: _PrefillAnswer) -> float | None:
         """NIXL's own count needs no flag on the engine, and that in the usage does."""
         usage, params = answer.usage or {}, answer.kv_transfer_params or {}
-        cached = self._request.route.cached_tokens(usage)
+        cached = self._sending.request.route.cached_tokens(usage)
         if cached is None:
             cached = decode_or(None, params.get("remote_prefill_cached_tokens"), int)
-        total = self._request.route.prompt_tokens(usage)
+        total = self._sending.request.route.prompt_tokens(usage)
         return min(1, max(0, cached) / total) if cached is not None and total else None
 
-    async def _send_decode(self, params: Params, watch: Watch) -> None:
+    async def _send_decode(self, params: Params, headers: Headers, watch: Watch) -> None:
         if self._view.gate.state != "awake":
             await self._check_gate()
-        relay, request = self._relay, self._request
+        relay, request = self._relay, self._sending.request
         with Call(relay.engines, self._placer.decoder.url) as call:
             await call.post(
                 request.target,
-                self._headers_for(self._placer.decoder, request.headers),
+                headers,
                 relay.connector.decode_body(request, params),
                 on_sent=self._spend_handoff,
             )
@@ -236,12 +267,6 @@ class Legs:
         if not await self._relay.scheduler.heartbeat.lets_admitted_requests_in():
             self.free_blocks()
             raise Failure(Fault.PARKED, 503, "the fleet is going to sleep")
-
-    def _headers_for(self, charge: Charge, given: Headers) -> Headers:
-        sent = [*given, (b"x-request-id", self._trace.request_id)]
-        if charge.rank is not None and not find(given, RANK):
-            sent.append((RANK, b"%d" % charge.rank))
-        return sent
 
     def _watch_decoder(self, has_kv: bool) -> Watch:
         config, body = self._view.config, self._answer.request.body
@@ -263,6 +288,13 @@ class Legs:
             self._placer.prefilled(time.monotonic() - self._sent_at, None)
         self._placer.got_first_token()
         self._retry_state.got_first_token()
+
+
+def _headers_for(charge: Charge, request_id: bytes, given: Headers) -> Headers:
+    headers = [*given, (b"x-request-id", request_id)]
+    if charge.rank is not None and not find(given, RANK):
+        headers.append((RANK, b"%d" % charge.rank))
+    return headers
 
 
 def _is_streamed_chat(request: Request) -> bool:

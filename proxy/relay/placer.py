@@ -1,6 +1,7 @@
 """One request's dealings with the scheduler: what it asks for, and the leases that it holds."""
 
 import asyncio
+from collections.abc import Callable
 
 from proxy.connectors.base import Connector
 from proxy.core.placement import (
@@ -31,7 +32,7 @@ _QUEUE_TIMEOUT = (Fault.NO_ROOM, 503)
 _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
-    "prefill, and one KV transfer cannot serve several choices or prompts, beam search, "
+    "prefill, and one KV transfer cannot serve several prompts, best_of, beam search, "
     "prompt_embeds, the logprobs of a prompt, a stored response, embeddings and scores, "
     "or /v1/messages on SGLang"
 )
@@ -77,6 +78,8 @@ class Placer:
             self.forecast = Forecast(speeds, overload, self._base_model, self._hints.targets)
         if parent:
             self.avoidance.inherit(parent.avoidance)
+        # Is told of the backend that has the prompt cached, or does the whole request.
+        self.on_prefilled: Callable[[Charge], None] | None = None
         self._plan: Plan = "split"
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
@@ -101,8 +104,10 @@ class Placer:
     @property
     def tags(self) -> bytes:
         """By which a later request can ask for the same backends."""
-        tags, prefiller = self._view.tags, self.prefiller.backend if self.prefiller else ""
-        return tags.get(prefiller, _NO_TAG) + tags.get(self.decoder.backend, _NO_TAG)
+        return self.tag_of(self.prefiller) + self.tag_of(self.decoder)
+
+    def tag_of(self, charge: Charge | None) -> bytes:
+        return self._view.tags.get(charge.backend, _NO_TAG) if charge else _NO_TAG
 
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
         self.cost = cost_of(request, self._view.config)
@@ -113,7 +118,8 @@ class Placer:
             and (tenant := self._view.config.tenant_named(self._hints.tenant))
         ):
             limit = request.route.output_limit(request.body) if request.route.generates else 1
-            self.account = Account(tenant, self._base_model, self.cost.tokens, limit)
+            tokens = None if self._hints.is_later_choice else self.cost.tokens
+            self.account = Account(tenant, self._base_model, tokens, limit)
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
@@ -146,6 +152,8 @@ class Placer:
             self.account.placed(self.decoder)
         if self.forecast:
             self.forecast.placed(self.prefiller, self.decoder)
+        if self.on_prefilled and not self.prefiller:
+            self.on_prefilled(self.decoder)
 
     async def swap_decoder(self, is_last_attempt: bool) -> bool:
         """Keeps the prefill. The same decoder comes back only if nothing else could answer."""
@@ -163,6 +171,8 @@ class Placer:
             self.forecast.prefilled(seconds, cached_share)
         if self.prefiller:
             self._leases[0].reduce("prefill", holding_load(self.prefiller.load))
+            if self.on_prefilled:
+                self.on_prefilled(self.prefiller)
 
     def got_first_token(self) -> None:
         self._leases[0].reduce("prefill", 0)
@@ -226,6 +236,7 @@ class Placer:
             heaviest=draw.heaviest,
             drawn=draw.drawn,
             is_resumed=self.was_admitted,
+            is_accepted=hints.is_later_choice,
             pinned=hints.pinned,
             wanted=hints.wanted,
             wanted_ranks=hints.wanted_ranks,
@@ -261,7 +272,8 @@ class Placer:
     def _watch_queue(self, queued: Queued) -> Watch:
         watch, forecast = self._watchdog.watch_queue(), self.forecast
         may_shed = self._view.config.shed and self._hints.targets.first_token
-        if may_shed and forecast and queued.slack and not self.was_admitted:
+        is_new = not (self.was_admitted or self._hints.is_later_choice)
+        if may_shed and forecast and queued.slack and is_new:
             if forecast.wait_behind(queued.ahead) > queued.slack:
                 raise Failure(Fault.NO_ROOM, 429, "the request would miss its first-token target")
             watch.seconds_left = min(watch.seconds_left, queued.slack)

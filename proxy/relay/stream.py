@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
-from proxy.core.aliases import Headers
 from proxy.protocol import headers, sse
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.watchdog import NO_LIMIT, Watch
+from proxy.telemetry.trace import Trace
 from proxy.upstream.connection import Connection
 
 # After the last event, the end of the HTTP body is awaited only so that the connection is reused.
@@ -20,12 +20,12 @@ _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
 class EventStream:
-    def __init__(self, answer: Answer, client: Client, own_headers: Callable[[], Headers]) -> None:
+    def __init__(self, answer: Answer, client: Client, trace: Trace) -> None:
         self._engines_headers = _EVENT_STREAM
         self._answer = answer
         self._request = answer.request  # as the client made it
         self._client = client
-        self._own_headers = own_headers
+        self._trace = trace
         # Apart from the answer, since they are no output: the request can still start again.
         self._comments = b""
         self._writing = asyncio.Lock()
@@ -94,8 +94,11 @@ class EventStream:
         """Sends what is ready. A write is all or nothing, so a cancelled one is just repeated."""
         answer = self._answer
         if answer.whole:
-            await self._client.reply(answer.whole, self._own_headers())
+            self._trace.note_reply(answer.whole.body)
+            await self._client.reply(answer.whole, self._trace.headers())
         elif answer.unsent or self._comments:
+            if not answer.last_sent:
+                self._trace.note_reply(answer.unsent)
             async with self._writing:
                 await self._write(self._comments + answer.unsent, is_last=answer.is_complete)
             answer.last_sent = answer.unsent or answer.last_sent
@@ -104,7 +107,7 @@ class EventStream:
     async def _write(self, data: bytes, is_last: bool) -> None:
         client = self._client
         if not client.status:
-            head = [*self._engines_headers, *_STREAM_HEADERS, *self._own_headers()]
+            head = [*self._engines_headers, *_STREAM_HEADERS, *self._trace.headers()]
             await client.start(200, head)
         await (client.end if is_last else client.write)(data)
 

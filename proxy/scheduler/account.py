@@ -13,13 +13,17 @@ OUTPUT_WORK = 4  # an answer's token takes an engine about as long as this many 
 
 
 class Account:
-    def __init__(self, tenant: Tenant, base_model: str, tokens: int, output_limit: int) -> None:
+    def __init__(
+        self, tenant: Tenant, base_model: str, tokens: int | None, output_limit: int
+    ) -> None:
+        """Without `tokens`, the prompt has been paid for, and the output is charged at the end."""
+        self._pays_prompt = tokens is not None
         output = min(output_limit or OUTPUT_TOKENS, OUTPUT_TOKENS)
         self.terms = TenantTerms(
             name=tenant.name,
             scope=xxhash.xxh32_hexdigest(base_model.encode()),
-            tokens=tokens + output,
-            work=tokens + OUTPUT_WORK * output,
+            tokens=0 if tokens is None else tokens + output,
+            work=(tokens or 0) + OUTPUT_WORK * output,
             share=tenant.share,
             priority=tenant.priority,
             max_inflight=tenant.max_inflight,
@@ -34,6 +38,7 @@ class Account:
 
     def settlement(self, prompt: int, cached: int, output: int) -> Settle | None:
         terms = self.terms
+        prompt, cached = (prompt, cached) if self._pays_prompt else (0, 0)
         is_rated = terms.tokens_per_minute and not self.is_limited
         tokens = prompt + output - terms.tokens if is_rated else 0
         work = prompt - cached + OUTPUT_WORK * output - terms.work if self._is_shared else 0

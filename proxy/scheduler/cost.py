@@ -48,7 +48,7 @@ def holding_load(prefill_load: int) -> int:
 
 def estimate_tokens(body: Body) -> int:
     fields, media = body.fields, body.conversation.media()
-    tokens, text_bytes = len(media) * MEDIA_TOKENS, -sum(map(len, media))
+    tokens, text_bytes = body.count_media() * MEDIA_TOKENS, -sum(map(len, media))
     for name in _PROMPTS.intersection(fields):
         tokens += sum(map(_prompt_tokens, body.prompts(name)))
     for name in _TEXTS.intersection(fields):

@@ -77,7 +77,8 @@ class Ledger:
         """Returns None if nothing can serve the request, and may raise QueueFull."""
         lease_id = str(next(self._ids))
         try:
-            if waiting := await self._ask(lease_id, request, is_accepted=request.is_resumed):
+            is_accepted = request.is_resumed or request.is_accepted
+            if waiting := await self._ask(lease_id, request, is_accepted):
                 with queue_timeout(self._queued):
                     while waiting:
                         if not await waiting:

@@ -21,6 +21,7 @@ class Scheduler:
 
     def __init__(self, settings: Settings) -> None:
         assert settings.redis_url
+        self.settings = settings
         self.replica = secrets.token_hex(6)
         endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)

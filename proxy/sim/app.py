@@ -1,7 +1,6 @@
 """The simulated engine's routes: vLLM's or SGLang's, and a few under /sim/ of its own."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -13,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.core.address import join_host_port
 from proxy.core.aliases import Json
+from proxy.sim.admin import Admin
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 from proxy.sim.faults import Fault
@@ -25,7 +25,7 @@ from proxy.sim.routes.generate import GenerateAnswer
 from proxy.sim.routes.messages import MessagesAnswer
 from proxy.sim.routes.responses import ResponsesAnswer
 from proxy.sim.routes.single import POOLING_ROUTES, SINGLE_ROUTES
-from proxy.sim.transfers import Claim
+from proxy.sim.transfers import Blocks, Claim
 
 GENERATING_ROUTES: dict[str, type[Answer]] = {
     "/v1/chat/completions": ChatAnswer,
@@ -46,10 +46,15 @@ class SimApp:
                 ),
                 *(Route(path, self._single, methods=["POST"]) for path in SINGLE_ROUTES),
                 *(self._sglang_routes() if engine.settings.is_sglang else self._vllm_routes()),
-                Route("/v1/models", self._models),
+                *Admin(engine).routes(),
+                Route("/v1/responses/{id}", engine.store.retrieve_or_cancel),
+                Route(
+                    "/v1/responses/{id}/cancel", engine.store.retrieve_or_cancel, methods=["POST"]
+                ),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
                 Route("/sim/kv", self._give_out_kv, methods=["POST"]),
+                Route("/sim/push", self._take_push, methods=["POST"]),
                 Route("/sim/faults", self._add_fault, methods=["POST"]),
                 Route("/sim/faults", self._heal, methods=["DELETE"]),
             ],
@@ -92,7 +97,11 @@ class SimApp:
 
     @contextlib.asynccontextmanager
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
-        async with self._engine.client, contextlib.aclosing(self._engine.transfers):
+        async with (
+            self._engine.client,
+            contextlib.aclosing(self._engine.transfers),
+            self._engine.store.tasks,
+        ):
             yield
 
     async def _single(self, request: Request) -> Response:
@@ -112,21 +121,6 @@ class SimApp:
     async def _health(self, request: Request) -> Response:
         await self._engine.wait_out("slow_health")
         return Response(status_code=503 if self._engine.is_dead else 200)
-
-    async def _models(self, request: Request) -> Response:
-        settings = self._engine.settings
-        card = {
-            "id": settings.model,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "sglang" if settings.is_sglang else "pd-proxy-sim",
-            "root": settings.model,
-            "parent": None,
-            "max_model_len": settings.max_model_len,
-            "permission": [],
-        }
-        adapters = (card | {"id": name, "parent": settings.model} for name in settings.adapters)
-        return JSONResponse({"object": "list", "data": [card, *adapters]})
 
     async def _metrics(self, request: Request) -> Response:
         return PlainTextResponse(metrics_page(self._engine))
@@ -149,7 +143,7 @@ class SimApp:
         return is_free
 
     async def _bootstrap(self, request: Request) -> Response:
-        if self._engine.settings.connector != "mooncake":
+        if self._engine.settings.connector != "mooncake" or self._engine.settings.role == "decode":
             return Response(status_code=404)
         workers = {"0": {"0": f"tcp://{join_host_port(*request.scope['server'])}"}}
         ids = map(self._engine.transfers.engine_id_of, range(len(self._engine.ranks)))
@@ -166,6 +160,12 @@ class SimApp:
         except EngineError as error:
             return JSONResponse(error.body, error.status)
         return JSONResponse(msgspec.to_builtins(blocks))
+
+    async def _take_push(self, request: Request) -> Response:
+        self._engine.transfers.take_push(
+            *msgspec.json.decode(await request.body(), type=tuple[str, Blocks])
+        )
+        return Response()
 
     async def _add_fault(self, request: Request) -> Response:
         try:

@@ -5,6 +5,7 @@ import uuid
 from typing import TypeVar
 
 from proxy.core.address import join_host_port
+from proxy.core.aliases import Json
 from proxy.sim.ask import Ask
 from proxy.sim.cache import BLOCK_TOKENS
 from proxy.sim.errors import Crash, EngineError
@@ -123,7 +124,55 @@ class Ascend(Nixl):
             super().on_finish(answer, kvs, address)
 
 
+class Layerwise(Connector):
+    """The decoder knows a push only by the request's id."""
+
+    @property
+    def dies_of_a_prefill(self) -> bool:
+        return self._settings.role == "decode"
+
+    def is_killed_by(self, ask: Ask) -> bool:
+        if ask.params.get("do_remote_decode"):
+            return self._settings.role == "decode" or "remote_cached_tokens" not in ask.params
+        return bool(ask.params.get("do_remote_prefill")) and self._settings.role == "prefill"
+
+    async def load(self, answer: Answer) -> list[Kv]:
+        params = answer.ask.params
+        if params.get("do_remote_prefill"):
+            callback = str(params.get("metaserver"))
+            blocks = await self._transfers.await_push(answer.id, callback, self._blocks_of(answer))
+            return self._use_for_all(answer, blocks)
+        kvs = await self._prefill(answer)
+        if params.get("do_remote_decode"):
+            origin = "http://" + join_host_port(params["remote_host"], params["remote_port"])
+            await self._transfers.push(origin, answer.id, Blocks(kvs[0]))
+        return kvs
+
+    def _blocks_of(self, answer: Answer) -> Json:
+        return {
+            "request_id": answer.id,
+            "do_remote_prefill": False,
+            "do_remote_decode": True,
+            "remote_block_ids": [list(range(answer.prompt_tokens // BLOCK_TOKENS + 1))],
+            "remote_block_size": [BLOCK_TOKENS],
+            "remote_engine_id": self._transfers.engine_id_of(answer.rank),
+            "remote_host": answer.address[0],
+            "remote_port": answer.address[1],
+            "remote_cached_tokens": 0,
+        }
+
+
+class NoConnector(Connector):
+    async def load(self, answer: Answer) -> list[Kv]:
+        return await self._prefill(answer)
+
+
 class Mooncake(Connector):
+    def is_killed_by(self, ask: Ask) -> bool:
+        """vLLM asserts that a leg is not for the other role."""
+        other = {"prefill": "do_remote_prefill", "decode": "do_remote_decode"}
+        return bool(ask.params.get(other.get(self._settings.role, "")))
+
     def check(self, answer: Answer) -> None:
         if missing := self._missing(answer.ask):
             raise EngineError(400, f"kv_transfer_params lacks {', '.join(missing)}")
@@ -217,6 +266,8 @@ def _listed(value: T | list[T] | None, copies: int) -> list[T]:
 CONNECTORS: dict[str, type[Connector]] = {
     "nixl": Nixl,
     "ascend": Ascend,
+    "ascend-layerwise": Layerwise,
+    "none": NoConnector,
     "mooncake": Mooncake,
     "sglang": Sglang,
 }

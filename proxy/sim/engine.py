@@ -20,6 +20,7 @@ from proxy.sim.rank import Rank
 from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 from proxy.sim.sleep import Sleep
+from proxy.sim.store import Store
 from proxy.sim.transfers import Transfers
 from proxy.upstream.transport import Transport
 
@@ -35,6 +36,8 @@ class Engine:
         self.settings = settings
         self.client = httpx.AsyncClient(transport=Transport(), trust_env=False)
         self.ranks = [Rank(settings) for _ in range(settings.data_parallel_size)]
+        self.adapters = list(settings.adapters)
+        self.store = Store(is_on=not settings.no_store)
         self.faults = Faults()
         self.transfers = Transfers(self.client, lambda peer: bool(self.faults.take_for_pull(peer)))
         self.is_dead = False
@@ -88,6 +91,7 @@ class Engine:
         self, answer: Answer, fault: Fault | None, address: Address
     ) -> AsyncIterator[Choice]:
         """Returns once the reply's headers may go. Then a choice comes whenever it has an event."""
+        answer.address = address
         loaded = await self._load(answer) if self.connector.answers_after_transfer else None
 
         async def run() -> AsyncIterator[Choice]:
@@ -167,7 +171,7 @@ class Engine:
                     yield choice
 
     def check_model(self, name: str | None) -> None:
-        base, adapters = self.settings.model, self.settings.adapters
+        base, adapters = self.settings.model, self.adapters
         if name and self.settings.is_sglang and name.startswith(f"{base}:"):
             if name.removeprefix(f"{base}:") not in adapters:
                 raise EngineError(400, f"the adapter of `{name}` is not loaded", "model")

@@ -17,6 +17,7 @@ from proxy.sim.choice import Choice
 from proxy.sim.engine import Engine
 from proxy.sim.errors import Cut, EndedEarly, EngineError, rejecting_bad_input
 from proxy.sim.routes.answer import Answer
+from proxy.sim.routes.responses import ResponsesAnswer
 
 
 class Generation:
@@ -40,10 +41,18 @@ class Generation:
         try:
             with rejecting_bad_input():
                 body = msgspec.convert(json.loads(data), Json)
+                if self._route is ResponsesAnswer:
+                    body = engine.store.with_history(body)
                 answer = self._route(body, request_id, engine.settings)
             with engine.on_a_rank(answer, request.headers.get("x-data-parallel-rank")):
                 await engine.admit(answer, fault)
                 ready = await engine.start(answer, fault, request.scope["server"])
+                if isinstance(answer, ResponsesAnswer):
+                    engine.store.keep(answer)
+                    if answer.is_background and not answer.ask.stream:
+                        engine.store.finish_later(answer, ready)
+                        content = msgspec.json.encode(answer.as_it_stands())
+                        return await client.reply(Reply(200, [JSON_TYPE], content), [])
                 await (_stream if answer.ask.stream else _reply)(answer, ready, client)
         except EngineError as error:
             content = msgspec.json.encode(self._route.error_body(error, engine.settings))

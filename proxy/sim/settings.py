@@ -3,6 +3,8 @@ import dataclasses
 from proxy.config.flags import flag, one_of, seconds, secret_key, whole_number
 from proxy.config.settings import port_number
 
+_CONNECTORS = ("nixl", "ascend", "ascend-layerwise", "mooncake", "sglang", "none")
+
 
 @dataclasses.dataclass(frozen=True)
 class SimSettings:
@@ -21,12 +23,10 @@ class SimSettings:
     api_key: str | None = flag(
         None, "bearer key for the routes that the real engine guards", secret_key, secret=True
     )
-    connector: str = flag(
-        "nixl", "nixl, ascend, mooncake or sglang", one_of("nixl", "ascend", "mooncake", "sglang")
-    )
+    connector: str = flag("nixl", ", ".join(_CONNECTORS), one_of(*_CONNECTORS))
     role: str = flag(
-        "decode",
-        "prefill, decode or mixed, for ascend and sglang",
+        "",
+        "prefill, decode or mixed (default: decode for ascend and sglang, else either)",
         one_of("prefill", "decode", "mixed"),
     )
     data_parallel_size: int = flag(
@@ -42,7 +42,13 @@ class SimSettings:
     no_token_ids: bool = flag(False, "ignore return_token_ids")
     drops_held_ids: bool = flag(False, "stream a chat without the ids of text that is held back")
     no_detokenize: bool = flag(False, "answer /detokenize with 404")
+    no_server_info: bool = flag(False, "answer /server_info with 404, as outside vLLM's dev mode")
+    no_store: bool = flag(False, "store no responses, as vLLM by default")
     no_cached_param: bool = flag(False, "do not tell the decoder of the prefiller's cache hits")
+
+    def __post_init__(self) -> None:
+        if not self.role and self.connector.startswith(("ascend", "sglang")):
+            object.__setattr__(self, "role", "decode")
 
     @property
     def is_sglang(self) -> bool:

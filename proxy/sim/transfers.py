@@ -1,6 +1,7 @@
 """KV transfer between simulated engines, with the hazards of the real one."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -9,6 +10,7 @@ from typing import Literal
 import httpx
 import msgspec
 
+from proxy.core.aliases import Json
 from proxy.sim.errors import EngineError
 from proxy.sim.model import Kv
 
@@ -43,6 +45,7 @@ class Transfers:
         self._fails_from = fails_from
         self._abandoned: set[asyncio.Task[Blocks]] = set()
         self._held: dict[str, tuple[Blocks, float]] = {}
+        self._awaiting_push: dict[str, asyncio.Future[Blocks]] = {}
         self._released_early: dict[str, float] = {}
 
     def engine_id_of(self, rank: int) -> str:
@@ -51,7 +54,7 @@ class Transfers:
     def count_held(self) -> int:
         """A prefiller's blocks that wait for a pull, and a decoder's that outlast a request."""
         self._expire()
-        return len(self._held) + len(self._abandoned)
+        return len(self._held) + len(self._abandoned) + len(self._awaiting_push)
 
     async def aclose(self) -> None:
         for pull in self._abandoned:
@@ -116,6 +119,27 @@ class Transfers:
             self._abandoned.add(pull)
             pull.add_done_callback(self._forget)
             raise
+
+    async def await_push(self, name: str, callback: str, params: Json) -> Blocks:
+        """The blocks stay set aside until a push comes, even if their request has gone."""
+        pushed = self._awaiting_push.setdefault(name, asyncio.get_running_loop().create_future())
+        calling = asyncio.ensure_future(self._client.post(callback, json=params, timeout=None))
+        calling.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            (await asyncio.shield(calling)).raise_for_status()
+        except (httpx.HTTPError, httpx.InvalidURL):
+            self._awaiting_push.pop(name, None)
+            raise EngineError(500, "the callback failed") from None
+        return await asyncio.shield(pushed)
+
+    async def push(self, origin: str, name: str, blocks: Blocks) -> None:
+        with contextlib.suppress(httpx.HTTPError):  # a prefiller answers all the same
+            content = msgspec.json.encode((name, blocks))
+            await self._client.post(f"{origin}/sim/push", content=content, timeout=PULL_SECONDS)
+
+    def take_push(self, name: str, blocks: Blocks) -> None:
+        if pushed := self._awaiting_push.pop(name, None):
+            pushed.set_result(blocks)
 
     def _forget(self, pull: asyncio.Task[Blocks]) -> None:
         self._abandoned.remove(pull)

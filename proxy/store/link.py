@@ -126,6 +126,18 @@ class Link:
                 logger.error("a script failed, which is a bug in pd-proxy: %s", text)
         return ScriptError(text)
 
+    async def info(self) -> dict[str, str]:
+        """On a connection of its own, since an ACL may forbid the command."""
+        with explained(), contextlib.suppress(NoPermissionError):
+            async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
+                connection = await self.endpoint.connect()
+                try:
+                    await connection.send_command("INFO")
+                    return dict(re.findall(r"(\w+):(.*)\r", await connection.read_response()))
+                finally:
+                    await connection.disconnect(nowait=True)
+        return {}
+
     async def wait_closed(self) -> RedisUnavailable:
         await self._closed.wait()
         assert self._problem

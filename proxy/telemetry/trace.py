@@ -1,12 +1,19 @@
 """Where one request went and where its time went: its log line and its reply headers."""
 
+import contextlib
 import dataclasses
 import logging
+import re
 import time
 from collections import deque
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from proxy.core.aliases import Headers
+from proxy.core.placement import Charge
 from proxy.scheduler.forecast import Forecast
+
+if TYPE_CHECKING:
+    from proxy.telemetry.otel import RequestSpans
 
 logger = logging.getLogger("proxy.request")
 
@@ -18,6 +25,9 @@ Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnecte
 ANSWERS = ("ok", "degraded")
 FAILURES = ("failed", "broken")
 
+_REPLY_ID = re.compile(rb'"id": ?"([ -!#-~]{1,%d})"' % MAX_LOGGED_CHARACTERS)
+_REPLY_ID_BYTES = 400  # it comes early
+_NO_SPAN = contextlib.nullcontext()
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
 
 
@@ -40,7 +50,7 @@ class Trace:
         self.used_prompt = (0, 0)  # for a tenant: its tokens, and the cached ones among them
         self.is_turned_away = False  # by a limit, or by the queue
         self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
-        self.is_degraded = False
+        self.is_degraded = self._is_settled = False
         self.is_refused = False  # the client got an engine's 401, 403 or 404
         self.prompt_tokens = 0
         self.cached_share: float | None = None  # as the scheduler predicted it
@@ -49,6 +59,8 @@ class Trace:
         self._untagged_id = request_id if is_id_ours else None
         self._names_backends = names_backends
         self.traceparent = b""
+        self.spans: RequestSpans | None = None
+        self.reply_id: str | None = None  # the `id` in the answer's body
         self.erred: list[str] = []  # a backend for each attempt that failed at one
         self.retries = self.continuations = self.output_tokens = 0
         self.first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
@@ -62,6 +74,42 @@ class Trace:
     @property
     def has_reached_an_engine(self) -> bool:
         return any(each.decode for each in self.attempts)
+
+    @property
+    def decoder(self) -> str | None:
+        return self.attempts[-1].decode if self.attempts else None
+
+    @property
+    def is_id_new(self) -> bool:
+        """Whether it is certain that no engine has seen it."""
+        return self._untagged_id is not None and len(self.attempts) == 1
+
+    def for_choice(self, index: int) -> "Trace":
+        trace = Trace(b"%s-%d" % (self.request_id, index), self.path)
+        trace.spans = self.spans
+        return trace
+
+    def queue(self) -> contextlib.AbstractContextManager[None]:
+        return self.spans.queue() if self.spans else _NO_SPAN
+
+    def leg(
+        self, name: str, charge: Charge, headers: Headers
+    ) -> contextlib.AbstractContextManager[Headers]:
+        """Gives the headers to send."""
+        return (
+            self.spans.leg(name, charge, headers) if self.spans else contextlib.nullcontext(headers)
+        )
+
+    def note_reply(self, start: bytes) -> None:
+        if not self.reply_id and (found := _REPLY_ID.search(start, 0, _REPLY_ID_BYTES)):
+            self.reply_id = found[1].decode()
+
+    def take_in(self, choice: "Trace") -> None:
+        """What went wrong for a later choice is part of its request's story."""
+        if choice is not self and (choice.erred or choice.retries or choice.continuations):
+            self.erred += choice.erred
+            self.retries += choice.retries
+            self.continuations += choice.continuations
 
     def tag(self, tags: bytes) -> None:
         if self._untagged_id:
@@ -94,7 +142,8 @@ class Trace:
             self.first_token = None  # the client saw none, even if an engine streamed to us
         elif self.first_token:
             self.streaming = self.total - self._in_no_phase - sum(self.seconds.values())
-        if self.forecast and self.outcome != "rejected":
+        if self.forecast and self.outcome != "rejected" and not self._is_settled:
+            self._is_settled = True  # by the first of several choices, whose pace is its own
             self._settle(self.forecast)
 
     def _settle(self, forecast: Forecast) -> None:
@@ -134,6 +183,7 @@ class Trace:
         return {
             "id": _cut(self.request_id),
             **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
+            **({"reply_id": self.reply_id} if self.reply_id else {}),
             "path": self.path,
             "model": self.model and self.model[:MAX_LOGGED_CHARACTERS],
             **({"served_model": self.served_model} if self.served_model != self.model else {}),

@@ -5,8 +5,8 @@ import pytest
 from tests.support.basics import free_port, until
 from tests.support.requests import assert_right, chat, completion, expected, text_of
 
-at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang"])
-cannot_prefill = pytest.mark.parametrize("connector", ["ascend", "sglang"])
+at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang", "ascend-layerwise"])
+cannot_prefill = pytest.mark.parametrize("connector", ["ascend", "ascend-layerwise", "sglang"])
 either_way = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -134,14 +134,14 @@ async def test_a_mixed_sglang_engine_streams_chats_without_any_flag(fleet, api_k
 async def test_what_one_transfer_cannot_serve_goes_to_a_mixed_backend(fleet, connector):
     await up(fleet, connector, mixed=1)
     for _ in range(3):
-        assert len((await fleet.ask(chat(n=2))).json()["choices"]) == 2
+        assert (await fleet.ask(completion(echo=True, logprobs=1))).is_success
     assert not (fleet.decoders[0].requests or fleet.prefillers[0].requests)
 
 
 @cannot_prefill
 async def test_without_a_mixed_backend_the_error_names_the_cause(fleet, connector):
     await up(fleet, connector)
-    response = await fleet.ask(chat(n=2))
+    response = await fleet.ask(completion(echo=True, logprobs=1))
     assert response.status_code == 400
     assert "needs a mixed backend" in response.text
     assert not fleet.decoders[0].requests

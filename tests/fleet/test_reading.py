@@ -40,7 +40,8 @@ async def test_what_an_engine_repeats_counts_once(fleet, connector, ranks):
     await until(lambda: engine.engine.generated_tokens == 6)
     reading = read_page((await fleet.http.get(engine.url + "/metrics")).text)
     fullest = math.ceil(3 / ranks) / 256
-    assert reading == Reading(3, 0, kv_usage=fullest, capacity=32000 * ranks, tokens_seen=9)
+    pulled = None if connector == "sglang" else 0
+    assert reading == Reading(3, 0, fullest, 32000 * ranks, tokens_seen=9, tokens_pulled=pulled)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """What differs between the engines' routes: length fields, events, usage and errors."""
 
 from proxy.protocol.routes.base import Pooling, Route, Tokenizer
-from proxy.protocol.routes.completions import Completions, Generate
+from proxy.protocol.routes.completions import Audio, Completions, Generate
 from proxy.protocol.routes.messages import CountTokens, Messages
 from proxy.protocol.routes.responses import Responses
 
@@ -14,8 +14,13 @@ ROUTES: tuple[Route, ...] = (
     Messages("/v1/messages"),
     Generate("/inference/v1/generate"),
     CountTokens("/v1/messages/count_tokens"),
+    CountTokens("/v1/messages/render"),
     DETOKENIZE,
-    Tokenizer("/tokenize"),
-    *map(Pooling, ("/v1/embeddings", "/score", "/v1/score")),
+    *map(Tokenizer, ("/tokenize", "/v1/responses/render", "/cohere/v2/chat/render")),
+    *map(Tokenizer, ("/v1/completions/render", "/v1/chat/completions/render")),
+    *map(Tokenizer, ("/v1/completions/derender", "/v1/chat/completions/derender")),
+    *map(Pooling, ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/score", "/v1/score")),
     *map(Pooling, ("/rerank", "/v1/rerank", "/v2/rerank")),
+    *map(Pooling, ("/v1/chat/completions/batch", "/generative_scoring", "/v1/systemone")),
+    *map(Audio, ("/v1/audio/transcriptions", "/v1/audio/translations")),
 )

@@ -36,6 +36,8 @@ class Route:
     generates: ClassVar[bool] = True
     runs_model: ClassVar[bool] = True  # or an answer says nothing of the engine behind the server
     obeys_rank: ClassVar[bool] = False  # the header that names a data-parallel rank
+    stores_answers: ClassVar[bool] = False
+    takes_form: ClassVar[bool] = False
     kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
     usage_details: ClassVar[str] = "prompt_tokens_details"
 
@@ -49,6 +51,13 @@ class Route:
         prompt, unless the connector takes `batches`.
         """
         return self.generates
+
+    def count_choices(self, body: Body) -> int:
+        return 1
+
+    def one_choice(self, body: Body, index: int) -> Body:
+        """The request for one of them."""
+        raise NotImplementedError
 
     def needs_one_engine(self, body: Body) -> bool:
         """Whether it refers to something that only one engine has stored."""
@@ -108,6 +117,8 @@ class Route:
 
 
 class Pooling(Route):
+    """Runs the model on one engine, and has no stream."""
+
     generates = False
 
 

@@ -29,6 +29,14 @@ class _WithChoices(Route):
     def sampling(self, body: Body) -> Body:
         return body
 
+    def count_choices(self, body: Body) -> int:
+        return self.sampling(body).get("n", 1, int)
+
+    def one_choice(self, body: Body, index: int) -> Body:
+        """With the seed that vLLM would give it. To vLLM, -1 is none."""
+        seed: int = body.get("seed", -1, int)
+        return body.changed(without=("n",), **({} if seed == -1 else {"seed": seed + index}))
+
     def with_usage(self, body: Body) -> Body:
         options: Json = body.get("stream_options", {}, Json)
         if not body.get("stream", False, bool) or options.get("include_usage"):
@@ -82,8 +90,27 @@ class Generate(_WithChoices):
     def sampling(self, body: Body) -> Body:
         return body.inner("sampling_params")
 
+    def one_choice(self, body: Body, index: int) -> Body:
+        options = super().one_choice(self.sampling(body), index)
+        return body.changed(
+            without=("request_id",) if index else (), sampling_params=options.fields
+        )
+
     def one_token(self, body: Body) -> Json:
         return {"sampling_params": self.sampling(body).changed(max_tokens=1, min_tokens=1).fields}
+
+
+class Audio(_WithChoices):
+    """Transcriptions and translations, which one engine does whole."""
+
+    generates = obeys_rank = False
+    takes_form = True
+
+    def can_split(self, body: Body, *, batches: bool = False) -> bool:
+        return False
+
+    def with_usage(self, body: Body) -> Body:
+        return body
 
 
 def _is_only_a_role(choice: _Choice) -> bool:

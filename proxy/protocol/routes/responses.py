@@ -28,6 +28,7 @@ class _Event(_Response):
 
 class Responses(Route):
     signs = (b'"error"', b'"status"')
+    stores_answers = True
     kind_of_abort = Kind.DONE
     usage_details = "input_tokens_details"
 

@@ -41,6 +41,7 @@ class Answer(abc.ABC):
         self.created = int(time.time())
         self.choices: list[Choice] = []
         self.prompt_tokens = sum(map(len, self.prompts))
+        self.address = ("", 0)  # of its engine
         self.rank = 0
         self.cached_tokens = 0
         self.uncomputed_tokens = 0  # that are left to the batch

@@ -25,6 +25,8 @@ class ResponsesAnswer(Answer):
         super().__init__(body, request_id, settings)
         # This route takes its id from the body, and never from the header.
         self.id = str(body.get("request_id") or self.id_prefix + uuid.uuid4().hex[:16])
+        self.is_stored = body.get("store", True)
+        self.is_background = bool(body.get("background"))
         self._instructions = body.get("instructions")
         self._limit = self.ask.limit or settings.max_model_len - self.prompt_tokens
         self._item_id = f"msg_{uuid.uuid4().hex[:16]}"
@@ -51,6 +53,13 @@ class ResponsesAnswer(Answer):
             "output": [self._item("completed", [_part(self.choices[0].text)])],
             "usage": self._usage(),
         }
+
+    def as_it_stands(self) -> Json:
+        return self.whole() if self.choices[0].finish_reason else self._response("queued")
+
+    def history(self) -> list[Json]:
+        turns = (self.ask.messages or [])[bool(self._instructions) :]
+        return [*turns, {"role": "assistant", "content": self.choices[0].text}]
 
     def opening_events(self) -> list[Json]:
         response = self._response("in_progress")
@@ -111,7 +120,7 @@ class ResponsesAnswer(Answer):
             "tool_choice": "none",
             "tools": [],
             "top_p": 1.0,
-            "background": False,
+            "background": self.is_background,
             "max_output_tokens": self._limit,
             **dict.fromkeys(("max_tool_calls", "previous_response_id", "prompt", "reasoning")),
             "service_tier": "auto",

@@ -1,0 +1,71 @@
+"""vLLM's routes that load and unload an adapter, for every engine of its base model."""
+
+import httpx
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from proxy.api.auth import Auth
+from proxy.api.changes import log_change
+from proxy.api.errors import AdminError
+from proxy.api.intake import read_admin_body
+from proxy.core.backend import Backend
+from proxy.fleet.broadcast import broadcast
+from proxy.fleet.health import HealthMonitor
+from proxy.protocol.body import Body
+from proxy.store.view import View
+
+
+class AdapterRoutes:
+    def __init__(
+        self, view: View, monitor: HealthMonitor, client: httpx.AsyncClient, auth: Auth
+    ) -> None:
+        self._view = view
+        self._monitor = monitor
+        self._client = client
+        self._auth = auth
+
+    async def load(self, request: Request) -> Response:
+        name, body = await self._read(request, "lora_name", "lora_path")
+        bases = sorted({each.base_model for each in self._view.engines()} - {""})
+        base = request.query_params.get("model") or (bases[0] if len(bases) == 1 else "")
+        if base not in bases:
+            raise AdminError(400, f"give the base model as ?model=, one of: {', '.join(bases)}")
+        engines = [each for each in self._view.engines() if each.base_model == base]
+        # An engine refuses one that it has, so the command can be repeated after a failure.
+        replaces = body.get("load_inplace", False, bool)
+        lacking = [each for each in engines if replaces or name not in each.models]
+        return await self._send(request, body, lacking, prefillers_first=True)
+
+    async def unload(self, request: Request) -> Response:
+        name, body = await self._read(request, "lora_name")
+        engines = [each for each in self._view.engines() if name in each.models[1:]]
+        if not engines:
+            raise AdminError(404, f"no engine has the adapter `{name[:200]}`")
+        return await self._send(request, body, engines, prefillers_first=False)
+
+    async def _read(self, request: Request, *needed: str) -> tuple[str, Body]:
+        self._auth.check_admin(request)
+        body = await read_admin_body(request)
+        if missing := [name for name in needed if not body.get(name, "", str)]:
+            raise AdminError(400, f"the body needs {' and '.join(missing)}, as text")
+        await self._monitor.probe_now(self._view.backends, self._view.config.probe_timeout)
+        return body.get("lora_name", "", str), body
+
+    async def _send(
+        self, request: Request, body: Body, engines: list[Backend], prefillers_first: bool
+    ) -> Response:
+        """Clients can name an adapter once a decoder lists it, so it never lacks a prefiller."""
+        names, config = [each.address for each in engines], self._view.config
+        log_change(request, names)
+        failed: list[str] = []
+        for is_prefiller in (prefillers_first, not prefillers_first):
+            side = [each for each in engines if (each.role == "prefill") == is_prefiller]
+            failed += await broadcast(
+                self._client, side, request.scope["path"], b"", config.sleep_timeout, body.encode()
+            )
+            await self._monitor.probe_now((each.address for each in side), config.probe_timeout)
+        if failed:
+            hint = "the replica's log has why; vLLM needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            error = f"it failed on {', '.join(sorted(failed))}: {hint}"
+            return JSONResponse({"error": error, "failed": sorted(failed)}, 500)
+        return JSONResponse({"changed": sorted(names)})

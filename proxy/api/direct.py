@@ -1,0 +1,91 @@
+"""Requests that run no model, and so go to an engine without a lease."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator
+
+import httpx
+from starlette.background import BackgroundTask
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from proxy.api.auth import Auth
+from proxy.api.errors import response_of
+from proxy.api.tenancy import with_model
+from proxy.core.aliases import Headers
+from proxy.core.backend import Backend
+from proxy.protocol import headers as header_rules
+from proxy.protocol.body import Body
+from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.request import Hints
+from proxy.relay.hints import model_of
+from proxy.store.view import View
+
+MAX_ENGINES_TRIED = 3
+
+
+class EngineFacts:
+    """GET /version and /tokenizer_info, from any engine of the model in `?model=`."""
+
+    def __init__(self, view: View, client: httpx.AsyncClient, auth: Auth) -> None:
+        self._view = view
+        self._client = client
+        self._auth = auth
+
+    async def ask(self, request: Request) -> Response:
+        failure = Failure(Fault.NO_BACKEND, 503, "no backend serves this model at present")
+        try:
+            engines = self._engines_for(request)
+        except Failure as refusal:
+            return response_of(refusal.reply)
+        headers, path = self._auth.for_engine(request.headers.raw), request.scope["path"]
+        for engine in random.sample(engines, min(len(engines), MAX_ENGINES_TRIED)):
+            try:
+                return await pass_through(self._client, request, engine, path, headers, self._view)
+            except Failure as error:
+                failure = error
+        return response_of(failure.reply)
+
+    def _engines_for(self, request: Request) -> list[Backend]:
+        view, tenant = self._view, self._auth.check_inference(request.headers.raw)
+        named = Body({}).changed(model=request.query_params.get("model"))
+        body = with_model(named, tenant, Hints(), view)
+        # Engines of any model will do for a version.
+        is_any = request.scope["path"] == "/version" and not body.is_set("model")
+        model = None if is_any else model_of(body, view)
+        return [*view.serving("decode", model), *view.serving("mixed", model)]
+
+
+async def pass_through(
+    client: httpx.AsyncClient,
+    request: Request,
+    engine: Backend,
+    path: str,
+    headers: Headers,
+    view: View,
+) -> Response:
+    """Sends a request without a body, and streams the answer back. Raises Failure."""
+    url = httpx.URL(engine.url, raw_path=b"%s?%s" % (path.encode(), request.scope["query_string"]))
+    sent = client.build_request(request.method, url, headers=headers)
+    # vLLM never ends the replay of a cancelled response.
+    sent.extensions["timeout"]["read"] = view.config.stall_timeout
+    try:
+        async with asyncio.timeout(view.config.first_token_timeout):
+            answer = await client.send(sent, stream=True)
+    except httpx.TransportError as error:
+        raise Failure.of_transport(error) from None
+    except TimeoutError:
+        raise Failure(Fault.STALLED, 504, "the engine did not answer") from None
+
+    async def parts() -> AsyncIterator[bytes]:
+        async with contextlib.aclosing(answer):
+            async for part in answer.aiter_raw():
+                yield part
+
+    response = StreamingResponse(
+        parts(), answer.status_code, background=BackgroundTask(answer.aclose)
+    )
+    lowered = [(name.lower(), value) for name, value in answer.headers.raw]
+    response.raw_headers += [*header_rules.for_client(lowered), (b"x-accel-buffering", b"no")]
+    return response

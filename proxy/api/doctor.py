@@ -1,0 +1,217 @@
+"""POST /doctor: inspects Redis and every engine, and then tries a request on pairs of them."""
+
+import asyncio
+import dataclasses
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import asdict, replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from proxy.api.auth import Auth
+from proxy.api.errors import AdminError, is_on
+from proxy.config.settings import CONNECTORS, Settings
+from proxy.core.aliases import Json
+from proxy.core.backend import Backend
+from proxy.fleet.findings import Finding, findings_in, grouped, key_refused, named
+from proxy.fleet.probe import Prober
+from proxy.relay.trial import Pair, Trial, Trials
+from proxy.scheduler.scheduler import Scheduler
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.heartbeat import FORMAT
+from proxy.store.view import View
+
+ENGINES_AT_ONCE = 32
+PINGS = 9
+SLOW_REDIS_MS = 5  # a request waits for one round trip
+
+# With one of these, a request could only fail, or crash an engine.
+_STOPPING = ("wrong-connector", "wrong-role", "key-refused")
+
+
+class Inspected(msgspec.Struct):
+    backend: Backend  # as it is now
+    problem: str | None
+    version: str
+    has_metrics: bool
+    ranks: int
+
+
+class Doctor:
+    def __init__(
+        self, scheduler: Scheduler, prober: Prober, trials: Trials, settings: Settings, auth: Auth
+    ) -> None:
+        self._scheduler = scheduler
+        self._view = scheduler.view
+        self._prober = prober
+        self._trials = trials
+        self._settings = settings
+        self._auth = auth
+        self._one_at_a_time = asyncio.Lock()
+        self._turns = asyncio.Semaphore(ENGINES_AT_ONCE)
+
+    async def examine(self, request: Request) -> Response:
+        self._auth.check_admin(request)
+        connector = request.query_params.get("connector") or self._settings.connector
+        if connector not in CONNECTORS:
+            raise AdminError(400, f"connector must be one of {', '.join(CONNECTORS)}")
+        generates = is_on(request, "generate", default=True)
+        async with self._one_at_a_time:
+            report = await self._report(connector, generates)
+        return Response(msgspec.json.encode(report), media_type="application/json")
+
+    async def _report(self, connector: str, generates: bool) -> Json:
+        await self._scheduler.heartbeat.refresh()
+        redis = await self._inspect_redis()
+        known = sorted(self._view.backends.values(), key=lambda b: (b.role != "prefill", b.address))
+        engines = await asyncio.gather(*map(self._inspect, known))
+        findings = [*_of_redis(redis), *self._of_engines(engines, connector)]
+        trials: list[Trial] = []
+        if generates and self._view.gate.state != "awake":
+            text = "no request was sent, as the fleet is asleep"
+            findings.append(Finding("not-tested", text, "wake it first", "warning"))
+        elif generates and not any(each.code in _STOPPING for each in findings):
+            serving = [e.backend for e in engines if e.backend.state == "serving" and not e.problem]
+            trials = await self._trials.run(_pairs_covering(serving, self._view), connector)
+            findings += _of_trials(trials, connector)
+        return {
+            "ok": all(each.level != "fault" for each in findings),
+            "connector": connector,
+            "redis": redis,
+            "engines": list(map(_describe, engines)),
+            "trials": trials,
+            "findings": findings,
+        }
+
+    async def _inspect_redis(self) -> Json:
+        link, times = self._scheduler.link, []
+        try:
+            for _ in range(PINGS):
+                began = time.perf_counter()
+                await link.call("check", format=FORMAT)
+                times.append((time.perf_counter() - began) * 1000)
+            info = await link.info()
+        except RedisUnavailable as problem:
+            return {"problem": str(problem)}
+        return {
+            "version": info.get("valkey_version") or info.get("redis_version"),
+            "maxmemory": int(info.get("maxmemory", 0)),
+            "eviction_policy": info.get("maxmemory_policy"),
+            "latency_ms": round(statistics.median(times), 2),
+        }
+
+    async def _inspect(self, backend: Backend) -> Inspected:
+        async with self._turns:
+            verdict = await self._prober.probe(backend, must_generate=False)
+            if verdict.problem:
+                return Inspected(replace(backend, health="down"), verdict.problem, "", False, 1)
+            backend = replace(
+                backend,
+                health="up",
+                models=verdict.models or (),
+                owned_by=verdict.owned_by or "",
+                context=verdict.context or 0,
+            )
+            setup = replace(await self._prober.read_setup(backend), wants_key=verdict.wants_key)
+            reading, ranks = await self._prober.read_with_ranks(backend)
+            version = await self._prober.read_version(backend)
+        has_metrics = reading.running is not None
+        return Inspected(
+            replace(backend, **asdict(setup)), None, version, has_metrics, len(ranks or [0])
+        )
+
+    def _of_engines(self, engines: list[Inspected], connector: str) -> Iterator[Finding]:
+        backends = [each.backend for each in engines]
+        found = findings_in(backends, dataclasses.replace(self._settings, connector=connector))
+        yield from found
+        closed = [each.address for each in backends if each.wants_key]
+        if closed and not any(each.code == "key-refused" for each in found):
+            yield key_refused(closed)  # clients' own keys may work, but nothing can be tested
+        if not any(each.role != "prefill" for each in backends):
+            text = "the fleet has no decoder and no mixed backend"
+            yield Finding("no-engines", text, "give one with --decode, --mixed or `pd-proxy add`")
+        by_address = {each.backend.address: each for each in engines}
+        for problem, names in grouped(
+            backends, lambda b: by_address[b.address].problem or ""
+        ).items():
+            yield Finding("unreachable", f"{names} {problem}", "start it, or remove it")
+        if silent := [e.backend.address for e in engines if not (e.problem or e.has_metrics)]:
+            text = f"no metrics come from {named(silent)}, so speeds and KV memory are unknown"
+            remedy = "drop vLLM's --disable-log-stats, or add SGLang's --enable-metrics"
+            yield Finding("no-metrics", text, remedy, "warning")
+        split = [each for each in backends if each.role != "mixed"]
+        if len(versions := grouped(split, lambda b: by_address[b.address].version)) > 1:
+            text = "; ".join(f"{version} on {names}" for version, names in versions.items())
+            remedy = "a KV transfer may fail between them"
+            yield Finding(
+                "unlike-versions", f"engines differ in version ({text})", remedy, "warning"
+            )
+
+
+def _pairs_covering(serving: list[Backend], view: View) -> list[Pair]:
+    """As few as put every engine in one, each of one model and, if groups pair, of one group."""
+    sides: defaultdict[tuple[str, str], defaultdict[str, list[Backend]]]
+    sides = defaultdict(lambda: defaultdict(list))
+    for each in serving:
+        group = each.group if view.config.pair_by_group else ""
+        sides[each.base_model, group][each.role].append(each)
+    pairs = []
+    for side in sides.values():
+        pairs += [Pair(None, each) for each in side["mixed"]]
+        both = zip(itertools.cycle(side["prefill"] or [None]), itertools.cycle(side["decode"]))
+        count = max(len(side["prefill"]), len(side["decode"]))
+        pairs += itertools.starmap(Pair, itertools.islice(both, count))
+    return pairs
+
+
+def _of_redis(redis: Json) -> Iterator[Finding]:
+    if "problem" in redis:
+        text = f"Redis cannot be used: {redis['problem']}"
+        yield Finding(
+            "redis-missing", text, "check --redis-url; until then, replicas share no load"
+        )
+        return
+    if redis["maxmemory"] and redis["eviction_policy"] != "noeviction":
+        text = f"Redis may evict keys, under the policy {redis['eviction_policy']}"
+        yield Finding("redis-evicts", text, "set its maxmemory-policy to noeviction")
+    if redis["latency_ms"] > SLOW_REDIS_MS:
+        text = f"a call to Redis takes {redis['latency_ms']:g} ms, and each request waits for one"
+        yield Finding("redis-slow", text, "run it nearer to the replicas", "warning")
+
+
+def _of_trials(trials: list[Trial], connector: str) -> Iterator[Finding]:
+    others = f"check that the engines' KV connector is the one for --connector {connector}"
+    for problem in sorted({each.problem for each in trials if each.problem}):
+        names = named(each.name for each in trials if each.problem == problem)
+        remedy = f"{others}, that their roles are not swapped, and that they reach each other"
+        yield Finding("request-failed", f"a request through {names} failed: {problem}", remedy)
+    if unmoved := [each.name for each in trials if each.kv_moved is False]:
+        text = f"no KV moved in {named(unmoved)}: the decoder computed the prompt itself"
+        yield Finding("no-kv-moved", text, f"{others}; without one, register them as --mixed")
+    if alone := [each.decode for each in trials if each.lacks_prefiller]:
+        text = f"no prefiller serves the model of {named(alone)}, so nothing was sent there"
+        yield Finding("no-partner", text, "add one, or register it as --mixed", "warning")
+
+
+def _describe(engine: Inspected) -> Json:
+    backend = engine.backend
+    return {
+        "address": backend.address,
+        "role": backend.role,
+        "state": backend.state,
+        "problem": engine.problem,
+        "kind": backend.owned_by,
+        "version": engine.version,
+        "kv_connector": backend.kv_connector,
+        "kv_role": backend.kv_role,
+        "models": backend.models,
+        "context": backend.context,
+        "wants_key": backend.wants_key,
+        "has_metrics": engine.has_metrics,
+        "ranks": engine.ranks,
+    }

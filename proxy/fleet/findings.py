@@ -1,0 +1,170 @@
+"""Mistakes in how a fleet is set up that can be seen without sending it a request.
+
+The status, the log and the doctor all name them from here.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from proxy.config.settings import CONNECTORS, Settings
+from proxy.connectors import connector_named
+from proxy.core.backend import NO_CONNECTOR, Backend
+from proxy.store.view import View
+
+logger = logging.getLogger(__name__)
+
+MAX_NAMED = 3
+# A finding is logged once two looks have shown it, since engines come up one after another.
+LOOK_SECONDS = 2
+
+Code = Literal[
+    "wrong-connector",
+    "wrong-role",
+    "no-partner",
+    "unlike-contexts",
+    "key-refused",
+    "no-kv-moved",
+    "no-engines",
+    "unreachable",
+    "no-metrics",
+    "unlike-versions",
+    "request-failed",
+    "not-tested",
+    "redis-missing",
+    "redis-evicts",
+    "redis-slow",
+]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    code: Code
+    text: str
+    remedy: str
+    level: Literal["fault", "warning"] = "fault"
+
+    def __str__(self) -> str:
+        return f"{self.text}; {self.remedy}"
+
+
+def findings_in(backends: Iterable[Backend], settings: Settings) -> list[Finding]:
+    engines = [each for each in backends if each.health == "up" and each.intent != "remove"]
+    split = [each for each in engines if each.role != "mixed"]
+    return [
+        *_of_connectors(split, settings.connector),
+        *_of_roles(engines),
+        *_of_models(split),
+        *_of_contexts(engines),
+        *_of_keys(engines, settings),
+        *_of_transfers(split, settings),
+    ]
+
+
+async def log_findings(view: View, settings: Settings) -> None:
+    looked_at: object = None
+    found: set[Finding] = set()
+    logged: set[Finding] = set()
+    while True:
+        await asyncio.sleep(LOOK_SECONDS)
+        before = found
+        if view.backends is not looked_at:
+            looked_at, found = view.backends, set(findings_in(view.backends.values(), settings))
+        for finding in (found & before) - logged:
+            logger.warning("the fleet is set up wrongly: %s", finding)
+        logged = found & before
+
+
+def named(names: Iterable[str]) -> str:
+    listed = list(names)
+    others = len(listed) - MAX_NAMED
+    return ", ".join(listed[:MAX_NAMED]) + (f" and {others} more" if others > 0 else "")
+
+
+def grouped(engines: Iterable[Backend], key: Callable[[Backend], str]) -> dict[str, str]:
+    """Each value of `key` besides the empty one, and the engines that have it, as text."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for engine in engines:
+        groups[key(engine)].append(engine.pod or engine.address)
+    return {value: named(sorted(names)) for value, names in sorted(groups.items()) if value}
+
+
+def _of_connectors(split: list[Backend], flag: str) -> Iterator[Finding]:
+    def kv_connector(engine: Backend) -> str:
+        return engine.kv_connector or {"sglang": "SGLang", "vllm": "vLLM"}.get(engine.owned_by, "")
+
+    speaks = {name: set(connector_named(name).engine_connectors) for name in CONNECTORS}
+    for theirs, engines in grouped(split, kv_connector).items():
+        # One that nobody knows may be a shared store, which works under `nixl`.
+        fitting = [name for name in reversed(CONNECTORS) if speaks[name] & set(theirs.split())]
+        if theirs == NO_CONNECTOR:
+            remedy = "start them with --kv-transfer-config or --disaggregation-mode, or as --mixed"
+            yield Finding("no-kv-moved", f"no KV connector runs on {engines}", remedy)
+        elif flag not in fitting and (fitting or "SGLang" in speaks[flag]):
+            text = f"{theirs} runs on {engines}, but pd-proxy has --connector {flag}"
+            yield Finding("wrong-connector", text, f"use --connector {[*fitting, 'nixl'][0]}")
+
+
+def _of_roles(engines: list[Backend]) -> Iterator[Finding]:
+    def clash(engine: Backend) -> str:
+        # A mixed vLLM engine may well be a consumer of some store.
+        is_bound = engine.kv_role and (engine.role != "mixed" or engine.owned_by == "sglang")
+        is_wrong = is_bound and engine.kv_role != engine.role
+        return f"started to {engine.kv_role}, but registered as {engine.role}" if is_wrong else ""
+
+    for text, names in grouped(engines, clash).items():
+        yield Finding("wrong-role", f"{text}: {names}", "give each the role that it was started in")
+
+
+def _of_models(split: list[Backend]) -> Iterator[Finding]:
+    sides = {
+        role: [each for each in split if each.role == role and each.models]
+        for role in ("prefill", "decode")
+    }
+    listed = {model for each in sides["decode"] for model in each.models}
+    alone = [each for each in sides["prefill"] if listed and listed.isdisjoint(each.models)]
+    for model, names in grouped(alone, lambda each: each.base_model).items():
+        text = f"no decoder serves `{model[:200]}`, the model of the prefiller {names}"
+        remedy = "give both sides one --served-model-name, or add a decoder"
+        yield Finding("no-partner", text, remedy)
+
+
+def _of_contexts(engines: list[Backend]) -> Iterator[Finding]:
+    models: defaultdict[str, list[Backend]] = defaultdict(list)
+    for engine in engines:
+        models[engine.base_model].append(engine)
+    for model, its_own in sorted(models.items()):
+        if len(contexts := grouped(its_own, lambda each: str(each.context or ""))) > 1:
+            each = "; ".join(f"{tokens} tokens on {names}" for tokens, names in contexts.items())
+            text = f"`{model[:200]}` has several context lengths ({each})"
+            remedy = "use one --max-model-len, or long prompts can use only some engines"
+            yield Finding("unlike-contexts", text, remedy)
+
+
+def _of_keys(engines: list[Backend], settings: Settings) -> Iterator[Finding]:
+    """If all want a key and the proxy has none, it is the clients' own keys that go through."""
+    closed = [each.pod or each.address for each in engines if each.wants_key]
+    has_keys = settings.backend_api_key or settings.api_key or settings.require_key
+    if closed and (has_keys or len(closed) < len(engines)):
+        yield key_refused(closed)
+
+
+def key_refused(names: list[str]) -> Finding:
+    text = f"pd-proxy lacks the key of {named(sorted(names))}"
+    return Finding("key-refused", text, "give all engines one key, and that as --backend-api-key")
+
+
+def _of_transfers(split: list[Backend], settings: Settings) -> Iterator[Finding]:
+    prefilled = {each.base_model for each in split if each.role == "prefill"}
+    idle = [
+        each.pod or each.address
+        for each in split
+        if each.role == "decode" and each.never_pulls and each.base_model in prefilled
+        if each.kv_connector != NO_CONNECTOR
+    ]
+    if idle and not settings.fleet.local_prefill_tokens:
+        text = f"no KV has ever come to {named(sorted(idle))}, so prompts are computed there"
+        yield Finding("no-kv-moved", text, "run `pd-proxy doctor`")

@@ -1,0 +1,29 @@
+"""The ids of stored responses. Ours say which backend has the response, and whose it is."""
+
+import hashlib
+import re
+import secrets
+
+from proxy.config.tenants import DEFAULT_TENANT
+
+_OURS = re.compile(r"resp_([0-9a-f]{32})-([0-9a-f]{8})-([0-9a-f]{16})")
+
+
+def new_id(tag: bytes, tenant: str | None) -> str:
+    secret = secrets.token_hex(16)
+    return f"resp_{secret}-{tag.decode()}-{_mark(secret, tenant)}"
+
+
+def tag_in(response_id: str) -> bytes | None:
+    return ours[2].encode() if (ours := _OURS.fullmatch(response_id)) else None
+
+
+def belongs_to(response_id: str, tenant: str | None) -> bool:
+    """Another tenant can work out its own mark, but that makes it the id of another response."""
+    if ours := _OURS.fullmatch(response_id):
+        return ours[3] == _mark(ours[1], tenant)
+    return tenant in (None, DEFAULT_TENANT)
+
+
+def _mark(secret: str, tenant: str | None) -> str:
+    return hashlib.sha256(f"{secret} {tenant or DEFAULT_TENANT}".encode()).hexdigest()[:16]

@@ -1,0 +1,135 @@
+"""The doctor's requests: one tiny completion through each pair, and whether its KV moved."""
+
+import asyncio
+import dataclasses
+import secrets
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import httpx
+import msgspec
+from starlette.types import Message
+
+from proxy.connectors import connector_named
+from proxy.core.aliases import Headers
+from proxy.core.backend import Backend
+from proxy.core.placement import Leg
+from proxy.fleet.probe import Prober
+from proxy.protocol.body import Body, decode_or
+from proxy.protocol.errors import JSON_TYPE, Failure
+from proxy.protocol.request import Hints, Request
+from proxy.protocol.routes.completions import Completions
+from proxy.relay.answer import Answer
+from proxy.relay.client import Client
+from proxy.relay.exchange import Exchange
+from proxy.relay.legs import Relay
+from proxy.telemetry.trace import Trace
+
+PROMPT_WORDS = 300  # over two of the largest blocks, since only whole ones may move
+TRIAL_SECONDS = 20
+COUNTER_SECONDS, POLL_SECONDS = 2, 0.1  # an engine's counters lag behind its answers
+DECODERS_AT_ONCE = 16
+
+
+class Pair(NamedTuple):
+    prefiller: Backend | None
+    decoder: Backend  # or a mixed backend
+
+
+class Trial(msgspec.Struct):
+    prefill: str | None
+    decode: str
+    problem: str | None = None
+    kv_moved: bool | None = None  # None if there was none to move, or the decoder does not say
+    lacks_prefiller: bool = False
+    ms: int | None = None
+
+    @property
+    def name(self) -> str:
+        return " > ".join(filter(None, (self.prefill, self.decode)))
+
+
+class _Error(msgspec.Struct):
+    message: str = ""
+    error: "_Error | None" = None
+
+
+class Trials:
+    """They take leases like any request, so caps and the sleep gate hold."""
+
+    def __init__(
+        self, relay: Relay, prober: Prober, client: httpx.AsyncClient, headers: Headers
+    ) -> None:
+        self._relay = relay
+        self._prober = prober
+        self._client = client
+        self._headers = [*headers, JSON_TYPE]
+        self._turns = asyncio.Semaphore(DECODERS_AT_ONCE)
+
+    async def run(self, pairs: list[Pair], connector: str) -> list[Trial]:
+        relay = self._relay
+        if connector == relay.settings.connector:
+            return await self._run_all(pairs, relay)
+        other = connector_named(connector)(relay.settings, self._client)
+        async with other.running():
+            return await self._run_all(pairs, dataclasses.replace(relay, connector=other))
+
+    async def _run_all(self, pairs: list[Pair], relay: Relay) -> list[Trial]:
+        # One at a time on each decoder, or its counter would not tell whose KV has come.
+        locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+        async def in_turn(pair: Pair) -> Trial:
+            async with locks[pair.decoder.address], self._turns:
+                return await self._try(pair, relay)
+
+        return list(await asyncio.gather(*map(in_turn, pairs)))
+
+    async def _try(self, pair: Pair, relay: Relay) -> Trial:
+        prefiller, decoder = pair
+        trial = Trial(prefiller.address if prefiller else None, decoder.address)
+        if not prefiller and decoder.role == "decode":
+            trial.lacks_prefiller = True
+            return trial
+        before, began = (await self._prober.read(decoder)).tokens_pulled, time.monotonic()
+        trial.problem = await self._send(pair, relay)
+        trial.ms = round((time.monotonic() - began) * 1000)
+        if trial.problem or not prefiller:
+            return trial
+        if before is not None:
+            trial.kv_moved = await self._has_pulled_since(decoder, before)
+        elif not relay.connector.decoders_can_prefill:
+            trial.kv_moved = True
+        return trial
+
+    async def _send(self, pair: Pair, relay: Relay) -> str | None:
+        async def discard(message: Message) -> None:
+            pass
+
+        legs: dict[Leg, Backend | None] = {"prefill": pair.prefiller, "decode": pair.decoder}
+        hints = Hints(pinned={leg: each.address for leg, each in legs.items() if each})
+        words = min(PROMPT_WORDS, (pair.decoder.context or 2 * PROMPT_WORDS) // 2)
+        prompt = secrets.token_hex(4) + " the" * words  # which no cache has
+        body = Body({}).changed(model=pair.decoder.base_model, prompt=prompt, max_tokens=2)
+        answer = Answer(
+            Request(Completions("/v1/completions"), b"", self._headers, body, hints=hints)
+        )
+        trace = Trace(b"doctor-%s" % secrets.token_hex(8).encode(), "/doctor", is_id_ours=True)
+        try:
+            async with asyncio.timeout(TRIAL_SECONDS):
+                await Exchange(relay, answer, Client(asyncio.Future, discard), trace).run()
+        except TimeoutError:
+            return f"no answer within {TRIAL_SECONDS} s"
+        except Failure as failure:
+            said = decode_or(_Error(), failure.engines_reply and failure.engines_reply.body, _Error)
+            first = next((each.cause for each in trace.attempts if each.cause), failure.cause)
+            return ": ".join(filter(None, (first, (said.error or said).message[:200])))
+        return None
+
+    async def _has_pulled_since(self, decoder: Backend, before: int) -> bool:
+        deadline = time.monotonic() + COUNTER_SECONDS
+        while ((await self._prober.read(decoder)).tokens_pulled or 0) <= before:
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(POLL_SECONDS)
+        return True

@@ -1,0 +1,88 @@
+import openai
+import pytest
+
+from tests.support.basics import until
+from tests.support.requests import expected
+
+
+def client(fleet, at=0, key="unused"):
+    url = f"{fleet.replicas[at].url}/v1"
+    return openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, http_client=fleet.http)
+
+
+@pytest.mark.parametrize("own_ids", [False, True])
+async def test_a_chain_finds_its_engine_from_any_replica(fleet, own_ids):
+    await fleet.up(1, 3, replicas=2)
+    messages, previous = [], None
+    for turn in range(5):
+        reply = await client(fleet, turn % 2).responses.create(
+            model="sim",
+            input=f"turn {turn}",
+            max_output_tokens=16,
+            previous_response_id=previous,
+            extra_body={"request_id": f"my id-{turn}"} if own_ids else {},
+        )
+        messages.append({"role": "user", "content": f"turn {turn}"})
+        assert reply.output_text == expected({"messages": messages, "max_tokens": 16})
+        messages.append({"role": "assistant", "content": reply.output_text})
+        previous = reply.id
+    assert (previous == "my id-4") == own_ids
+    assert (await client(fleet, 1).responses.retrieve(previous)).output_text == reply.output_text
+    await fleet.idle()
+
+
+async def test_a_background_response_is_fetched_or_cancelled(fleet):
+    await fleet.up(1, 2, replicas=2)
+    here, there = client(fleet).responses, client(fleet, 1).responses
+    short = await here.create(model="sim", input="Hi", max_output_tokens=16, background=True)
+    assert short.status == "queued"
+
+    async def text():
+        return (await there.retrieve(short.id)).output_text
+
+    assert await until(text)
+    endless = await here.create(
+        model="sim", input="Hi", background=True, extra_body={"ignore_eos": True}
+    )
+    assert (await there.cancel(endless.id)).status == "cancelled"
+    with pytest.raises(openai.BadRequestError):
+        await there.cancel(short.id)
+
+
+async def test_a_streamed_response_is_kept_through_a_flush_and_a_drain(fleet):
+    await fleet.up(1, 2)
+    stream = await client(fleet).responses.create(model="sim", input="Hi", stream=True)
+    [*_, last] = [event async for event in stream]
+    fleet.redis.client.flushall()
+    await until(fleet.redis.load)
+    holder = stream.response.headers["x-decode-backend"]
+    await fleet.post("/instances/drain", {"instances": holder, "force": True})
+    assert (await client(fleet).responses.retrieve(last.response.id)).status == "completed"
+
+
+@pytest.mark.parametrize("name", ["resp_0", "%2E%2E", "x" * 5000], ids=len)
+async def test_an_unknown_response_is_not_found(fleet, name):
+    await fleet.up(1, 2)
+    assert (await fleet.get(f"/v1/responses/{name}")).status_code == 404
+    body = {"model": "sim", "input": "Hi", "previous_response_id": name}
+    assert (await fleet.post("/v1/responses", body)).status_code == 404
+
+
+@pytest.mark.parametrize("intruder", ["key-of-b", "flags-key"])
+async def test_only_its_own_tenant_reaches_a_response(fleet, intruder):
+    await fleet.up(1, 1, flags="--api-key flags-key")
+    await fleet.apply({"tenants": {name: {"keys": [f"key-of-{name}"]} for name in "ab"}})
+    owner, other = client(fleet, key="key-of-a").responses, client(fleet, key=intruder).responses
+    own = await owner.create(model="sim", input="secret", extra_body={"request_id": "guessable"})
+    for name in (own.id, "guessable"):
+        for attempt in (
+            other.retrieve(name),
+            other.cancel(name),
+            other.create(model="sim", input="Hi", previous_response_id=name),
+        ):
+            with pytest.raises(openai.NotFoundError):
+                await attempt
+    overwriting = await other.create(model="sim", input="Hi", extra_body={"request_id": own.id})
+    assert overwriting.id != own.id
+    assert (await owner.retrieve(own.id)).output_text == own.output_text
+    assert (await fleet.get(f"/v1/responses/{own.id}")).status_code == 401
