@@ -8,7 +8,12 @@ from proxy.protocol.errors import Failure, Fault
 class Ascend(Nixl):
     """vllm-ascend's pulling connectors. A decoder may have freed its prefill weights."""
 
-    engine_connectors = ("MooncakeConnectorV1", "MooncakeHybridConnector", "NixlConnector")
+    engine_connectors = (
+        "MooncakeConnectorV1",
+        "MooncakeConnectorV2",
+        "MooncakeHybridConnector",
+        "NixlConnector",
+    )
     decoders_can_prefill = decoders_survive_prefill = False
 
     def check_params(self, params: Params) -> None:
