@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 from proxy.connectors.base import Connector, Legs
 from proxy.core.placement import Charge
 from proxy.protocol.request import Request
@@ -9,7 +11,11 @@ class Nixl(Connector):
     With a shared store, the answer has none.
     """
 
-    engine_connectors = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+    engine_connectors: ClassVar[tuple[str, ...]] = (
+        "NixlConnector",
+        "NixlPullConnector",
+        "NixlPushConnector",
+    )
 
     async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         params = await legs.prefill(self._one_token_body(request), request.headers)
