@@ -1,10 +1,56 @@
 # kubectl apply --namespace NAMESPACE-OF-THE-ENGINES -f deploy/kubernetes.yaml
 # docs/kubernetes.md says what to change first.
+# Below this line: helm template pd-proxy deploy/helm/pd-proxy
+---
+# Source: pd-proxy/templates/redis.yaml
+# Whoever can write to Redis can add a backend, and so receive prompts.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: pd-proxy-redis
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: pd-proxy-redis
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: pd-proxy
+      ports:
+        - port: redis
+
+---
+# Source: pd-proxy/templates/proxy.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: pd-proxy
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: pd-proxy
+
+---
+# Source: pd-proxy/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: pd-proxy
 ---
+# Source: pd-proxy/templates/proxy.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: pd-proxy
+data:
+  fleet.yaml: |
+    {}
+---
+# Source: pd-proxy/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -14,6 +60,7 @@ rules:
     resources: [pods]
     verbs: [list, watch]
 ---
+# Source: pd-proxy/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
@@ -25,7 +72,35 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: pd-proxy
+
 ---
+# Source: pd-proxy/templates/proxy.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: pd-proxy
+spec:
+  selector:
+    app.kubernetes.io/name: pd-proxy
+  ports:
+    - name: http
+      port: 8000
+      targetPort: http
+---
+# Source: pd-proxy/templates/redis.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: pd-proxy-redis
+spec:
+  selector:
+    app.kubernetes.io/name: pd-proxy-redis
+  ports:
+    - name: redis
+      port: 6379
+      targetPort: redis
+---
+# Source: pd-proxy/templates/proxy.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -60,19 +135,30 @@ spec:
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: pd-proxy
+      volumes:
+        - name: config
+          configMap:
+            name: pd-proxy
       containers:
         - name: pd-proxy
-          image: pd-proxy:0.1.0 # built from the Dockerfile
+          image: "pd-proxy:0.1.0"
           args:
             - --kubernetes
-            - --prefiller-labels=app=prefill
-            - --decoder-labels=app=decode
-            - --mixed-labels=app=mixed
-            # Time for every node to stop sending new connections to a terminating replica.
+            - "--prefiller-labels=app=prefill"
+            - "--decoder-labels=app=decode"
+            - "--mixed-labels=app=mixed"
             - --shutdown-delay=10
+            - --shutdown-grace=120
           env:
+            - name: PD_PROXY_CONFIG
+              value: /etc/pd-proxy/fleet.yaml
+            - name: PD_PROXY_REDIS_PREFIX
+              value: "pd"
             - name: PD_PROXY_REDIS_URL
               value: redis://pd-proxy-redis:6379
+          volumeMounts:
+            # The folder, since a mount of one file would not follow the ConfigMap's changes.
+            - {name: config, mountPath: /etc/pd-proxy, readOnly: true}
           envFrom:
             # For PD_PROXY_API_KEY, PD_PROXY_ADMIN_KEY and PD_PROXY_BACKEND_API_KEY.
             - secretRef:
@@ -94,39 +180,19 @@ spec:
             httpGet: {path: /livez, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
-          # No CPU limit: throttling would stall every stream of the replica.
           resources:
-            requests: {cpu: "1", memory: 256Mi}
-            limits: {memory: 2Gi}
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: "1"
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: pd-proxy
-spec:
-  selector:
-    app.kubernetes.io/name: pd-proxy
-  ports:
-    - name: http
-      port: 8000
-      targetPort: http
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: pd-proxy
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      app.kubernetes.io/name: pd-proxy
----
+# Source: pd-proxy/templates/redis.yaml
 # One Redis with no volume: the replicas serve on without it, and refill it when it is back.
 apiVersion: apps/v1
 kind: Deployment
@@ -153,7 +219,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: redis
-          image: redis:8-alpine
+          image: "redis:8-alpine"
           args: [redis-server, --save, "", --maxmemory-policy, noeviction]
           ports:
             - name: redis
@@ -167,40 +233,13 @@ spec:
             tcpSocket: {port: redis}
             periodSeconds: 10
           resources:
-            requests: {cpu: 500m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 500m
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: pd-proxy-redis
-spec:
-  selector:
-    app.kubernetes.io/name: pd-proxy-redis
-  ports:
-    - name: redis
-      port: 6379
-      targetPort: redis
----
-# Whoever can write to Redis can add a backend, and so receive prompts.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: pd-proxy-redis
-spec:
-  podSelector:
-    matchLabels:
-      app.kubernetes.io/name: pd-proxy-redis
-  policyTypes: [Ingress]
-  ingress:
-    - from:
-        - podSelector:
-            matchLabels:
-              app.kubernetes.io/name: pd-proxy
-      ports:
-        - port: redis

@@ -4,7 +4,9 @@
 --         caller     text for people
 --         version    optional: the one that it must replace
 --         is_forced  whether a file counts that has been applied before
--- Result: the version in force; 'outdated'; or the reason for refusing
+--         is_starting  whether the file is the one that the caller started with
+-- Result: the version in force; 'outdated'; 'superseded', for such a file that a later one replaced;
+--         or the reason for refusing
 --include lib/fence
 --include lib/fleet/adopt
 --include lib/queue/admit
@@ -12,15 +14,19 @@
 
 local new, stored = input.applied, read_hash(key('config'))
 local version, is_file = tonumber(stored.version) or 0, new.file ~= ''
+local earlier = stored.earlier_files or ''
 
 if input.version and input.version ~= version then
   return 'outdated'
 elseif is_file and new.file == stored.file and (new.config == stored.config or not input.is_forced) then
   return version
+elseif input.is_starting and not input.is_forced and string.find(earlier, new.file, 1, true) then
+  return 'superseded'
 elseif cjson.decode(new.rules).has_tenants and has_first_release() then
   return 'tenants cannot be applied while a replica of the first release is alive; finish the upgrade'
 end
 
+new.earlier_files = is_file and string.sub((stored.file or '') .. ' ' .. earlier, 1, 20 * 65) or earlier
 new.version, new.file = math.max(next_version(), version + 1), is_file and new.file or stored.file or ''
 store_applied(new)
 update_ordering()

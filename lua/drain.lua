@@ -20,7 +20,7 @@ for i, address in ipairs(addresses) do
   elseif backend.state == 'tainted' then
     return address .. ' is being removed; add it again first'
   end
-  local pools = pool_keys(backend.role, stats_of(address).models, nil, {})
+  local pools = pool_keys(backend.role, cjson.decode(backend.models), nil, {})
   for _, pool in ipairs(backend.state == 'serving' and pools or {}) do
     staying[pool] = (staying[pool] or redis.call('ZCARD', pool)) - 1
     if staying[pool] == 0 and intent == 'drain' and not force then

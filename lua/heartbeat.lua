@@ -7,7 +7,8 @@
 --         version, applied_version  of the caller's view
 --         held              the ids of the caller's leases
 --         pending           ids whose reservation the caller has yet to hear of
--- Result: {1 if the leases match, replicas reclaimed, the view's changes (see lib/fleet/view.lua)}
+-- Result: {1 if the leases match, replicas reclaimed, 1 if a dead one has more to reclaim,
+--          the view's changes (see lib/fleet/view.lua)}
 --include lib/fence
 --include lib/queue/admit
 --include lib/fleet/adopt
@@ -31,16 +32,20 @@ local function has_same_leases()
   return matches == #held
 end
 
+-- Returns those that are gone now, and whether there is more to do.
 local function reclaim_dead_replicas()
-  local reclaimed = {}
+  local reclaimed, has_dropped = {}, false
   for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
     if redis.call('EXISTS', key('replica', id)) == 0 then
-      deregister(id)
+      local has_much = redis.call('HLEN', key('leases', id)) + redis.call('HLEN', key('waiting', id)) > DROPS_AT_ONCE / 10
+      if (has_much and has_dropped) or not deregister(id, DROPS_AT_ONCE) then
+        return reclaimed, true
+      end
       publish({ event = 'reclaim', replica = id })
-      reclaimed[#reclaimed + 1] = id
+      reclaimed[#reclaimed + 1], has_dropped = id, has_dropped or has_much
     end
   end
-  return reclaimed
+  return reclaimed, false
 end
 
 local function watch_deadline(backend)
@@ -52,6 +57,20 @@ local function watch_deadline(backend)
   end
 end
 
+local IS_SETTLING = { draining = true, drained = true, tainted = true }
+
+local function review(backend, is_undeclared)
+  if is_undeclared then
+    backend.by_flags = '0'
+    save_backend(backend, is_declared(backend) and 'update' or 'taint')
+  else
+    settle(backend)
+  end
+  if backend.deadline ~= '0' and backend.overdue == '0' and backend.state ~= 'removed' then
+    watch_deadline(backend)
+  end
+end
+
 local function review_backends()
   local declared = {}
   for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
@@ -59,15 +78,11 @@ local function review_backends()
       declared[address] = true
     end
   end
-  for _, backend in ipairs(all_backends()) do
-    if backend.by_flags == '1' and not declared[backend.address] then
-      backend.by_flags = '0'
-      save_backend(backend, is_declared(backend) and 'update' or 'taint')
-    else
-      settle(backend)
-    end
-    if backend.deadline ~= '0' and backend.overdue == '0' and backend.state ~= 'removed' then
-      watch_deadline(backend)
+  for _, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
+    local seen = glance_at(address, { 'by_flags', 'state', 'deadline' })
+    local is_undeclared = seen.by_flags == '1' and not declared[address]
+    if is_undeclared or IS_SETTLING[seen.state] or (seen.deadline or '0') ~= '0' then
+      review(read_backend(address), is_undeclared)
     end
   end
   review_selections(declared)
@@ -76,23 +91,25 @@ end
 beat(ttl, description)
 redis.call('HSET', key('seen'), replica, version)
 
-local reclaimed = {}
+local reclaimed, has_more = {}, false
 if not is_recovering() and now() >= meta('sweep_after') then
   -- One sweep serves all replicas, so their number does not multiply its cost.
-  redis.call('HSET', key('meta'), 'sweep_after', now() + math.floor(ttl / 12))
+  is_uncertain, reclaimed, has_more = false, reclaim_dead_replicas()
+  redis.call('HSET', key('meta'), 'sweep_after', has_more and 0 or now() + math.floor(ttl / 12))
   redis.call('HDEL', key('meta'), 'uncertain')
-  is_uncertain, reclaimed = false, reclaim_dead_replicas()
   adopt_config(input.config, false)
   update_ordering()
   reopen_orphaned_gate()
   if redis.call('HDEL', key('meta'), 'review') == 1 then
     review_backends()
   end
-  admit()
+  if not has_more then -- or slots would go to a dead replica's waiters
+    admit()
+  end
 else
   update_ordering()
   if is_unsettled then
     admit()
   end
 end
-return { has_same_leases() and 1 or 0, reclaimed, view_since(version, input.applied_version) }
+return { has_same_leases() and 1 or 0, reclaimed, has_more and 1 or 0, view_since(version, input.applied_version) }

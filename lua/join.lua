@@ -1,18 +1,24 @@
 -- Registers a replica's new connection, and puts back whatever Redis lost or missed meanwhile.
--- From here on, calls from the replica's older connections are refused. Its waiters queue anew.
+-- From then on, calls from the replica's older connections are refused. Its waiters queue anew.
 --
--- Input:  format       the state format that the replica speaks
---         ttl          milliseconds until the replica counts as dead
---         description  text for people, kept in the heartbeat key
---         flags        its fleet-wide flags, as JSON text
---         config       the flags' FleetConfig as it last read it from Redis, or its own; JSON text
---         applied      the Applied that it knows; the later version wins
---         view         {version, forgotten_at, records, gate}, as last read from Redis
---         declared     [{address, url, role, group, weight}], from the replica's flags
---         reports      on the pods that it discovers; see lib/fleet/reports.lua
---         reached      address -> models (JSON text), for the backends that it believes are up
---         leases       id -> lease
--- Result: the whole view; see lib/fleet/view.lua
+-- A large fleet takes several calls, so that none holds Redis up. Each has some of these parts,
+-- which are listed in their order:
+--
+-- Input:  format    the state format that the replica speaks; in every call
+--         replica   {ttl: milliseconds until it counts as dead, description: text for people,
+--                    flags: its fleet-wide flags, as JSON text,
+--                    config: the flags' FleetConfig as it last read it, or its own; JSON text,
+--                    applied: the Applied that it knows; the later version wins,
+--                    version, gate: of its view}
+--         records   address -> record, as last read from Redis
+--         known     {addresses: of all those records, forgotten_at}
+--         declared  [{address, url, role, group, weight}], from the replica's flags
+--         reports   on the pods that it discovers; see lib/fleet/reports.lua
+--         reached   address -> models (JSON text), for the backends that it believes are up
+--         drops     the ids of its leases; some of its waiters and other leases are dropped
+--         leases    id -> lease
+--         last      {held: the ids of all its leases, applied_version}
+-- Result: for the last, the whole view; see lib/fleet/view.lua
 --include lib/format
 --include lib/fleet/adopt
 --include lib/queue/lease
@@ -21,8 +27,27 @@
 --include lib/fleet/view
 --include lib/queue/ordering
 
-local format, ttl, description = input.format, input.ttl, input.description
-local view, declared, reached, leases = input.view, input.declared, input.reached, input.leases
+local function register(given)
+  redis.call('HSET', key('meta'), 'format', input.format)
+  redis.call('HSET', key('generations'), replica, generation)
+  redis.call('SADD', key('replicas'), replica)
+  beat(given.ttl, given.description)
+  if given.version > meta('version') then
+    start_recovery(given.ttl)
+  end
+
+  redis.call('HSET', key('flags'), replica, given.flags)
+  adopt_config(given.config, given.version == 0)
+  if given.applied.version > applied_version() then
+    local is_first_file = given.version == 0 and cjson.decode(given.applied.rules).has_tenants
+    if not (is_first_file and has_first_release()) then
+      store_applied(given.applied)
+      publish({ event = 'config', version = given.applied.version, cause = 'from replica ' .. replica })
+    end
+  end
+  update_ordering()
+  restore_clock(given.version, given.gate)
+end
 
 -- A tombstone stays one, so a starting replica does not bring back what an operator removed.
 local function declare(given)
@@ -41,45 +66,40 @@ end
 
 -- Or a backend that came up during an outage would get no requests until its next probe.
 local function vouch_for(address, models)
-  local backend = read_backend(address)
-  if backend and backend.state ~= 'removed' and backend.health ~= 'up' then
+  local stored = glance_at(address, { 'state', 'health' })
+  if stored.state and stored.state ~= 'removed' and stored.health ~= 'up' then
+    local backend = read_backend(address)
     backend.health, backend.models = 'up', models
     save_backend(backend, 'health')
   end
 end
 
-if generation <= (tonumber(redis.call('HGET', key('generations'), replica)) or 0) then
+local registered = tonumber(redis.call('HGET', key('generations'), replica)) or 0
+if (input.replica and generation <= registered) or (not input.replica and generation ~= registered) then
   return redis.error_reply('FENCED this replica has a newer connection')
+elseif input.replica then
+  register(input.replica)
 end
-
-redis.call('HSET', key('meta'), 'format', format)
-redis.call('HSET', key('generations'), replica, generation)
-redis.call('SADD', key('replicas'), replica)
-beat(ttl, description)
-if view.version > meta('version') then
-  start_recovery(ttl)
+restore_records(input.records or NONE)
+if input.known then
+  restore_removals(set_of(input.known.addresses), input.known.forgotten_at)
 end
-
-redis.call('HSET', key('flags'), replica, input.flags)
-adopt_config(input.config, view.version == 0)
-if input.applied.version > applied_version() then
-  local is_first_file = view.version == 0 and cjson.decode(input.applied.rules).has_tenants
-  if not (is_first_file and has_first_release()) then
-    store_applied(input.applied)
-    publish({ event = 'config', version = input.applied.version, cause = 'from replica ' .. replica })
-  end
-end
-update_ordering()
-restore(view)
-for _, backend in ipairs(declared) do
+for _, backend in ipairs(input.declared or NONE) do
   declare(backend)
 end
-take_reports(input.reports)
-for address, models in pairs(reached) do
+take_reports(input.reports or NONE)
+for address, models in pairs(input.reached or NONE) do
   vouch_for(address, models)
 end
-drop_waiters(replica)
-replace_leases(replica, leases, {})
-request_review()
-unsettle()
-return view_since(0, input.applied.version)
+if input.drops then
+  drop_waiters(replica, DROPS_AT_ONCE)
+  drop_leases(replica, set_of(input.drops), DROPS_AT_ONCE)
+end
+put_leases(replica, input.leases or NONE)
+if input.last then
+  drop_waiters(replica, math.huge)
+  drop_leases(replica, set_of(input.last.held), math.huge)
+  request_review()
+  unsettle()
+  return view_since(0, input.last.applied_version)
+end

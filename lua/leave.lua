@@ -7,5 +7,5 @@
 --include lib/queue/admit
 --include lib/fleet/deregister
 
-deregister(replica)
+deregister(replica, math.huge)
 admit()

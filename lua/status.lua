@@ -1,22 +1,18 @@
--- Reads the whole fleet at one instant. It changes nothing.
+-- Reads the whole fleet. It changes nothing.
 --
 -- Input:  none
--- Result: {backend records with `load` added, [{replica, description, leases}], 1 if recovering,
+-- Result: {{records, other addresses} as in lib/fleet/view.lua, [{replica, description, leases}], 1 if recovering,
 --          requests in the queue, the gate's state, each replica's flags as JSON text}
---include lib/clock
+--include lib/fleet/view
 
-local backends, replicas = {}, {}
+local addresses, replicas = {}, {}
 for _, role in ipairs({ 'prefill', 'decode', 'mixed' }) do
-  local loads = redis.call('ZRANGE', key('load', role), 0, -1, 'WITHSCORES')
-  for i = 1, #loads, 2 do
-    local record = redis.call('HGETALL', key('backend', loads[i]))
-    table.insert(record, 'load')
-    table.insert(record, tonumber(loads[i + 1]))
-    backends[#backends + 1] = record
+  for _, address in ipairs(redis.call('ZRANGE', key('load', role), 0, -1)) do
+    addresses[#addresses + 1] = address
   end
 end
 for i, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
   replicas[i] = { id, redis.call('GET', key('replica', id)), redis.call('HLEN', key('leases', id)) }
 end
 local queued = redis.call('ZCARD', key('queue'))
-return { backends, replicas, is_recovering() and 1 or 0, queued, gate or 'awake', redis.call('HVALS', key('flags')) }
+return { { records_of(addresses) }, replicas, is_recovering() and 1 or 0, queued, gate or 'awake', redis.call('HVALS', key('flags')) }

@@ -42,6 +42,7 @@ from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.membership import Membership
 from proxy.fleet.pods import Pods
+from proxy.fleet.pools import refresh_adapter_pools
 from proxy.fleet.probe import Prober
 from proxy.fleet.sleep import Sleeper
 from proxy.protocol.routes import ROUTES
@@ -196,6 +197,7 @@ class Replica:
             tasks.start(self._monitor.run())
             tasks.start(EjectionMonitor(self.scheduler).run())
             tasks.start(log_findings(self.scheduler.view, self.settings))
+            tasks.start(refresh_adapter_pools(self.scheduler))
             tasks.start(self._discovery.run())
             tasks.start(self._reporter.run())
             tasks.start(self._workers.keep_saving())

@@ -26,6 +26,7 @@ def pytest_configure():
 
 def pytest_addoption(parser):
     parser.addoption("--chaos-seconds", type=float, default=45, help="length of the chaos test")
+    parser.addoption("--chaos-cluster", action="store_true", help="on Redis Cluster, not Sentinel")
     parser.addoption("--chaos-seed", type=int, default=1)
     parser.addoption("--conversations", type=int, default=200, help="in the rollout test")
     for role in ("prefill", "decode", "plain"):

@@ -1,4 +1,4 @@
--- Every script is called as: EVALSHA sha 0 <key prefix> <replica> <generation> <JSON input>
+-- Every script is called as: EVALSHA sha <keys, which it ignores> <key prefix> <replica> <generation> <JSON input>
 local prefix, replica, generation = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local input = cjson.decode(ARGV[4])
 

@@ -1,10 +1,12 @@
 -- What all replicas must agree on. `config` is the FleetConfig of proxy/config/fleet.py: the flags'
 -- `rules`, with what is `applied` over them. `gate` says whether the fleet is awake; see
 -- fleet/gate.lua. `is_ordered` says which keys the queue is in; see queue/ordering.lua.
+-- For `adapters_lag` and `has_stale_pools`, see fleet/pool.lua.
 --include lib/call
 
-local stored_config, applied_config, gate, gate_mode, is_uncertain, is_unsettled, is_ordered = unpack(
-  redis.call('HMGET', key('meta'), 'rules', 'applied', 'gate', 'gate_mode', 'uncertain', 'unsettled', 'ordered'))
+local stored_config, applied_config, gate, gate_mode, is_uncertain, is_unsettled, is_ordered, adapters_lag,
+  has_stale_pools = unpack(redis.call('HMGET', key('meta'),
+  'rules', 'applied', 'gate', 'gate_mode', 'uncertain', 'unsettled', 'ordered', 'adapters_lag', 'stale_pools'))
 
 local function read_config()
   local merged = cjson.decode(stored_config or '{}')

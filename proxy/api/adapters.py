@@ -30,10 +30,14 @@ class AdapterRoutes:
         base = request.query_params.get("model") or (bases[0] if len(bases) == 1 else "")
         if base not in bases:
             raise AdminError(400, f"give the base model as ?model=, one of: {', '.join(bases)}")
+        if name in bases:
+            raise AdminError(400, "lora_name is the name of a base model")
         engines = [each for each in self._view.engines() if each.base_model == base]
         # An engine refuses one that it has, so the command can be repeated after a failure.
         replaces = body.get("load_inplace", False, bool)
         lacking = [each for each in engines if replaces or name not in each.models]
+        if not lacking:
+            raise AdminError(409, "every engine has that adapter; set load_inplace to replace it")
         return await self._send(request, body, lacking, prefillers_first=True)
 
     async def unload(self, request: Request) -> Response:
@@ -57,15 +61,14 @@ class AdapterRoutes:
         """Clients can name an adapter once a decoder lists it, so it never lacks a prefiller."""
         names, config = [each.address for each in engines], self._view.config
         log_change(request, names)
-        failed: list[str] = []
         for is_prefiller in (prefillers_first, not prefillers_first):
             side = [each for each in engines if (each.role == "prefill") == is_prefiller]
-            failed += await broadcast(
+            failed = await broadcast(
                 self._client, side, request.scope["path"], b"", config.sleep_timeout, body.encode()
             )
             await self._monitor.probe_now((each.address for each in side), config.probe_timeout)
-        if failed:
-            hint = "the replica's log has why; vLLM needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-            error = f"it failed on {', '.join(sorted(failed))}: {hint}"
-            return JSONResponse({"error": error, "failed": sorted(failed)}, 500)
-        return JSONResponse({"changed": sorted(names)})
+            if failed:
+                hint = "the replica's log has why; vLLM needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                error = f"it failed on {', '.join(failed)}: {hint}"
+                return JSONResponse({"error": error, "failed": failed}, 500)
+        return JSONResponse({"changed": sorted(each.url for each in engines)})

@@ -49,11 +49,10 @@ class EngineFacts:
 
     def _engines_for(self, request: Request) -> list[Backend]:
         view, tenant = self._view, self._auth.check_inference(request.headers.raw)
-        named = Body({}).changed(model=request.query_params.get("model"))
-        body = with_model(named, tenant, Hints(), view)
-        # Engines of any model will do for a version.
-        is_any = request.scope["path"] == "/version" and not body.is_set("model")
-        model = None if is_any else model_of(body, view)
+        name = request.query_params.get("model")
+        is_any = request.scope["path"] == "/version" and not name  # engines of any model will do
+        body = Body({}).changed(model=name)
+        model = None if is_any else model_of(with_model(body, tenant, Hints(), view), view)
         return [*view.serving("decode", model), *view.serving("mixed", model)]
 
 

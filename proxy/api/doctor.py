@@ -79,6 +79,7 @@ class Doctor:
             serving = [e.backend for e in engines if e.backend.state == "serving" and not e.problem]
             trials = await self._trials.run(_pairs_covering(serving, self._view), connector)
             findings += _of_trials(trials, connector)
+            findings += _of_untested([e.backend for e in engines if not e.problem], trials)
         return {
             "ok": all(each.level != "fault" for each in findings),
             "connector": connector,
@@ -127,14 +128,18 @@ class Doctor:
 
     def _of_engines(self, engines: list[Inspected], connector: str) -> Iterator[Finding]:
         backends = [each.backend for each in engines]
-        found = findings_in(backends, dataclasses.replace(self._settings, connector=connector))
+        found = findings_in(
+            backends, dataclasses.replace(self._settings, connector=connector), self._view.config
+        )
         yield from found
         closed = [each.address for each in backends if each.wants_key]
         if closed and not any(each.code == "key-refused" for each in found):
             yield key_refused(closed)  # clients' own keys may work, but nothing can be tested
-        if not any(each.role != "prefill" for each in backends):
-            text = "the fleet has no decoder and no mixed backend"
-            yield Finding("no-engines", text, "give one with --decode, --mixed or `pd-proxy add`")
+        if not any(
+            each.role != "prefill" and each.state in ("serving", "asleep") for each in backends
+        ):
+            text = "no decoder and no mixed backend is serving"
+            yield Finding("no-engines", text, "add one, or undrain one")
         by_address = {each.backend.address: each for each in engines}
         for problem, names in grouped(
             backends, lambda b: by_address[b.address].problem or ""
@@ -163,7 +168,7 @@ def _pairs_covering(serving: list[Backend], view: View) -> list[Pair]:
     pairs = []
     for side in sides.values():
         pairs += [Pair(None, each) for each in side["mixed"]]
-        both = zip(itertools.cycle(side["prefill"] or [None]), itertools.cycle(side["decode"]))
+        both = zip(itertools.cycle(side["prefill"]), itertools.cycle(side["decode"]))
         count = max(len(side["prefill"]), len(side["decode"]))
         pairs += itertools.starmap(Pair, itertools.islice(both, count))
     return pairs
@@ -193,9 +198,22 @@ def _of_trials(trials: list[Trial], connector: str) -> Iterator[Finding]:
     if unmoved := [each.name for each in trials if each.kv_moved is False]:
         text = f"no KV moved in {named(unmoved)}: the decoder computed the prompt itself"
         yield Finding("no-kv-moved", text, f"{others}; without one, register them as --mixed")
-    if alone := [each.decode for each in trials if each.lacks_prefiller]:
-        text = f"no prefiller serves the model of {named(alone)}, so nothing was sent there"
-        yield Finding("no-partner", text, "add one, or register it as --mixed", "warning")
+
+
+def _of_untested(backends: list[Backend], trials: list[Trial]) -> Iterator[Finding]:
+    tested = {name for each in trials if not each.skipped for name in (each.prefill, each.decode)}
+    skipped = {name: each.skipped for each in trials for name in (each.prefill, each.decode)}
+
+    def why(backend: Backend) -> str:
+        if backend.address in tested:
+            return ""
+        if backend.state != "serving":
+            return f"it is {backend.state}"
+        return skipped.get(backend.address) or "it has no partner of its model and group"
+
+    for reason, names in grouped(backends, why).items():
+        text = f"{names} was not tested, as {reason}"
+        yield Finding("not-tested", text, "run the doctor again if that changes", "warning")
 
 
 def _describe(engine: Inspected) -> Json:

@@ -65,7 +65,9 @@ class Metrics:
         labels = labels_of([entry.backend for entry in fleet.backends])
         own = await expose(replica_families(tally, labels))
         queue_size = self._scheduler.view.config.queue_size
-        verdict = judge(fleet, await self._journal.outcomes(), queue_size, self._settings)
+        verdict = judge(
+            fleet, await self._journal.outcomes(), self._settings, self._scheduler.view.config
+        )
         shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
         shared += await expose(latency_families(self._scheduler, fleet, labels))
         shared += await expose(await usage_families(self._usage))

@@ -101,7 +101,11 @@ class Status:
         outcomes = await self._journal.outcomes()
         queue_size = self._scheduler.view.config.queue_size
         verdict = judge(
-            fleet, outcomes, queue_size, self._scheduler.settings, self._discovery.problems
+            fleet,
+            outcomes,
+            self._scheduler.settings,
+            self._scheduler.view.config,
+            self._discovery.problems,
         )
         timeout = QUICK_SECONDS if is_on(request, "quick") else None
         view, backends = self._scheduler.view, await describe(fleet.backends, self._prober, timeout)

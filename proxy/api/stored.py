@@ -47,8 +47,18 @@ class StoredResponses:
         """Sends a request where its predecessor is, and keeps it off other tenants' responses."""
         if (previous := body.get("previous_response_id", None, str)) is not None:
             holder = await self._holder_of(previous, hints.tenant, headers)
+            model = body.get("model", None, str)
+            names = self._view.config.aliases.get(model or "", [model])
+            if holder and model and holder.models and set(names).isdisjoint(holder.models):
+                message = "previous_response_id names a response of another model"
+                raise Failure(Fault.REJECTED, 400, message)
             if holder and "decode" not in hints.pinned:
                 hints.pinned = {"decode": holder.address}
+        tenant = self._view.config.tenant_named(hints.tenant or "")
+        is_limited = tenant and (tenant.max_inflight or tenant.tokens_per_minute)
+        if is_limited and body.is_set("background"):  # it would go on after its lease, uncounted
+            message = "a tenant with max-inflight or tokens-per-minute cannot use background"
+            raise Failure(Fault.REJECTED, 400, message)
         chosen = body.get("request_id", None, str)
         is_allowed = chosen and response_ids.belongs_to(chosen, hints.tenant)
         return body if is_allowed else body.changed(without=("request_id",))

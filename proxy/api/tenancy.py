@@ -49,7 +49,11 @@ def _member_for(members: dict[str, float], body: Body, hints: Hints, view: View)
     weighted = [model for model, weight in members.items() if weight]
     candidates = [model for model in weighted if model in view.serving_models] or weighted
     if decoder := view.backends.get((hints.pinned or hints.wanted).get("decode", "")):
-        candidates = [model for model in candidates if model in decoder.models] or candidates
+        its_own = [model for model in candidates if model in decoder.models]
+        # A stored response keeps its conversation on its model, also after a rollback.
+        if not its_own and hints.pinned and (pinned := members.keys() & decoder.models):
+            return min(pinned)
+        candidates = its_own or candidates
     identity = hints.session.encode() if hints.session else opening_of(body)
 
     def draw(model: str) -> float:

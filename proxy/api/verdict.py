@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Role
 from proxy.fleet.findings import findings_in, named
@@ -56,11 +57,11 @@ class Verdict(msgspec.Struct):
 def judge(
     fleet: Snapshot,
     outcomes: Sequence[Outcomes],
-    queue_size: int,
     settings: Settings,
+    config: FleetConfig,
     discovery: Sequence[str] = (),
 ) -> Verdict:
-    is_awake = fleet.sleep == "awake"
+    is_awake, queue_size = fleet.sleep == "awake", config.queue_size
     problems = [*_of_outcomes(outcomes)]
     if is_awake:
         if not serving_roles(fleet) - {"prefill"}:
@@ -74,7 +75,7 @@ def judge(
     problems += _of_backends([entry.backend for entry in fleet.backends])
     problems += [
         Problem("set-up-wrongly", "warning", "set up wrongly", str(finding))
-        for finding in findings_in((entry.backend for entry in fleet.backends), settings)
+        for finding in findings_in((entry.backend for entry in fleet.backends), settings, config)
     ]
     problems += _of_replicas(fleet, outcomes)
     problems += [

@@ -24,4 +24,4 @@ def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
         body |= {"lora_path": given.path} | ({"load_inplace": True} if given.replace else {})
         path += "?" + urlencode({"model": given.model or ""})
     changed = Api(given, environ).call("POST", path, "changed", body, is_slow=True)["changed"]
-    print(f"{verb}ed on {', '.join(changed)}" if changed else "every engine has it already")
+    print(f"{verb}ed on {', '.join(changed)}")

@@ -39,7 +39,7 @@ def _render(report: Json) -> Iterator[str]:
         yield "Redis {version}: {eviction_policy}, {latency_ms:g} ms a call".format(**redis)
     titles = ("ROLE", "ENGINE", "KIND", "VERSION", "KV CONNECTOR", "MODEL", "CONTEXT", "RANKS", "")
     yield from ("", *table(titles, list(map(_engine_row, report["engines"]))))
-    if rows := [_trial_row(each) for each in report["trials"] if not each["lacks_prefiller"]]:
+    if rows := [_trial_row(each) for each in report["trials"] if not each["skipped"]]:
         yield from ("", *table(("PREFILLER", "DECODER", "MS", "KV MOVED", ""), rows))
     yield ""
     for each in report["findings"]:

@@ -42,6 +42,7 @@ class Applied(msgspec.Struct, frozen=True):
     config: str = "{}"  # the document as JSON, with its keys hashed
     rules: str = "{}"  # the part that Lua reads, under the names of FleetConfig.stored
     file: str = ""  # a hash of the --config file that was applied last
+    earlier_files: str = ""  # those of the 20 before it
 
     @classmethod
     def of(cls, document: object, file: str = "") -> "Applied":
@@ -124,6 +125,8 @@ def _entries(value: object, where: str, most: int) -> Iterator[tuple[str, Any]]:
     if len(value or {}) > most:
         raise ConfigError(f"{where}: at most {most} entries")
     for name, each in (value or {}).items():
+        if not isinstance(name, str):  # YAML has already turned 007 into 7
+            raise ConfigError(f"{where}: put quotes around a name that is a number or a keyword")
         if not (0 < len(str(name)) <= MAX_NAME_CHARACTERS and str(name).isprintable()):
             raise ConfigError(
                 f"{where}: a name has 1 to {MAX_NAME_CHARACTERS} printable characters"
@@ -163,6 +166,8 @@ def _parse(field: dataclasses.Field[Any], value: object, where: str) -> Any:
     if not all(isinstance(each, str if spec.many else str | int | float) for each in items):
         wanted = "texts; put quotes around a number" if spec.many else "one value"
         raise ConfigError(f"{where}: needs {wanted}")
+    if spec.many and any("," in str(each) for each in items):
+        raise ConfigError(f"{where}: write several as a list, such as [a, b]")
     texts = (int(each) if isinstance(each, float) and each.is_integer() else each for each in items)
     try:
         values = tuple(spec.parse(str(each).strip()) for each in texts)

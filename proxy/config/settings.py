@@ -151,7 +151,7 @@ class Settings:
 
     redis_url: str | None = flag(
         None,
-        "redis://, rediss://, unix:// or redis+sentinel:// URL (default: a private Redis)",
+        "redis://, rediss://, unix://, redis+cluster:// or redis+sentinel:// (default: private)",
         secret=True,
     )
     redis_prefix: str = flag("pd", "start of every Redis key", _key_prefix)

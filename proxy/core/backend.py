@@ -36,7 +36,7 @@ class Setup(msgspec.Struct, frozen=True):
     kv_connector: str = ""  # the engine's own names for them, or NO_CONNECTOR; empty if unknown
     kv_role: Role | Literal[""] = ""  # if it can take only one
     wants_key: bool = False  # it refuses the proxy's own calls
-    never_pulls: bool = False  # it has served a good deal, and all without another's KV
+    never_pulls: bool = False  # it has been sent prefilled requests, and has never got any KV
 
 
 class RankLoad(msgspec.Struct, frozen=True):

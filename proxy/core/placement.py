@@ -62,6 +62,7 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     decode_load: int
     alone: bool  # whether a decoder may serve a split request when no prefiller is left
     model: str | None = None
+    is_adapter: bool = False
     group: str | None = None  # of the prefiller, for the plan "decode"
     excluded: list[str] = []  # must not be chosen
     failed: list[str] = []  # those, and what is reason enough for a session to move

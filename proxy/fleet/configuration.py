@@ -37,17 +37,23 @@ class Configuration:
         self._content: bytes | None = None
         self._unsent: Applied | None = None
         self._is_forced = False
+        self._first: Applied | None = None
         if self._path:
-            self._content, first = load(self._path)
-            self._take(first)
-            view.apply(replace(first, version=STARTING_VERSION))
+            self._content, self._first = load(self._path)
+            self._take(self._first)
+            view.apply(replace(self._first, version=STARTING_VERSION))
 
     async def apply(self, new: Applied, caller: str, version: int | None = None) -> int:
         """Returns the version in force. Raises Outdated, Refused or RedisUnavailable."""
         now = await self._link.call(
-            "apply", applied=new, caller=caller, version=version, is_forced=self._is_forced
+            "apply",
+            applied=new,
+            caller=caller,
+            version=version,
+            is_forced=self._is_forced,
+            is_starting=new is self._first,
         )
-        if now == "outdated":
+        if now in ("outdated", "superseded"):
             raise Outdated
         if isinstance(now, str):
             raise Refused(now)
@@ -69,6 +75,8 @@ class Configuration:
                 is_new = last_seen != self._content or (self._is_forced and not self._unsent)
                 if is_new and last_seen == before:  # or it may be half written
                     self._content = last_seen
+                    if not last_seen.strip():
+                        raise ConfigError("it is empty; to take all that is applied away, write {}")
                     self._take(await asyncio.to_thread(_applied_from, last_seen))
             except ConfigError as problem:
                 self._is_forced, self._content = False, last_seen
@@ -87,6 +95,9 @@ class Configuration:
         except RedisUnavailable:
             if self._view.applied.file != new.file:  # a revoked key must not wait for Redis
                 self._view.apply(replace(new, version=before))
+        except Outdated:  # or a host that was down could bring back a revoked key
+            self._unsent = None
+            self._note(f"{self._path} is older than the file in force; update it, or send SIGHUP")
         except Refused as refusal:
             self._note(f"{self._path} is not applied yet: {refusal}")
         else:

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from proxy.config.fleet import FleetConfig
 from proxy.config.settings import CONNECTORS, Settings
 from proxy.connectors import connector_named
 from proxy.core.backend import NO_CONNECTOR, Backend
@@ -27,6 +28,7 @@ Code = Literal[
     "wrong-role",
     "no-partner",
     "unlike-contexts",
+    "unserved-alias",
     "key-refused",
     "no-kv-moved",
     "no-engines",
@@ -51,7 +53,9 @@ class Finding(msgspec.Struct, frozen=True):
         return f"{self.text}; {self.remedy}"
 
 
-def findings_in(backends: Iterable[Backend], settings: Settings) -> list[Finding]:
+def findings_in(
+    backends: Iterable[Backend], settings: Settings, config: FleetConfig
+) -> list[Finding]:
     engines = [each for each in backends if each.health == "up" and each.intent != "remove"]
     split = [each for each in engines if each.role != "mixed"]
     return [
@@ -59,8 +63,9 @@ def findings_in(backends: Iterable[Backend], settings: Settings) -> list[Finding
         *_of_roles(engines),
         *_of_models(split),
         *_of_contexts(engines),
-        *_of_keys(engines, settings),
-        *_of_transfers(split, settings),
+        *_of_aliases(engines, config),
+        *_of_keys(engines, settings, config),
+        *_of_transfers(split),
     ]
 
 
@@ -71,8 +76,8 @@ async def log_findings(view: View, settings: Settings) -> None:
     while True:
         await asyncio.sleep(LOOK_SECONDS)
         before = found
-        if view.backends is not looked_at:
-            looked_at, found = view.backends, set(findings_in(view.backends.values(), settings))
+        if looked_at != (now := (view.backends, view.config)):
+            looked_at, found = now, set(findings_in(view.backends.values(), settings, view.config))
         for finding in (found & before) - logged:
             logger.warning("the fleet is set up wrongly: %s", finding)
         logged = found & before
@@ -144,11 +149,22 @@ def _of_contexts(engines: list[Backend]) -> Iterator[Finding]:
             yield Finding("unlike-contexts", text, remedy)
 
 
-def _of_keys(engines: list[Backend], settings: Settings) -> Iterator[Finding]:
+def _of_aliases(engines: list[Backend], config: FleetConfig) -> Iterator[Finding]:
+    if config.aliases and engines and all(each.models for each in engines):
+        served = {model for each in engines for model in each.models}
+        weighted = {name: filter(each.get, each) for name, each in config.aliases.items()}
+        if lost := sorted(name for name, models in weighted.items() if served.isdisjoint(models)):
+            text = f"no engine serves any model of the alias {named(lost)}"
+            yield Finding(
+                "unserved-alias", text, "correct its models in the config, or add engines"
+            )
+
+
+def _of_keys(engines: list[Backend], settings: Settings, config: FleetConfig) -> Iterator[Finding]:
     """If all want a key and the proxy has none, it is the clients' own keys that go through."""
     closed = [each.pod or each.address for each in engines if each.wants_key]
     has_keys = settings.backend_api_key or settings.api_key or settings.require_key
-    if closed and (has_keys or len(closed) < len(engines)):
+    if closed and (has_keys or config.tenants_by_key or len(closed) < len(engines)):
         yield key_refused(closed)
 
 
@@ -157,14 +173,8 @@ def key_refused(names: list[str]) -> Finding:
     return Finding("key-refused", text, "give all engines one key, and that as --backend-api-key")
 
 
-def _of_transfers(split: list[Backend], settings: Settings) -> Iterator[Finding]:
-    prefilled = {each.base_model for each in split if each.role == "prefill"}
-    idle = [
-        each.pod or each.address
-        for each in split
-        if each.role == "decode" and each.never_pulls and each.base_model in prefilled
-        if each.kv_connector != NO_CONNECTOR
-    ]
-    if idle and not settings.fleet.local_prefill_tokens:
+def _of_transfers(split: list[Backend]) -> Iterator[Finding]:
+    idle = [b.pod or b.address for b in split if b.never_pulls and b.kv_connector != NO_CONNECTOR]
+    if idle:
         text = f"no KV has ever come to {named(sorted(idle))}, so prompts are computed there"
         yield Finding("no-kv-moved", text, "run `pd-proxy doctor`")

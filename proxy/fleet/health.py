@@ -25,7 +25,7 @@ SCAN_SECONDS = 0.1
 # One failure may be a hiccup, or this replica's own freeze.
 FAILURES_TO_GIVE_UP = 2
 MAX_BACKOFF_SECONDS = 30
-TOKENS_WITHOUT_A_PULL = 5000  # more than a warm-up, or a few requests that cannot be split
+TRANSFERS_TO_JUDGE = 20  # a shared store has none for a prompt that is shorter than a block
 
 
 @dataclasses.dataclass
@@ -37,6 +37,7 @@ class History:
     failures: int = 0
     wedges: int = 0
     setup: Setup | None = None  # read once, since it takes an engine a while
+    expects_kv: bool = False
     served: int = 0  # tokens, at the last reading
 
 
@@ -45,6 +46,7 @@ class HealthMonitor:
         self._replica = scheduler.replica
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
+        self._outliers = scheduler.outliers
         self._membership = membership
         self._ledger = scheduler.ledger
         self._prober = prober
@@ -79,6 +81,7 @@ class HealthMonitor:
             if address in backends and (not past or past.pod_uid == backends[address].pod_uid):
                 continue
             self._passive_health.forget(address)
+            self._outliers.transfers_to.pop(address, None)
             history = self._histories.pop(address, None)
             if history and history.probe:
                 history.probe.cancel()
@@ -146,14 +149,14 @@ class HealthMonitor:
             self._membership.report_load(backend.address, reading, ranks)
             served = reading.tokens_seen or 0
             if not history.setup or served < history.served:  # it may have restarted
+                history.expects_kv = False
+                self._outliers.transfers_to.pop(backend.address, None)
                 history.setup = await self._prober.read_setup(backend)
             history.served = served
-            never_pulls = backend.role == "decode" and reading.tokens_pulled == 0
-            setup = replace(
-                history.setup,
-                wants_key=verdict.wants_key,
-                never_pulls=never_pulls and served > TOKENS_WITHOUT_A_PULL,
-            )
+            # By the requests before the last reading, since its counters lag.
+            never_pulls = reading.tokens_pulled == 0 and (history.expects_kv or backend.never_pulls)
+            history.expects_kv = self._outliers.transfers_to[backend.address] >= TRANSFERS_TO_JUDGE
+            setup = replace(history.setup, wants_key=verdict.wants_key, never_pulls=never_pulls)
             if setup != backend.setup:
                 self._membership.report_setup(backend.address, setup)
         finally:

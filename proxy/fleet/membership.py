@@ -14,7 +14,7 @@ from proxy.scheduler.outliers import Outliers
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.heartbeat import Heartbeat
 from proxy.store.link import Link
-from proxy.store.view import Record, Sleep, View, backend_of, record_of
+from proxy.store.view import Record, Sleep, View, backend_of
 
 
 class Refused(Exception):
@@ -133,14 +133,13 @@ class Membership:
 
     async def snapshot(self) -> Snapshot:
         try:
-            flat_records, rows, is_recovering, queued, sleep, flags = await self._link.call(
-                "status"
-            )
+            some, rows, is_recovering, queued, sleep, flags = await self._link.call("status")
+            records = await self._heartbeat.read_records(*some)
         except RedisUnavailable:
             return self._own_snapshot()
         replicas = sorted(Replica(*row) for row in rows)
         ids = {each.id for each in replicas}
-        backends = [_load_of(record_of(flat), ids) for flat in flat_records]
+        backends = [_load_of(each, ids) for each in records if each["state"] != "removed"]
         backends.sort(key=lambda entry: entry.backend.address)
         return Snapshot(
             backends, replicas, True, bool(is_recovering), queued, sleep, self._disputed(flags)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
-from proxy.protocol.body import MAX_FIELDS, MAX_OPTION_BYTES, Body, Fields
+from proxy.protocol.body import MAX_FIELDS, MAX_OPTION_BYTES, TRANSFER_PARAMS, Body, Fields
 from proxy.protocol.errors import Failure, Fault
 
 _KIND = "multipart/form-data"
@@ -65,6 +65,7 @@ class Form(Body):
         except ValueError as problem:
             message = f"the request body is not a multipart form: {str(problem)[:200]}"
             raise Failure(Fault.REJECTED, 400, message, "a malformed form") from None
+        texts.pop(TRANSFER_PARAMS, None)
         if "vllm_xargs" in texts:  # JSON as text, which could hold transfer parameters
             cleaned = (Body.parse(each.encode()).encode() for each in texts["vllm_xargs"])
             texts["vllm_xargs"] = [each.decode() for each in cleaned]

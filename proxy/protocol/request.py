@@ -21,7 +21,8 @@ class Hints(msgspec.Struct):
     priority: int = 0
     targets: Targets = Targets()
     tenant: str | None = None
-    is_later_choice: bool = False  # see relay/choices.py
+    choices: int = 1  # of the request that this is the first of; see relay/choices.py
+    is_later_choice: bool = False
 
 
 class Request(NamedTuple):

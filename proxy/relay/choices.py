@@ -27,6 +27,7 @@ from proxy.scheduler.cost import estimate_tokens
 from proxy.telemetry.trace import Trace
 
 MAX_CHOICES = 128  # a request for more goes whole to one backend
+MAX_WAITING = 16  # of one request's choices, in the queue or at a prefiller
 
 _REPLACED = frozenset(
     b"content-length x-request-id server-timing x-degraded "
@@ -53,7 +54,7 @@ class Choices(Answer):
     def __init__(self, request: Request, answer_for: Callable[[Request], Answer]) -> None:
         super().__init__(request)
         self._answer_for = answer_for
-        self._answers: list[Answer] = []
+        self._answers: dict[int, Answer] = {}
         self._envelope: Json = {}  # what all events share: that of the first to come
         self._usages: dict[int, Json] = {}  # the events that have nothing else, by choice
         self._headers: Headers = []
@@ -63,7 +64,7 @@ class Choices(Answer):
         return self._answers[0].count_prompt() if self._answers else (0, 0)
 
     def count_tokens(self) -> int:
-        return sum(each.count_tokens() for each in self._answers)
+        return sum(each.count_tokens() for each in self._answers.values())
 
     async def run(self, relay: Relay, client: Client, trace: Trace) -> None:
         """Answers the client, or raises the first Failure that ends a choice."""
@@ -74,15 +75,29 @@ class Choices(Answer):
             if not prefilled.done():
                 prefilled.set_result(charge)
 
+        count = self.request.route.count_choices(self.request.body)
+        turns = asyncio.Semaphore(max(1, min(MAX_WAITING, relay.config.queue_size // 4)))
+
+        async def serve_later(index: int) -> Failure | None:
+            await turns.acquire()
+            end_turn = functools.cache(turns.release)  # so that it happens once
+            try:
+                request, own = (
+                    _later_choice_of(self.request, index, prefilled),
+                    trace.for_choice(index),
+                )
+                return await self._serve(request, index, own, lambda _: end_turn())
+            finally:
+                end_turn()
+
         async with Tasks() as tasks:  # leaving it cancels the choices that are under way
-            first = self._serve(_choice_of(self.request, 0), 0, trace, on_prefilled)
-            serving = [tasks.start(first)]
+            first = _choice_of(self.request, 0)
+            first = first._replace(hints=msgspec.structs.replace(first.hints, choices=count))
+            serving = [tasks.start(self._serve(first, 0, trace, on_prefilled))]
             await asyncio.wait([serving[0], prefilled], return_when=asyncio.FIRST_COMPLETED)
             if serving[0].done() and (failure := serving[0].result()):
                 raise failure
-            for index in range(1, self.request.route.count_choices(self.request.body)):
-                request = _later_choice_of(self.request, index, prefilled)
-                serving.append(tasks.start(self._serve(request, index, trace.for_choice(index))))
+            serving += [tasks.start(serve_later(index)) for index in range(1, count)]
             for each in asyncio.as_completed(serving):
                 if failure := await each:
                     raise failure
@@ -95,8 +110,7 @@ class Choices(Answer):
         trace: Trace,
         on_prefilled: Callable[[Charge], None] | None = None,
     ) -> Failure | None:
-        answer = self._answer_for(request)
-        self._answers.append(answer)
+        answer = self._answers[index] = self._answer_for(request)
         client = Client(asyncio.Future, functools.partial(self._take, index, answer, trace))
         try:
             await Exchange(self._relay, answer, client, trace, on_prefilled=on_prefilled).run()
@@ -156,7 +170,8 @@ class Choices(Answer):
             await self._client.end(usage + sse.DONE_EVENT)
             return
         replies: list[Json] = [
-            decode_or({}, each.whole and each.whole.body, Json) for each in self._answers
+            decode_or({}, each.whole and each.whole.body, Json)
+            for _, each in sorted(self._answers.items())
         ]
         if not all(each.get("choices") for each in replies):
             raise Failure(Fault.ERROR, 502, "an engine's answer has no choice")

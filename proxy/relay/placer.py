@@ -119,7 +119,7 @@ class Placer:
         ):
             limit = request.route.output_limit(request.body) if request.route.generates else 1
             tokens = None if self._hints.is_later_choice else self.cost.tokens
-            self.account = Account(tenant, self._base_model, tokens, limit)
+            self.account = Account(tenant, self._base_model, tokens, limit, self._hints.choices)
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
@@ -229,6 +229,7 @@ class Placer:
         return SchedulingRequest(
             plan=plan,
             model=self.model,
+            is_adapter=self.model in self._view.adapters,
             tokens=self.cost.tokens,
             prefill_load=prefill_load,
             decode_load=self.cost.decode,

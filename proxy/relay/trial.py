@@ -42,7 +42,7 @@ class Trial(msgspec.Struct):
     decode: str
     problem: str | None = None
     kv_moved: bool | None = None  # None if there was none to move, or the decoder does not say
-    lacks_prefiller: bool = False
+    skipped: str | None = None  # why it says nothing of its engines
     ms: int | None = None
 
     @property
@@ -88,13 +88,10 @@ class Trials:
     async def _try(self, pair: Pair, relay: Relay) -> Trial:
         prefiller, decoder = pair
         trial = Trial(prefiller.address if prefiller else None, decoder.address)
-        if not prefiller and decoder.role == "decode":
-            trial.lacks_prefiller = True
-            return trial
         before, began = (await self._prober.read(decoder)).tokens_pulled, time.monotonic()
-        trial.problem = await self._send(pair, relay)
+        await self._send(pair, relay, trial)
         trial.ms = round((time.monotonic() - began) * 1000)
-        if trial.problem or not prefiller:
+        if trial.problem or trial.skipped or not prefiller:
             return trial
         if before is not None:
             trial.kv_moved = await self._has_pulled_since(decoder, before)
@@ -102,7 +99,7 @@ class Trials:
             trial.kv_moved = True
         return trial
 
-    async def _send(self, pair: Pair, relay: Relay) -> str | None:
+    async def _send(self, pair: Pair, relay: Relay, trial: Trial) -> None:
         async def discard(message: Message) -> None:
             pass
 
@@ -119,12 +116,15 @@ class Trials:
             async with asyncio.timeout(TRIAL_SECONDS):
                 await Exchange(relay, answer, Client(asyncio.Future, discard), trace).run()
         except TimeoutError:
-            return f"no answer within {TRIAL_SECONDS} s"
+            trial.problem = f"no answer within {TRIAL_SECONDS} s"
         except Failure as failure:
             said = decode_or(_Error(), failure.engines_reply and failure.engines_reply.body, _Error)
             first = next((each.cause for each in trace.attempts if each.cause), failure.cause)
-            return ": ".join(filter(None, (first, (said.error or said).message[:200])))
-        return None
+            trial.problem = ": ".join(filter(None, (first, (said.error or said).message[:200])))
+            if not pair.prefiller and failure.status in (400, 404, 405, 501):
+                trial.problem, trial.skipped = None, "it takes no completions"  # as for embeddings
+        if trial.problem and not trace.has_reached_an_engine:
+            trial.problem, trial.skipped = None, "it had no room"
 
     async def _has_pulled_since(self, decoder: Backend, before: int) -> bool:
         deadline = time.monotonic() + COUNTER_SECONDS

@@ -14,7 +14,12 @@ OUTPUT_WORK = 4  # an answer's token takes an engine about as long as this many 
 
 class Account:
     def __init__(
-        self, tenant: Tenant, base_model: str, tokens: int | None, output_limit: int
+        self,
+        tenant: Tenant,
+        base_model: str,
+        tokens: int | None,
+        output_limit: int,
+        choices: int = 1,
     ) -> None:
         """Without `tokens`, the prompt has been paid for, and the output is charged at the end."""
         self._pays_prompt = tokens is not None
@@ -22,7 +27,7 @@ class Account:
         self.terms = TenantTerms(
             name=tenant.name,
             scope=xxhash.xxh32_hexdigest(base_model.encode()),
-            tokens=0 if tokens is None else tokens + output,
+            tokens=0 if tokens is None else tokens + choices * output,
             work=(tokens or 0) + OUTPUT_WORK * output,
             share=tenant.share,
             priority=tenant.priority,

@@ -62,6 +62,7 @@ class Outliers:
     def __init__(self, last_alive: dict[str, float]) -> None:
         self.ejections: dict[Target, Ejection] = {}
         self.last_answered: dict[str, float] = {}
+        self.transfers_to: Counter[str] = Counter()  # by decoder
         self._last_alive = last_alive
         self._last_failed: dict[str, float] = {}
         self._last_overloaded: dict[str, float] = {}
@@ -110,6 +111,7 @@ class Outliers:
         self.last_answered[address] = self._last_alive[address] = time.monotonic()
 
     def note_transfer(self, prefiller: str, decoder: str) -> None:
+        self.transfers_to[decoder] += 1
         if self._bad_partners:
             self._bad_partners.pop(prefiller, None)
             self._bad_partners.pop(decoder, None)

@@ -5,6 +5,7 @@ They follow what an engine will see, however the client spelt the JSON.
 
 import bisect
 import itertools
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -121,7 +122,7 @@ _encode = msgspec.json.Encoder(order="deterministic").encode
 def opening_of(body: Body) -> bytes:
     """A hash of what all turns of a conversation share: all before the model's first answer."""
     pieces, message_count = pieces_of(body)
-    state = xxhash.xxh3_64()
+    state = xxhash.xxh3_64(b"" if any(map(len, pieces)) else os.urandom(8))  # as for a rerank
     for index, piece in enumerate(pieces):
         if index > len(pieces) - message_count and _is_by_the_model(piece):
             break

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -16,13 +16,15 @@ from proxy.config.settings import Settings
 from proxy.core.placement import Charges
 from proxy.core.tasks import Tasks, wait_at_most
 from proxy.store.endpoint import RedisUnavailable, RedisUnusable
+from proxy.store.joining import calls_of, parts_of_leases, parts_of_view
 from proxy.store.link import Link, explained
-from proxy.store.view import View
+from proxy.store.view import Record, View, record_of
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
 BEATS_PER_TTL = 6
+RECORDS_AT_ONCE = 100  # as in lua/lib/fleet/view.lua
 RECONNECT_SECONDS = 0.2
 # A burst of events is answered by one heartbeat, not by one each.
 MIN_BEAT_SECONDS = 0.02
@@ -67,6 +69,7 @@ class Heartbeat:
         self._news = asyncio.Event()
         self._grants = asyncio.Event()
         self._is_leaving = False
+        self._left_in_redis = 0  # at most this many leases and waiters, when it was lost
         self._refreshing: asyncio.Task[None] | None = None
         self._logged: RedisUnavailable | None = None
         self._rejoin_seconds = MIN_BEAT_SECONDS
@@ -81,44 +84,44 @@ class Heartbeat:
                     tasks.start(self._collect_grants())
                     tasks.start(self._listen())
                     tasks.start(self._leave_old_primary())
-                    self._go_degraded(await self._link.wait_closed())
+                    self.go_degraded(await self._link.wait_closed())
                 await asyncio.sleep(self._rejoin_seconds)
                 self._rejoin_seconds = min(4 * self._rejoin_seconds, MAX_REJOIN_SECONDS)
             except RedisUnavailable as problem:
-                self._go_degraded(problem)
+                self.go_degraded(problem)
                 await asyncio.sleep(RECONNECT_SECONDS)
             except Exception:
                 logger.exception("the state in Redis cannot be read")
-                self._go_degraded(RedisUnavailable("its state cannot be read"))
+                self.go_degraded(RedisUnavailable("its state cannot be read"))
                 await asyncio.sleep(self._interval * BEATS_PER_TTL)
 
     async def join(self) -> None:
         self._leases.ask_again()  # so that they queue in Redis, after this call
-        whole_view = await self._link.call(
-            "join",
-            flags=self._flags,
-            config=msgspec.json.encode(self._view.flags_in_force).decode(),
-            applied=self._view.applied,
-            ttl=self._ttl,
-            description=self.description,
-            format=FORMAT,
-            view=self._view.memory,
-            declared=self._declared,
-            reports=self.pod_reports(),
-            reached={
-                address: msgspec.json.encode(backend.models).decode()
-                for address, backend in self._view.backends.items()
-                if backend.health == "up"
-            },
-            leases=self._leases.held,
+        view, held = self._view, self._leases.held
+        replica = {
+            "ttl": self._ttl,
+            "description": self.description,
+            "flags": self._flags,
+            "config": msgspec.json.encode(view.flags_in_force).decode(),
+            "applied": view.applied,
+            "version": view.memory.version,
+            "gate": view.gate,
+        }
+        *first, last = calls_of(
+            [("replica", replica, 0)],
+            parts_of_view(view, self._declared, self.pod_reports()),
+            parts_of_leases(held, self._left_in_redis),
+            [("last", {"held": list(held), "applied_version": view.applied.version}, 0)],
         )
-        self._view.update(whole_view)
+        for call in first:
+            self._link.send("join", format=FORMAT, **call)
+        await self._update_view(await self._link.call("join", format=FORMAT, **last), is_join=True)
         self._view.is_live = True
         self.has_tried.set()
 
     async def beat(self) -> None:
         gate, ordering, tenants = self._view.gate, self._view.ordering, self._view.config.tenants
-        leases_match, reclaimed, changes = await self._link.call(
+        leases_match, reclaimed, has_more, changes = await self._link.call(
             "heartbeat",
             config=self._proposed,
             ttl=self._ttl,
@@ -128,8 +131,8 @@ class Heartbeat:
             held=list(self._leases.held),
             pending=self._leases.pending,
         )
-        self._view.update(changes)
-        if self._view.gate != gate:
+        await self._update_view(changes)
+        if has_more or self._view.gate != gate:
             self._news.set()  # a sleep waits until every replica has said that it knows
         now = self._view.config.tenants
         if self._view.ordering != ordering or (now is not tenants and now != tenants):
@@ -141,7 +144,24 @@ class Heartbeat:
             logger.warning("replica %s fell silent; its load is returned", replica)
         if not leases_match:
             logger.warning("Redis has other leases than this replica; correcting them")
-            self._link.send("resync", leases=self._leases.held, pending=self._leases.pending)
+            held, pending = self._leases.held, self._leases.pending
+            for call in calls_of(parts_of_leases(held, 0), [("spared", [*held, *pending], 0)]):
+                self._link.send("resync", **call)
+
+    async def read_records(self, first: list[Any], others: list[str]) -> list[Record]:
+        """Those in a script's result, and those that did not fit into it."""
+        starts = range(0, len(others), RECORDS_AT_ONCE)
+        for start in starts:
+            first += await self._link.call(
+                "read_backends", addresses=others[start : start + RECORDS_AT_ONCE]
+            )
+        return list(map(record_of, first))
+
+    async def _update_view(self, changes: list[Any], is_join: bool = False) -> None:
+        version, forgotten_at, is_complete, records, *rest = changes
+        records = await self.read_records(*records)
+        if is_join or version >= self._view.memory.version:  # or a later call was quicker
+            self._view.update([version, forgotten_at, is_complete, records, *rest])
 
     async def refresh(self) -> None:
         """Brings the view up to date, if Redis is there."""
@@ -214,7 +234,9 @@ class Heartbeat:
         await self._link.endpoint.wait_for_failover()
         self._link.close(RedisUnavailable("Sentinel names a new primary"))
 
-    def _go_degraded(self, problem: RedisUnavailable) -> None:
+    def go_degraded(self, problem: RedisUnavailable) -> None:
+        if self._view.is_live:
+            self._left_in_redis = len(self._leases.held) + len(self._leases.pending)
         if self._view.is_live or self._leases.pending:
             self._leases.ask_again()
         self._view.is_live = False

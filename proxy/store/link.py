@@ -19,7 +19,7 @@ import hiredis
 import msgspec
 import redis
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import NoPermissionError
+from redis.exceptions import AskError, NoPermissionError
 
 from proxy.core.placement import Step
 from proxy.core.tasks import Tasks, ticks
@@ -41,7 +41,10 @@ MAX_STEPS_IN_A_SCRIPT = 100  # so that other replicas get their turn
 # A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
 _LASTING = re.compile(r"FORMAT |DB index|cluster mode|ACL failure|can't (access|run)")
 # Redis refuses the call, or any write, for now.
-_PASSING = re.compile(r"FENCED|maxmemory|read only|good replicas|MISCONF|No matching script")
+_PASSING = re.compile(
+    r"FENCED|maxmemory|read only|good replicas|MISCONF|No matching script"
+    r"|cluster is down|non local key"
+)
 BUG_LOG_SECONDS = 1  # between two lines, since each request may hit the same bug
 
 Reply = asyncio.Future[Any] | None  # None if nobody waits for it
@@ -50,7 +53,8 @@ Reply = asyncio.Future[Any] | None  # None if nobody waits for it
 class Link:
     def __init__(self, endpoint: Endpoint, prefix: str, replica: str, timeout: float) -> None:
         self.endpoint = endpoint
-        self.prefix = prefix
+        self._prefix = prefix
+        self._keys: tuple[int | str, ...] = (0,)  # as EVALSHA takes them
         self.replica = replica
         self.generation = 0
         self.script_errors = 0  # each is a bug of ours
@@ -65,6 +69,15 @@ class Link:
         self._steps: list[Step] = []
         self._step_replies: list[Reply] = []
         self._clock = self._next_bug_line = 0.0
+
+    @property
+    def prefix(self) -> str:
+        """In braces on a cluster, which then keeps all of a fleet's keys in one slot."""
+        return f"{{{self._prefix}}}" if self.endpoint.is_cluster else self._prefix
+
+    @property
+    def _absent_key(self) -> str:
+        return f"{self.prefix}:no-such-key"
 
     def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
         """Queues the call at once; awaiting it gives the result or RedisUnavailable."""
@@ -149,8 +162,7 @@ class Link:
         async with contextlib.AsyncExitStack() as stack:
             with explained():
                 async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
-                    connection = await self.endpoint.connect()
-                    stack.push_async_callback(connection.disconnect, nowait=True)
+                    connection = await self._connect(stack)
                     await self._prepare(connection)
             tasks = await stack.enter_async_context(Tasks())
             stack.callback(self.close, RedisUnavailable("reconnecting"))
@@ -162,18 +174,28 @@ class Link:
             tasks.start(self._enforce_timeout())
             yield
 
+    async def _connect(self, stack: contextlib.AsyncExitStack) -> AbstractConnection:
+        connection = await self.endpoint.connect(self._absent_key)
+        stack.push_async_callback(connection.disconnect, nowait=True)
+        await connection.send_command("HELLO", 2)
+        hello = await connection.read_response()
+        mode = hello[hello.index("mode") + 1]
+        if mode == "sentinel":
+            raise RedisUnusable("it is a Sentinel; use redis+sentinel://HOST:PORT/SERVICE")
+        if mode == "cluster" and not self.endpoint.is_cluster:
+            self.endpoint.take_for_cluster()
+            return await self._connect(stack)
+        # While a slot moves, its keys are on two nodes, and a script would fail halfway. A node
+        # refuses a call beforehand if it names a key that is not there.
+        self._keys = (1, self._absent_key) if self.endpoint.is_cluster else (0,)
+        return connection
+
     async def _prepare(self, connection: AbstractConnection) -> None:
         commands: list[tuple[str, ...]]
         commands = [("SCRIPT", "LOAD", script.source) for script in self._scripts.values()]
         # Requests must not be let in to wait for a Redis that reads, but has paused writes.
-        commands.append(("DEL", f"{self.prefix}:no-such-key"))
-        await connection.send_packed_command(connection.pack_commands([("HELLO", 2), *commands]))
-        hello = await connection.read_response()
-        mode = hello[hello.index("mode") + 1]
-        if mode == "cluster":
-            raise RedisUnusable("it runs in cluster mode; use one primary, with Sentinel if needed")
-        if mode == "sentinel":
-            raise RedisUnusable("it is a Sentinel; use redis+sentinel://HOST:PORT/SERVICE")
+        commands.append(("DEL", self._absent_key))
+        await connection.send_packed_command(connection.pack_commands(commands))
         for _ in commands:
             await connection.read_response()
 
@@ -191,7 +213,13 @@ class Link:
 
     def _pack(self, script: str, given: object) -> None:
         caller = (self.prefix, self.replica, self.generation)
-        command = ("EVALSHA", self._scripts[script].sha, 0, *caller, msgspec.json.encode(given))
+        command = (
+            "EVALSHA",
+            self._scripts[script].sha,
+            *self._keys,
+            *caller,
+            msgspec.json.encode(given),
+        )
         self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
 
     async def _write(self, connection: AbstractConnection) -> None:
@@ -263,6 +291,8 @@ def explained() -> Iterator[None]:
         raise RedisUnusable("the user or password in --redis-url is wrong or missing") from None
     except TimeoutError:
         raise RedisUnavailable("no answer while connecting") from None
+    except AskError:  # and MovedError
+        raise RedisUnavailable("this fleet's slot is moving to another node") from None
     except NoPermissionError as problem:
         raise RedisUnusable(str(problem)) from None
     except (redis.RedisError, OSError) as problem:

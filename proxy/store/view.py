@@ -77,6 +77,7 @@ class View:
         self._stored_config = ""
         self.models: frozenset[str] = frozenset()
         self.serving_models: frozenset[str] = frozenset()
+        self.adapters: frozenset[str] = frozenset()
         self._departed: dict[str, float] = {}  # model -> when a backend that had it left
         self._prefill_models: frozenset[str] = frozenset()
         self.base_models: dict[str | None, str] = {}  # by the model that a request names
@@ -135,7 +136,7 @@ class View:
             version,
             forgotten_at,
             is_complete,
-            flat_records,
+            changed,
             replicas,
             gate,
             config,
@@ -152,9 +153,11 @@ class View:
         if gate[0] and gate[0] != self.gate.state:
             logger.info("the fleet is %s", gate[0].replace("_", " "))
         self.memory.gate = Gate(gate[0], gate[1], int(gate[2])) if gate[0] else Gate()
-        if not is_complete and not flat_records:
+        if not is_complete and not changed:
             return
-        records = {record["address"]: record for record in map(record_of, flat_records)}
+        records = {record["address"]: record for record in changed}
+        for record in changed:
+            del record["load"]  # no part of what is stored, and so of what `join` puts back
         backends = {address: backend_of(record) for address, record in records.items()}
         self.memory.records = records if is_complete else self.memory.records | records
         self._replace(backends if is_complete else self.backends | backends)
@@ -196,20 +199,25 @@ class View:
     def _replace(self, backends: dict[str, Backend]) -> None:
         before = self.backends
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
-        listings = [each.models for each in self.backends.values() if each.role != "prefill"]
-        self.models = frozenset(model for listing in listings for model in listing)
-        prefillers = (each for each in self.backends.values() if each.role == "prefill")
-        self._prefill_models = frozenset(model for each in prefillers for model in each.models)
         for address in before.keys() - self.backends.keys():
             self._note_departure(before[address])
-        self.has_several_models = len({listing[0] for listing in listings if listing}) > 1
-        base_models = {each.models[0] for each in self.backends.values() if each.models}
-        self.has_unlike_engines = len(base_models) > 1
         members = self.backends.values()
-        self.base_models = {model: each.base_model for each in members for model in each.models}
+        # Most backends list the same models, of which there may be hundreds.
+        prefilled = {each.models for each in members if each.role == "prefill"}
+        decoded = {each.models for each in members if each.role != "prefill"}
+        answered = {e.models for e in members if e.state == "serving" and e.role != "prefill"}
+        listings = sorted((prefilled | decoded) - {()})
+        self.models, self._prefill_models = (
+            frozenset().union(*decoded),
+            frozenset().union(*prefilled),
+        )
+        self.serving_models = frozenset().union(*answered)
+        self.adapters = frozenset().union(*(listing[1:] for listing in listings))
+        self.has_several_models = len({listing[0] for listing in decoded if listing}) > 1
+        base_models = {listing[0] for listing in listings}
+        self.has_unlike_engines = len(base_models) > 1
+        self.base_models = {model: listing[0] for listing in listings for model in listing}
         self.base_models[None] = min(base_models, default="")
-        answering = (e for e in members if e.state == "serving" and e.role != "prefill")
-        self.serving_models = frozenset(model for each in answering for model in each.models)
         split = {each.base_model for each in members if each.role != "mixed"}
         self.all_mixed = frozenset(each.base_model for each in members) - split
         self.has_unlike_contexts = len({each.context for each in members} - {0}) > 1

@@ -50,6 +50,7 @@ class Trace:
         self.used_prompt = (0, 0)  # for a tenant: its tokens, and the cached ones among them
         self.is_turned_away = False  # by a limit, or by the queue
         self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
+        self._other_attempts: tuple[Attempt, ...] = ()  # of later choices that were retried
         self.is_degraded = self._is_settled = False
         self.is_refused = False  # the client got an engine's 401, 403 or 404
         self.prompt_tokens = 0
@@ -107,6 +108,7 @@ class Trace:
     def take_in(self, choice: "Trace") -> None:
         """What went wrong for a later choice is part of its request's story."""
         if choice is not self and (choice.erred or choice.retries or choice.continuations):
+            self._other_attempts += tuple(choice.attempts)
             self.erred += choice.erred
             self.retries += choice.retries
             self.continuations += choice.continuations
@@ -195,7 +197,7 @@ class Trace:
             **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},
             **(self.forecast.fields() if self.forecast else {}),
             **({"won_by": self.won_by} if self.won_by else {}),
-            "attempts": list(self.attempts),
+            "attempts": [*self.attempts, *self._other_attempts][:MAX_LOGGED_ATTEMPTS],
         }
 
     def _usage(self) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 import json
 import signal
 
+import pytest
+
+from proxy.config.applied import Applied, ConfigError, parse_yaml
 from proxy.config.tenants import hash_of
 from tests.support.basics import until
 from tests.support.cluster import PD_PROXY
@@ -147,3 +150,33 @@ async def test_the_commands_and_sighup(cluster, tmp_path):
     replica.send_signal(signal.SIGHUP)
     await until(queue_size)
     assert replica.poll() is None
+
+
+async def test_neither_an_older_nor_an_emptied_file_undoes_a_change(fleet, tmp_path):
+    async def has_problem(text):
+        problems = (await fleet.get("/status")).json()["verdict"]["problems"]
+        return any(text in each["text"] for each in problems)
+
+    current, older = tmp_path / "current.yaml", tmp_path / "older.yaml"
+    for file in (current, older):
+        file.write_text("tenants: {a: {keys: [revoked-key, good-key]}}")
+    await fleet.up(1, 1, flags=f"--config {current}")
+    view = fleet.replicas[0].scheduler.view
+    current.write_text("tenants: {a: {keys: [good-key]}}")
+    await until(lambda: len(view.config.tenants_by_key) == 1)
+
+    await fleet.replica(f"--config {older}")
+    await until(lambda: has_problem("older than the file in force"))
+    current.write_text("")
+    await until(lambda: has_problem("it is empty"))
+    for at in (0, 1):
+        for key, status in (("revoked-key", 401), ("good-key", 200)):
+            assert (
+                await fleet.get("/v1/models", at, headers={"x-api-key": key})
+            ).status_code == status
+
+
+@pytest.mark.parametrize("text", ["{a: {keys: 'k1,k2'}}", "{a: {models: 'a, b'}}", "{007: {}}"])
+def test_what_yaml_would_misread_is_refused(text):
+    with pytest.raises(ConfigError, match=r"as a list|quotes"):
+        Applied.of(parse_yaml(f"tenants: {text}".encode()))

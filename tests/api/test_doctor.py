@@ -3,9 +3,10 @@ import json
 import sys
 
 import pytest
+from starlette.responses import JSONResponse
 
 from tests.support.basics import until
-from tests.support.requests import chat, traffic
+from tests.support.requests import chat, completion, traffic
 
 P, D = {"role": "prefill"}, {"role": "decode"}
 MOONCAKE, SGLANG = {"connector": "mooncake"}, {"connector": "sglang"}
@@ -90,10 +91,14 @@ async def test_engines_that_hide_their_settings_are_found_out_by_a_request(fleet
 
 async def test_a_decoder_that_never_gets_kv_shows_without_the_doctor(fleet):
     await up(fleet, *FAULTS["no connector"][:3], no_server_info=True)
+    await until(
+        lambda: fleet.redis.client.hexists(f"pd:backend:{fleet.decoders[0].address}", "ranks")
+    )
+    for _ in range(25):
+        await fleet.ask(completion(echo=True, logprobs=1))  # which no transfer can serve
     assert not await problems(fleet)
-    assert (
-        await fleet.ask(chat(messages=[{"role": "user", "content": "long " * 6000}]))
-    ).is_success
+    for _ in range(25):
+        await fleet.ask(chat())
     assert "no KV has ever come" in (await until(lambda: problems(fleet)))[0]
 
 
@@ -143,3 +148,27 @@ async def test_the_command_has_an_exit_status(fleet):
     text, status = await run("--json")
     assert (json.loads(text)["ok"], status) == (False, 1)
     assert "remedy: start it" in (await run())[0]
+
+
+async def test_what_cannot_be_tested_is_said_and_is_no_fault(fleet):
+    async def embedder(scope, receive, send):
+        status = 404 if scope["method"] == "POST" else 200
+        await JSONResponse({"data": [{"id": "embedder"}]}, status)(scope, receive, send)
+
+    fleet.mixed.append(await fleet.serve(embedder))
+    await fleet.up(1, 2, flags="--max-inflight 1 --queue-timeout 0.3")
+    await fleet.post("/instances/drain", {"instances": fleet.decoders[0].url})
+    await fleet.hold()
+    report = await doctor(fleet)
+    assert faults_in(report) == set()
+    reasons = {
+        e["text"].partition(", as ")[2] for e in report["findings"] if e["code"] == "not-tested"
+    }
+    assert reasons >= {"it had no room", "it takes no completions"}
+    assert len(reasons) == 3
+
+
+async def test_an_alias_that_leads_nowhere_is_named(fleet):
+    await fleet.up(1, 1)
+    await fleet.apply({"models": {"right": "sim", "wrong": {"simm": 1, "sim": 0}}})
+    assert "the alias wrong;" in (await problems(fleet))[0]

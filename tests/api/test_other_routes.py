@@ -125,7 +125,8 @@ async def test_an_adapter_goes_to_every_engine_of_its_base_model(fleet, connecto
     assert (reply.status_code, reply.json()["failed"]) == (500, [own[0].url])
     own[0].poison = None
     reply = await fleet.post("/v1/load_lora_adapter?model=sim", adapter)
-    assert reply.json() == {"changed": [own[0].address]}
+    assert reply.json() == {"changed": [own[0].url]}
+    assert (await fleet.post("/v1/load_lora_adapter?model=sim", adapter)).status_code == 409
     assert [each.engine.adapters for each in (other, *own)] == [[], ["tuned"], ["tuned"]]
     assert (await fleet.ask(chat(model="tuned"))).is_success
 
@@ -140,3 +141,18 @@ async def test_an_api_key_is_not_enough_for_the_admin_routes(fleet, path):
     await fleet.up(1, 1, flags="--api-key user --admin-key admin")
     reply = await fleet.post(path, {}, headers={"authorization": "Bearer user"})
     assert reply.status_code == 401
+
+
+async def test_no_decoder_gets_an_adapter_that_a_prefiller_could_not_load(fleet):
+    await fleet.up(1, 1)
+    fleet.prefillers[0].poison = b"tuned"
+    reply = await fleet.post("/v1/load_lora_adapter", {"lora_name": "tuned", "lora_path": "/a"})
+    assert (reply.status_code, fleet.decoders[0].engine.adapters) == (500, [])
+
+
+async def test_an_alias_splits_requests_that_are_no_conversation(fleet):
+    fleet.mixed += [await fleet.engine(model=name) for name in "ab"]
+    await fleet.up(0, 0)
+    await fleet.apply({"models": {"both": {"a": 1, "b": 1}}})
+    body = {"model": "both", "query": "a", "documents": ["b"]}
+    assert {(await fleet.post("/rerank", body)).json()["model"] for _ in range(30)} == {"a", "b"}

@@ -86,3 +86,22 @@ async def test_only_its_own_tenant_reaches_a_response(fleet, intruder):
     assert overwriting.id != own.id
     assert (await owner.retrieve(own.id)).output_text == own.output_text
     assert (await fleet.get(f"/v1/responses/{own.id}")).status_code == 401
+
+
+async def test_a_chain_stays_on_its_model_after_a_rollback_and_refuses_another(fleet):
+    fleet.mixed += [await fleet.engine(model=name) for name in ("v1", "v2")]
+    await fleet.up(0, 0)
+    await fleet.apply({"models": {"chat": "v2"}})
+    ask = {"input": "Hi", "max_output_tokens": 16}
+    ask["previous_response_id"] = (await client(fleet).responses.create(model="chat", **ask)).id
+    await fleet.apply({"models": {"chat": {"v1": 1, "v2": 0}}})
+    assert (await client(fleet).responses.create(model="chat", **ask)).model == "v2"
+    with pytest.raises(openai.BadRequestError, match="another model"):
+        await client(fleet).responses.create(model="v1", **ask)
+
+
+async def test_background_is_no_way_around_a_tenants_limits(fleet):
+    await fleet.up(1, 1)
+    await fleet.apply({"tenants": {"default": {"max-inflight": 1}}})
+    with pytest.raises(openai.BadRequestError, match="max-inflight"):
+        await client(fleet).responses.create(model="sim", input="Hi", background=True)

@@ -4,6 +4,7 @@ import argparse
 import shlex
 
 from tests.bench import (
+    blocking,
     cost,
     goodput,
     large,
@@ -24,6 +25,7 @@ BENCHMARKS = {
     "streams": streams,
     "large": large,
     "redis": redis_load,
+    "blocking": blocking,
     "soak": soak,
 }
 

@@ -5,6 +5,7 @@ Takes its `Model` as JSON, and prints the ports that it listens on.
 
 import asyncio
 import functools
+import random
 import sys
 import time
 
@@ -35,6 +36,7 @@ class Model(msgspec.Struct):
     cache_blocks: int = USUAL_CACHE_BLOCKS
     kv_tokens: int = 0  # with it, the simulator's Batch does the timing
     adapters: int = 0
+    ranks: int = 1  # behind each port, each an Engine
 
 
 class Engine:
@@ -65,9 +67,11 @@ class Engine:
         self._free_at = max(self._free_at, now) + tokens * self._token_seconds
         return self._free_at - now
 
-    def metrics(self):
-        labels = f'engine="0",model_name="{MODEL}"'
-        capacity = f'block_size="{BLOCK_TOKENS}",engine="0",num_gpu_blocks="{self._cache.blocks}"'
+    def metrics(self, rank):
+        labels = f'engine="{rank}",model_name="{MODEL}"'
+        capacity = (
+            f'block_size="{BLOCK_TOKENS}",engine="{rank}",num_gpu_blocks="{self._cache.blocks}"'
+        )
         waiting = max(0, len(self.prefilling) - 1)
         running = len(self.streaming) + len(self.prefilling) - waiting
         if self.batch:
@@ -91,8 +95,8 @@ class Engine:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, engine):
-        self._engine = engine
+    def __init__(self, ranks):
+        self._ranks, self._engine, self._rank = ranks, ranks[0], None
         self._parser = httptools.HttpRequestParser(self)
         self._path, self._body = b"", bytearray()
         self._sequence = None
@@ -113,6 +117,10 @@ class Connection(asyncio.Protocol):
     def on_url(self, part):
         self._path += part
 
+    def on_header(self, name, value):
+        if name == b"x-data-parallel-rank":
+            self._rank = int(value)
+
     def on_body(self, part):
         self._body += part
 
@@ -121,9 +129,12 @@ class Connection(asyncio.Protocol):
         self._path, self._body = b"", bytearray()
         self._closing = b"" if self._parser.should_keep_alive() else b"connection: close\r\n"
         if path.endswith(b"/completions"):
+            rank, self._rank = self._rank, None
+            self._engine = min(self._ranks, key=_requests) if rank is None else self._ranks[rank]
             self._accept(Answer(body))
         elif path == b"/metrics":
-            self._reply(self._engine.metrics(), b"text/plain; version=0.0.4")
+            pages = (each.metrics(rank) for rank, each in enumerate(self._ranks))
+            self._reply(b"".join(pages), b"text/plain; version=0.0.4")
         elif path == b"/v1/models":
             self._reply(msgspec.json.encode({"object": "list", "data": self._engine.cards}))
         elif path in _PAGES:
@@ -192,12 +203,17 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
 
+def _requests(engine):
+    return len(engine.prefilling) + len(engine.streaming), random.random()
+
+
 async def serve(model):
     loop = asyncio.get_running_loop()
-    engines = [Engine(model) for _ in range(model.engines)]
+    ports = [[Engine(model) for _ in range(model.ranks)] for _ in range(model.engines)]
+    engines = [engine for ranks in ports for engine in ranks]
     servers = [
         await loop.create_server(functools.partial(Connection, each), "127.0.0.1", 0, backlog=4096)
-        for each in engines
+        for each in ports
     ]
     print(*(server.sockets[0].getsockname()[1] for server in servers), flush=True)
     while True:

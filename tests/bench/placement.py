@@ -1,5 +1,6 @@
 """Cache reuse and time to first token, on a trace or with one shared system prompt."""
 
+import asyncio
 import math
 import statistics
 from pathlib import Path
@@ -31,6 +32,7 @@ def add_options(parser):
     busy = "prefillers' load if nothing were cached (default: 0.9, or 3.5 without a trace)"
     add_number(parser, "--busy", None, busy, float)
     add_number(parser, "--cache-tokens", USUAL_CACHE_BLOCKS * BLOCK_TOKENS, "cache of a prefiller")
+    add_number(parser, "--ranks", 1, "data-parallel ranks behind each port: 1, 2 or 4")
     add_rounds(parser, 1)
 
 
@@ -49,8 +51,9 @@ async def run(options):
     busy = options.busy or (0.9 if options.trace else 3.5)
     work = tokens + OVERHEAD_TOKENS * len(arrivals)
     fleet = {
-        "prefillers": PREFILLERS,
-        "decoders": DECODERS,
+        "prefillers": PREFILLERS // options.ranks,
+        "decoders": DECODERS // options.ranks,
+        "ranks": options.ranks,
         "prefill_token_seconds": busy * PREFILLERS * seconds / work,
         "cache_blocks": options.cache_tokens // BLOCK_TOKENS,
     }
@@ -59,6 +62,7 @@ async def run(options):
         target, _, policy = name.partition(" ")
         flags = ["--policy", policy, *options.flags]
         async with running(target, flags, replicas=replicas, **fleet) as rig:
+            await asyncio.sleep(1)  # for the first reading of the engines' metrics
             figures = await _replay(rig.clients, arrivals)
             hits = await rig.engine_total("prefix_cache_hits_total")
         return ({REUSE: 100 * hits / possible} if possible else {}) | figures

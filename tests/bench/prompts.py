@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tests.bench.wire import MODEL
 
+ORDINARY_LIMIT = 512
 ENDLESS = 500_000  # tokens: more than any benchmark waits for
 
 
@@ -35,5 +36,7 @@ def completion(prompt_json, tokens=1, stream=True):
 
 
 def _request(path, prompt, tokens, stream):
-    fields = (MODEL.encode(), prompt, tokens, b"true" if stream else b"false")
-    return Request(path, b'{"model":"%b",%b,"max_tokens":%d,"stream":%b}' % fields, tokens)
+    """The engines' model ends an answer after one token, unless it is told not to."""
+    limit = b'%d,"ignore_eos":true' % tokens if tokens > 1 else b"%d" % ORDINARY_LIMIT
+    fields = (MODEL.encode(), prompt, limit, b"true" if stream else b"false")
+    return Request(path, b'{"model":"%b",%b,"max_tokens":%b,"stream":%b}' % fields, tokens)

@@ -95,7 +95,7 @@ class Rig:
     async def engine_total(self, metric):
         pages = [await self._cluster.http.get(f"{url}/metrics") for _, url in self._backends]
         sample = re.compile(rf"(?m)^vllm:{metric}\S* (\S+)")
-        return sum(float(sample.search(page.text)[1]) for page in pages)
+        return sum(float(value) for page in pages for value in sample.findall(page.text))
 
 
 @contextlib.asynccontextmanager

@@ -20,10 +20,11 @@ async def test_every_benchmark_runs(tmp_path, capsys):
         f"cost {ours} --parts latency tokens requests --sizes 2048 --streams 4 --seconds 0.1",
         f"streams {ours} --streams 20 --seconds 0.1",
         f"large {ours} --shapes image --size 100000 --at-once 2",
-        "redis --rounds 1 --backends 4 --sizes 2048 --seconds 0.1 --count 40",
+        "redis --rounds 1 --cases 100-waiting --seconds 0.3 --count 40",
+        "blocking --rounds 1 --scale 0.01",
     ]
     # Side by side, since most of the time goes to starting processes.
-    placed, cost, streams, large, redis, soaked = await asyncio.gather(
+    placed, cost, streams, large, redis, blocking, soaked = await asyncio.gather(
         *(options.run(options) for options in (parse(each.split()) for each in commands)),
         soak.measure(flags=[], seconds=0.3, rate=100),
     )
@@ -35,7 +36,8 @@ async def test_every_benchmark_runs(tmp_path, capsys):
     assert "pd-proxy least-load" in ElementTree.parse(chart).getroot().itertext()
     assert cost["pd-proxy",]["Redis CPU per request, 2 KiB, streamed, µs"] > 0
     assert redis["memory"][-1][0] == 40
-    assert capsys.readouterr().out.count("\n| --- |") == 6
+    assert capsys.readouterr().out.count("\n| --- |") == 7
+    assert all(each["Longest script, ms"] > 0 for each in blocking.values())
     assert (len(soaked.samples), soaked.failed, soaked.has_settled) == (soak.SAMPLES, 0, True)
     assert soaked.hang_ups
 

@@ -38,6 +38,7 @@ class Ask(msgspec.Struct):
     prompt: Raw = Raw()
     messages: Raw = Raw()
     max_tokens: int | None = None
+    ignore_eos: bool = False
     max_completion_tokens: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -53,13 +54,15 @@ class Answer:
         self.transfer = ask.kv_transfer_params or Transfer()
         self.prompt_tokens = min(_count_tokens(ask), CONTEXT_TOKENS)
         self.cached_tokens = 0
-        self.length = self.left = ask.max_completion_tokens or ask.max_tokens or 16
+        limit = ask.max_completion_tokens or ask.max_tokens or 16
+        self.length = self.left = limit if ask.ignore_eos else 1
+        self._finish = "length" if self.length == limit else "stop"
         self._is_chat = bool(ask.messages)
         self._wants_ids = ask.return_token_ids
         self._wants_usage = ask.stream_options and ask.stream_options.include_usage
 
     def whole(self):
-        reply = self._with_prompt_ids(self._envelope(self.length, "length"))
+        reply = self._with_prompt_ids(self._envelope(self.length, self._finish))
         transfer = _TRANSFER if self.transfer.do_remote_decode else None
         return msgspec.json.encode(reply | {"usage": self._usage(), "kv_transfer_params": transfer})
 
@@ -67,7 +70,7 @@ class Answer:
         """More tokens, with what comes before the first and after the last."""
         is_first = self.left == self.length
         self.left -= count
-        events = [self._envelope(count, None if self.left else "length")]
+        events = [self._envelope(count, None if self.left else self._finish)]
         if is_first and self._is_chat:
             role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
             events.insert(0, events[0] | {"choices": [role | {"finish_reason": None}]})

@@ -17,6 +17,7 @@ import pytest
 
 from proxy.core.backend import ROLES
 from tests.support.basics import until
+from tests.support.redis_cluster import Sharded
 from tests.support.requests import chat, events_of, expected, http_client, text_of
 from tests.support.sentinel import Sentinelled
 
@@ -40,8 +41,8 @@ class Chaos:
         self.open_streams, self.is_asking = 0, True
         self.ids = (f"request{number}" for number in itertools.count())
 
-    async def start(self):
-        self.redis = await Sentinelled().start(self.cluster)
+    async def start(self, is_sharded):
+        self.redis = await (Sharded if is_sharded else Sentinelled)().start(self.cluster)
         engines = await asyncio.gather(*(self.cluster.engine() for _ in range(7)))
         self.prefillers, self.decoders, self.spare = engines[:3], engines[3:6], engines[6]
         # These are also the ones that fall sick, so that a kill leaves one of each role working.
@@ -247,11 +248,13 @@ class Chaos:
             self.drain_or_undrain_a_backend,
             self.change_the_config,
         ]
+        if isinstance(self.redis, Sharded):
+            faults += [self.redis.reshard, self.redis.kill_primary]
         deadline = time.monotonic() + seconds
         while True:
             for fault in self.random.sample(faults, len(faults)):
                 await asyncio.sleep(self.random.uniform(0.2, 1.5))
-                queued = self.redis.primary.client.zcard("pd:queue")
+                queued = self.redis.primary.client.zcard(f"{self.redis.prefix}:queue")
                 self.longest_queue = max(self.longest_queue, queued)
                 await fault()
                 self.struck[fault.__name__] += 1
@@ -260,15 +263,15 @@ class Chaos:
 
     def load_is_exact(self):
         """Redis knows just the live replicas and their open streams, and load is their sum."""
-        client = self.redis.primary.client
-        owners = sorted(client.smembers("pd:replicas"))
+        client, pd = self.redis.primary.client, self.redis.prefix
+        owners = sorted(client.smembers(f"{pd}:replicas"))
         at_once = client.pipeline()
-        at_once.keys("pd:leases:*")
         for role in ROLES:
-            at_once.zrange(f"pd:load:{role}", 0, -1, withscores=True)
+            at_once.zrange(f"{pd}:load:{role}", 0, -1, withscores=True)
         for owner in owners:
-            at_once.get(f"pd:replica:{owner}").hvals(f"pd:leases:{owner}")
-        keys, prefill, decode, mixed, *rest = at_once.execute()
+            at_once.get(f"{pd}:replica:{owner}").hvals(f"{pd}:leases:{owner}")
+        keys = client.keys(f"{pd}:leases:*")
+        prefill, decode, mixed, *rest = at_once.execute()
         pids = sorted(int(beat.split()[-1]) if beat else 0 for beat in rest[::2])
         leases = [json.loads(lease) for held in rest[1::2] for lease in held]
         charged = Counter()
@@ -276,7 +279,7 @@ class Chaos:
             charged[charge["backend"]] += charge["load"]
         return (
             pids == sorted(replica.pid for replica in self.replicas)
-            and {key.removeprefix("pd:leases:") for key in keys} <= set(owners)
+            and {key.removeprefix(f"{pd}:leases:") for key in keys} <= set(owners)
             and sum("decode" in lease for lease in leases) == self.open_streams
             and charged == Counter(dict(prefill + decode + mixed))
         )
@@ -303,7 +306,7 @@ async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pyte
     seconds = pytestconfig.getoption("--chaos-seconds")
     chaos = Chaos(cluster, pytestconfig.getoption("--chaos-seed"))
     async with asyncio.timeout(seconds + 240), asyncio.TaskGroup() as tasks:
-        await chaos.start()
+        await chaos.start(pytestconfig.getoption("--chaos-cluster"))
         streams = [tasks.create_task(chaos.keep_a_stream_open()) for _ in range(LONG_STREAMS)]
         for number in range(CLIENTS):
             tasks.create_task(chaos.keep_asking(number))

@@ -101,3 +101,26 @@ async def test_sigterm_fails_readiness_and_ends_late_streams_with_an_error(fleet
     assert await replica.ended() == 0
     assert fleet.redis.is_idle()
     assert "Traceback" not in replica.log
+
+
+async def test_cells_share_a_redis_and_nothing_else(cluster):
+    redis, addresses, engines = cluster.redis(), {}, {}
+    for cell in "ab":
+        engine = engines[cell] = await cluster.engine("--token-time", "0", "--prefill-time", "0")
+        flags = ("--redis-url", redis.url, "--redis-prefix", cell, "--mixed", engine.address)
+        replica = await cluster.replica(*flags)
+        await cluster.answers(f"{replica.url}/health")
+        addresses[f"cell-{cell}:8000 resolve"] = replica.url.removeprefix("http://")
+    nginx = await cluster.nginx("nginx-cells.conf", addresses)
+
+    async def backends(headers, count=20):
+        url = f"{nginx.url}/v1/chat/completions"
+        replies = [await cluster.http.post(url, json=chat(), headers=headers) for _ in range(count)]
+        return frozenset(each.headers["x-decode-backend"] for each in replies)
+
+    both = {engine.address for engine in engines.values()}
+    assert await backends({}) == both
+    sessions = {await backends({"x-session-id": f"s{number}"}, 4) for number in range(10)}
+    assert sessions == {frozenset([each]) for each in both}
+    assert await backends({"x-model": "qwen"}) == {engines["b"].address}
+    assert redis.client.zrange("a:load:mixed", 0, -1) == [engines["a"].address]

@@ -26,4 +26,4 @@ async def test_prometheus_takes_the_merged_metrics_and_every_shipped_query_finds
         "sum(pd_proxy_between_tokens_seconds_count) > 0",
     ):
         await until(lambda query=query: prometheus.says(query), 30)
-    await prometheus.check_shipped_queries()
+    await prometheus.check_shipped_queries(only_on="vllm:")

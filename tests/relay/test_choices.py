@@ -122,3 +122,13 @@ async def test_mixed_backends_alone_get_it_whole(fleet):
     await fleet.up(0, 0, mixed=1)
     await fleet.ask(chat(n=3))
     assert [each.body["n"] for each in fleet.mixed[0].requests] == [3]
+
+
+async def test_choices_leave_room_in_the_queue_and_are_all_charged_at_once(fleet):
+    await fleet.up(1, 1, flags="--max-inflight 1 --queue-size 4")
+    await fleet.apply({"tenants": {"default": {"tokens-per-minute": 20000}}})
+    await fleet.hold(n=64)
+    await until(lambda: fleet.redis.client.zcard("pd:queue"))
+    await fleet.replicas[0].scheduler.heartbeat.refresh()
+    assert fleet.redis.client.zcard("pd:queue") == 1
+    assert "tokens-per-minute" in (await fleet.ask(chat(n=64, max_tokens=256))).text

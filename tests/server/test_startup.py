@@ -71,7 +71,7 @@ async def test_a_wrong_password(cluster, credentials):
 
 async def test_a_redis_that_can_never_work(cluster):
     in_cluster_mode = cluster.redis("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
-    assert "cluster mode" in await refusal("--redis-url", in_cluster_mode.url)
+    assert "cluster mode" in await refusal("--redis-url", f"{in_cluster_mode.url}/1")
     redis = cluster.redis()
     assert "DB index" in await refusal("--redis-url", f"{redis.url}/99")
     redis.client.execute_command("ACL SETUSER other on >hunter2 ~other:* +@all")

@@ -123,18 +123,19 @@ class Cluster:
         lines = (self.folder / "routes.log").read_text().splitlines()
         return {line.split()[0]: re.findall(r"([\d.]+):\d+", line) for line in lines}
 
-    async def nginx(self):
-        """Runs deploy/nginx.conf with nothing changed but its addresses, files and log."""
+    async def nginx(self, name="nginx.conf", addresses=None):
+        """Runs a file of deploy/ with nothing changed but its addresses, files and log."""
         nginx, port = program("nginx"), free_port()
         version = subprocess.run([nginx, "-v"], capture_output=True, text=True).stderr
         if tuple(map(int, re.findall(r"\d+", version)[:3])) < (1, 27, 3):
             lacking("nginx 1.27.3")
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temp_paths = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
-        config = (ROOT / "deploy" / "nginx.conf").read_text()
+        config = (ROOT / "deploy" / name).read_text()
+        addresses = addresses or {"server proxy:8000": f"server proxy:{self.replica_port}"}
         for shipped, here in {
+            **addresses,
             "resolver 127.0.0.11": f"resolver 127.0.0.1:{self.dns.port}",
-            "server proxy:8000": f"server proxy:{self.replica_port}",
             "listen 8080": f"listen 127.0.0.1:{port}",
             "/tmp/nginx.pid": f"{self.folder}/nginx.pid",
             "http {": "http {" + temp_paths,

@@ -102,7 +102,7 @@ class Prometheus:
         """Those whose condition holds, however briefly."""
         return {each["labels"]["alertname"] for each in (await self.api("alerts"))["alerts"]}
 
-    async def check_shipped_queries(self):
+    async def check_shipped_queries(self, only_on=""):
         """Each is valid, and each of its selectors, labels included, finds a series."""
         panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
         drawn = [
@@ -117,7 +117,7 @@ class Prometheus:
             await self.says(query)
             selectors = _selectors(query)
             assert selectors
-            for selector in selectors:
+            for selector in (each for each in selectors if each.startswith(only_on)):
                 assert await self.says(selector), f"{selector} finds nothing, in {query}"
 
 

@@ -10,6 +10,8 @@ from tests.support.basics import free_port, program
 
 
 class RedisServer:
+    prefix = "pd"
+
     def __init__(self, folder, *flags, executable=None, config=""):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -60,19 +62,21 @@ class RedisServer:
         return {
             address: score
             for role in ROLES
-            for address, score in self.client.zrange(f"pd:load:{role}", 0, -1, withscores=True)
+            for address, score in self.client.zrange(
+                f"{self.prefix}:load:{role}", 0, -1, withscores=True
+            )
         }
 
     def is_idle(self):
         load = self.load()
         kinds = ("leases:*", "queue", "lane*", "await*", "waiting:*", "granted:*", "ordered:*")
-        has_leftovers = any(self.client.keys(f"pd:{kind}") for kind in kinds)
+        has_leftovers = any(self.client.keys(f"{self.prefix}:{kind}") for kind in kinds)
         return load and not any(load.values()) and not has_leftovers
 
     def state(self, address):
-        return self.client.hget(f"pd:backend:{address}", "state")
+        return self.client.hget(f"{self.prefix}:backend:{address}", "state")
 
     def end_recovery(self):
         """Skips the wait that follows the first heartbeat in an empty Redis."""
-        self.client.hset("pd:meta", "recovering_until", 0)
-        self.client.hdel("pd:meta", "uncertain")
+        self.client.hset(f"{self.prefix}:meta", "recovering_until", 0)
+        self.client.hdel(f"{self.prefix}:meta", "uncertain")

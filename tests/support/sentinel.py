@@ -8,6 +8,8 @@ from tests.support.basics import until
 class Sentinelled:
     """A primary, its replica, and one Sentinel that may fail over by itself."""
 
+    prefix = "pd"
+
     async def start(self, cluster):
         self.servers = [cluster.redis("--repl-diskless-sync-delay", "0") for _ in range(2)]
         first, second = self.servers

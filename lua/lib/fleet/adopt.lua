@@ -17,7 +17,7 @@ local function reload_config()
   end
   config = after
   for _, address in ipairs(addresses) do
-    score_in_pools(stats_of(address))
+    score_in_pools(stats_of(address), before.pair_by_group ~= after.pair_by_group)
   end
 end
 
@@ -36,7 +36,7 @@ end
 -- Apart from `rules`, which replicas of the first release overwrite.
 local function store_applied(applied)
   redis.call('HSET', key('config'), 'version', whole(applied.version), 'config', applied.config,
-    'rules', applied.rules, 'file', applied.file)
+    'rules', applied.rules, 'file', applied.file, 'earlier_files', applied.earlier_files)
   redis.call('HSET', key('meta'), 'applied', applied.rules)
   applied_config = applied.rules
   reload_config()

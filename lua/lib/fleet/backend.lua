@@ -27,6 +27,15 @@ local function read_backend(address)
   return backend.address and with_defaults(backend) or nil
 end
 
+-- Only these fields of a record, for whoever goes through a whole fleet to change a few.
+local function glance_at(address, fields)
+  local found = {}
+  for i, value in ipairs(redis.call('HMGET', key('backend', address), unpack(fields))) do
+    found[fields[i]] = value or nil
+  end
+  return found
+end
+
 local function all_backends()
   local backends = {}
   for i, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
@@ -96,14 +105,17 @@ local function save_backend(backend, event)
     redis.call('ZREM', key('backends'), address)
     redis.call('HSET', key('meta'), 'forgotten_at', version)
   else
+    local flat = {}
     for field, value in pairs(backend) do
-      redis.call('HSET', key('backend', address), field, value)
+      local count = #flat
+      flat[count + 1], flat[count + 2] = field, value
     end
+    redis.call('HSET', key('backend', address), unpack(flat))
     redis.call('ZADD', key('backends'), version, address)
   end
   if backend.state ~= 'removed' then
     redis.call('ZADD', key('load', backend.role), load, address)
-    score_in_pools(stats_of(address))
+    score_in_pools(stats_of(address), true)
     unsettle()
   end
 

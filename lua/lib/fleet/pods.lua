@@ -4,7 +4,12 @@
 --include lib/fleet/selection
 --export follow_selections, review_selections
 
-local function write_pod(backend, pod, version, event)
+local GLANCED = {
+  'address', 'role', 'group', 'by_flags', 'by_api',
+  'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen',
+}
+
+local function facts_of(pod, backend)
   local facts = {
     by_kubernetes = '1', pod = pod.name, pod_uid = pod.uid, pod_problem = pod.problem,
     pod_selection = pod.selection,
@@ -12,15 +17,24 @@ local function write_pod(backend, pod, version, event)
   if not is_declared_by_hand(backend) then
     facts.role, facts.group = pod.role, pod.group
   end
-  for field, value in pairs(facts) do
+  return facts
+end
+
+local function is_up_to_date(backend, pod)
+  for field, value in pairs(facts_of(pod, backend)) do
     if backend[field] ~= value then
-      backend[field], event = value, event or 'pod'
+      return false
     end
   end
-  if event then
-    backend.pod_seen = version
-    save_backend(backend, event)
+  return true
+end
+
+local function write_pod(backend, pod, version, event)
+  for field, value in pairs(facts_of(pod, backend)) do
+    backend[field] = value
   end
+  backend.pod_seen = version
+  save_backend(backend, event)
 end
 
 -- An operator's command is about the pod: it moves with it, and does not stay with the address.
@@ -58,15 +72,19 @@ local function follow_selections(is_retired)
   end
 
   local leaving = {}
-  for _, backend in ipairs(all_backends()) do
+  for _, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
+    local backend = glance_at(address, GLANCED)
     local is_pod = backend.by_kubernetes == '1'
     local pod = claims[backend.address] or (is_pod and waiting[backend.pod_uid .. backend.role])
     if is_pod and is_ahead(backend) then
       claims[backend.address] = nil
     elseif pod and not is_another_pod(backend, pod.uid) then
       claims[backend.address] = nil
-      write_pod(backend, pod, versions[pod.selection])
+      if not is_up_to_date(backend, pod) then
+        write_pod(read_backend(address), pod, versions[pod.selection], 'pod')
+      end
     elseif is_pod then
+      backend = read_backend(address)
       leaving[backend.pod_uid .. backend.role] = backend
       if not pod then
         undeclare_pod(backend)

@@ -3,7 +3,7 @@
 -- whether that side has removed it or has never heard of it.
 --include lib/fleet/backend
 --include lib/fleet/gate
---export restore
+--export restore_clock, restore_records, restore_removals
 
 local COMMANDED = {
   'url', 'role', 'group', 'weight', 'by_api', 'wait_until',
@@ -22,14 +22,16 @@ local function put_back(remembered)
   save_backend(with_defaults(remembered), 'restore')
 end
 
-local function restore(view)
-  local forgotten_at = meta('forgotten_at')
-  redis.call('HSET', key('meta'), 'version', math.max(meta('version'), view.version))
-  if view.gate.stamp > meta('gate_stamp') then
-    set_gate(view.gate.state, view.gate.mode, view.gate.stamp)
+local function restore_clock(version, known_gate)
+  redis.call('HSET', key('meta'), 'version', math.max(meta('version'), version))
+  if known_gate.stamp > meta('gate_stamp') then
+    set_gate(known_gate.state, known_gate.mode, known_gate.stamp)
   end
+end
 
-  for address, remembered in pairs(view.records) do
+local function restore_records(records)
+  local forgotten_at = meta('forgotten_at')
+  for address, remembered in pairs(records) do
     local stored = read_backend(address)
     if not stored and last_word(remembered) > forgotten_at then
       put_back(remembered)
@@ -46,13 +48,15 @@ local function restore(view)
       save_backend(stored, 'restore')
     end
   end
+end
 
-  for _, stored in ipairs(all_backends()) do
-    local was_removed = not view.records[stored.address] and last_word(stored) < view.forgotten_at
-    if was_removed and stored.by_api == '1' then
+local function restore_removals(is_known, forgotten_at)
+  for _, address in ipairs(forgotten_at > 0 and redis.call('ZRANGE', key('backends'), 0, -1) or NONE) do
+    local stored = not is_known[address] and read_backend(address)
+    if stored and last_word(stored) < forgotten_at and stored.by_api == '1' then
       stored.by_api = '0'
       save_backend(stored, 'taint')
     end
   end
-  redis.call('HSET', key('meta'), 'forgotten_at', math.max(meta('forgotten_at'), view.forgotten_at))
+  redis.call('HSET', key('meta'), 'forgotten_at', math.max(meta('forgotten_at'), forgotten_at))
 end

@@ -7,6 +7,20 @@
 -- A backend's stats are the part of its record that requests need, read at most once in a script.
 local cached_stats = {}
 
+-- A set of models that asks the pools, since reading a long list would cost more than a placement.
+local IN_POOLS = {
+  __index = function(models, name)
+    local backend = models[1]
+    return backend.has_adapters and redis.call('ZSCORE', pool_key(backend.role, name), backend.address)
+  end,
+}
+
+local function read_models(backend, listing)
+  local base = string.match(listing, '^%["([^"\\]*)"') or cjson.decode(listing)[1]
+  backend.listing, backend.base, backend.has_adapters = listing, base, base and #listing > #base + 4
+  backend.models = setmetatable({ backend, [base or false] = true }, IN_POOLS)
+end
+
 local function read_stats(address)
   local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
     usual_load, cache, written, capacity, backlog, busy_until, longest_at, longest, slowness, decode_slowness,
@@ -16,7 +30,7 @@ local function read_stats(address)
     'slowness', 'decode_slowness', 'hit_rate', 'kv_limit', 'ranks'))
   local backend = {
     address = address, name = address, incarnation = incarnation, url = url, role = role, state = state,
-    models = as_set(cjson.decode(models or '[]')), group = group, weight = tonumber(weight),
+    group = group, weight = tonumber(weight),
     load = role and tonumber(redis.call('ZSCORE', key('load', role), address)) or 0,
     -- A prefiller that only holds a request's KV has room for another.
     requests = (inflight or 0) - (holding or 0), holding = tonumber(holding) or 0,
@@ -28,7 +42,7 @@ local function read_stats(address)
   }
   -- Scripts of the first release end leases without taking their work off.
   backend.backlog = backend.requests > 0 and backend.backlog or 0
-  backend.pool_keys = pool_keys_as(role, backend)
+  read_models(backend, models or '[]')
   if ranks and ranks ~= '' then
     backend.ranks = cjson.decode(ranks)
     link_ranks(backend)
@@ -47,7 +61,8 @@ local function forget_stats(address)
 end
 
 local function key_of(pool)
-  pool.key = pool.key or pool_key(pool.role, pool.model, pool.group)
+  pool.key = pool.key or (pool.is_adapter and adapters_lag and current_pool_key(pool))
+    or pool_key(pool.role, pool.model, pool.group)
   return pool.key
 end
 

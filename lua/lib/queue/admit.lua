@@ -35,6 +35,17 @@ local function awaited_by(request, placement)
   return stuck.tied_to or key_of(stuck.pools[1]), is_like_all and stuck.floor == FULL
 end
 
+-- Far fewer pools are awaited than a backend with many adapters is in. A mixed one stands in for any.
+local function add_awaited_pools_with(backend, awaited)
+  local start = key('pool', '')
+  for _, name in ipairs(redis.call('SMEMBERS', queue_key(is_ordered, 'awaited'))) do
+    local at = string.find(name, start, 1, true)
+    if at and (backend.role == 'mixed' or redis.call('ZSCORE', string.sub(name, at), backend.address)) then
+      awaited[#awaited + 1] = name
+    end
+  end
+end
+
 local function awaited_of(freed)
   local awaited = { ANY }
   for name in pairs(freed_tenants) do
@@ -45,10 +56,13 @@ local function awaited_of(freed)
     local roles = backend.role == 'mixed' and { 'mixed', 'decode', 'prefill' } or { backend.role }
     awaited[#awaited + 1] = address
     for _, role in ipairs(roles) do
-      for _, pool in ipairs(pool_keys_as(role, backend)) do
+      for _, pool in ipairs(pool_keys_as(role, backend, not adapters_lag)) do
         awaited[#awaited + 1] = pool
         awaited[#awaited + 1] = is_ordered and HELD .. pool or nil
       end
+    end
+    if backend.has_adapters and adapters_lag then
+      add_awaited_pools_with(backend, awaited)
     end
   end
   return awaited

@@ -6,7 +6,7 @@
 -- halfway through a script.
 --include lib/fleet/backend
 --include lib/queue/tenants
---export freed_tenants, tally, write_commits, commit, replace_leases
+--export freed_tenants, tally, write_commits, commit, DROPS_AT_ONCE, put_leases, drop_leases
 
 local tenant_changes = {} -- name -> what its requests in flight are about to change by
 local freed_tenants = {} -- those that have ended one since the queue was last looked at
@@ -73,28 +73,36 @@ local function commit(changes)
   return changes
 end
 
--- Makes `leases` (id -> lease) all that `owner` holds, besides the ids in `spared`.
+local DROPS_AT_ONCE = 300 -- leases or waiters, so that no script takes long
+
+-- Enters `leases` (id -> lease) in place of what `owner` has under those ids.
 -- Each charge goes to the backend that has its address now, and to nobody if there is none.
-local function replace_leases(owner, leases, spared)
-  local stored, changes, incarnations = key('leases', owner), {}, {}
-  for id, lease in pairs(read_hash(stored)) do
-    if not spared[id] then
-      tally(changes, cjson.decode(lease), -1)
-      redis.call('HDEL', stored, id)
-    end
-  end
+local function put_leases(owner, leases)
+  local stored, changes = key('leases', owner), {}
   for id, lease in pairs(leases) do
+    tally(changes, cjson.decode(redis.call('HGET', stored, id) or '{}'), -1)
     for _, charge in pairs(lease) do
-      if not incarnations[charge.backend] then
-        local backend = read_backend(charge.backend)
-        incarnations[charge.backend] =
-          backend and backend.state ~= 'removed' and backend.incarnation or 'none'
-      end
-      charge.incarnation = incarnations[charge.backend]
+      local backend = stats_of(charge.backend)
+      charge.incarnation = backend.state ~= 'removed' and backend.incarnation or 'none'
     end
     tally(changes, lease, 1)
     redis.call('HSET', stored, id, cjson.encode(lease))
   end
   commit(changes)
   write_commits()
+end
+
+-- Ends up to `most` of the leases of `owner` whose ids are not `spared`. Returns whether that was all.
+local function drop_leases(owner, spared, most)
+  local stored, changes, count = key('leases', owner), {}, 0
+  for _, id in ipairs(redis.call('HKEYS', stored)) do
+    count = count + (spared[id] and 0 or 1)
+    if not spared[id] and count <= most then
+      tally(changes, cjson.decode(redis.call('HGET', stored, id)), -1)
+      redis.call('HDEL', stored, id)
+    end
+  end
+  commit(changes)
+  write_commits()
+  return count <= most
 end

@@ -39,7 +39,15 @@ local function repair_own_keys()
 end
 
 local function update_ordering()
-  local is_wanted = not has_first_release() and (config.latency or config.has_tenants)
+  local are_all_new = not has_first_release()
+  if are_all_new ~= (adapters_lag and true) then
+    adapters_lag = are_all_new
+    redis.call('HDEL', key('meta'), 'adapters_lag')
+    if are_all_new then
+      redis.call('HSET', key('meta'), 'adapters_lag', '1')
+    end
+  end
+  local is_wanted = are_all_new and (config.latency or config.has_tenants)
   if is_wanted and not is_ordered then
     repair_own_keys()
     is_ordered = whole(next_version())

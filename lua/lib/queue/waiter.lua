@@ -85,9 +85,12 @@ local function dequeue(waiter)
   end
 end
 
-local function drop_waiters(owner)
-  for _, stored in ipairs(redis.call('HVALS', key('waiting', owner))) do
-    dequeue(cjson.decode(stored))
+-- Drops up to `most`, and returns whether that was all.
+local function drop_waiters(owner, most)
+  local ids = redis.call('HKEYS', key('waiting', owner))
+  for i = 1, math.min(most, #ids) do
+    dequeue(read_waiter(owner, ids[i]))
   end
   redis.call('DEL', key('granted', owner))
+  return #ids <= most
 end

@@ -12,7 +12,7 @@ local function has_room(placement)
 end
 
 local function pool_for(request, role, group)
-  return { role = role, model = request.model, group = group }
+  return { role = role, model = request.model, group = group, is_adapter = request.is_adapter }
 end
 
 local function pick_prefiller(fleet, request, config, group, avoided)

@@ -30,7 +30,8 @@ local function read_request(json, config, now)
     timing = timing, may_hold = timing and json.may_hold, is_late = json.is_late,
     now = now, arrived = tonumber(json.arrived) or now,
 
-    plan = json.plan, model = json.model, group = json.group, may_skip_prefill = json.alone,
+    plan = json.plan, model = json.model, is_adapter = json.is_adapter,
+    group = json.group, may_skip_prefill = json.alone,
     tokens = json.tokens or 0, load = { prefill = json.prefill_load, decode = json.decode_load },
     priority = json.priority or 0, is_resumed = json.is_resumed, tenant = json.tenant,
 

@@ -1,10 +1,13 @@
 """deploy/kubernetes.yaml on a real API server, and its commands as plain processes."""
 
 import re
+import subprocess
 
+import pytest
 import yaml
 
 from proxy.config.settings import read_settings
+from proxy.fleet.configuration import load
 from proxy.server.http import LAST_WORDS_SECONDS
 from tests.support.basics import ROOT, free_port, program, until
 from tests.support.kubernetes import MANIFESTS
@@ -29,6 +32,49 @@ async def test_the_manifests_pass_a_server_side_dry_run_as_restricted_pods(api):
     done = await api.kubectl("apply", "-n", "dry", *strictly, "-f", MANIFESTS)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("created (server dry run)") == MANIFESTS.read_text().count("\nkind:")
+
+
+def helm(*arguments):
+    command = [program("helm", "helm"), *arguments, ROOT / "deploy" / "helm" / "pd-proxy"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_manifests_are_what_the_chart_renders():
+    assert "0 chart(s) failed" in helm("lint", "--strict")
+    assert MANIFESTS.read_text().endswith(helm("template", "pd-proxy"))
+
+
+@pytest.mark.parametrize(
+    "redis", [{"url": "redis+cluster://a:1,b:1"}, {"prefix": "cell-1"}], ids=["own", "shipped"]
+)
+async def test_the_chart_with_other_values(api, tmp_path, redis):
+    config = {"tenants": {"chat": {"share": 4, "tokens-per-minute": 2000000}}}
+    values = {
+        "engines": {"decode": "app in (a, b)"},
+        "args": ["--connector=sglang"],
+        "config": config,
+        "redis": redis,
+        "nodeSelector": {"pool": "cpu"},
+        "tolerations": [{"key": "any", "operator": "Exists"}],
+        "imagePullSecrets": [{"name": "registry"}],
+    }
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    rendered = tmp_path / "rendered.yaml"
+    rendered.write_text(helm("template", "-f", tmp_path / "values.yaml", "cell"))
+    done = await api.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", rendered)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    found = {
+        (d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(rendered.read_text())
+    }
+    assert (("Deployment", "cell-redis") in found) == ("url" not in redis)
+    (file := tmp_path / "fleet.yaml").write_text(found["ConfigMap", "cell"]["data"]["fleet.yaml"])
+    assert load(str(file))[1].document == config
+    [container] = found["Deployment", "cell"]["spec"]["template"]["spec"]["containers"]
+    settings = read_settings(container["args"], {e["name"]: e["value"] for e in container["env"]})
+    assert (settings.connector, settings.decoder_labels) == ("sglang", "app in (a, b)")
+    assert settings.redis_url == redis.get("url", "redis://cell-redis:6379")
+    assert settings.config == container["volumeMounts"][0]["mountPath"] + "/fleet.yaml"
 
 
 async def test_the_account_may_only_list_and_watch_the_pods_of_its_namespace(pods):
@@ -62,7 +108,7 @@ def test_the_parts_of_the_manifests_fit_together():
     assert budget["maxUnavailable"] < shipped("Deployment")["replicas"]
     assert policy["podSelector"] == {"matchLabels": REDIS["metadata"]["labels"]}
     assert [rule["from"] for rule in policy["ingress"]] == [[{"podSelector": proxies}]]
-    assert re.search(r"pip install .* '\.\[kubernetes\]'", (ROOT / "Dockerfile").read_text())
+    assert re.search(r"pip install .* '\.\[kubernetes\b", (ROOT / "Dockerfile").read_text())
 
 
 async def test_no_request_fails_while_pods_and_the_api_server_come_and_go(pods, cluster, fleet):

@@ -1,0 +1,73 @@
+"""An adapter's pool lags, and placement must not."""
+
+import asyncio
+
+from tests.support.basics import until
+from tests.support.line import settle
+from tests.support.stepped import Stepped
+
+ADAPTERS = tuple(f"lora-{number}" for number in range(200))
+
+
+async def start(server, flags="", **models):
+    replica = await Stepped(server, "a", f"--decode d1:1 d2:1 d3:1 {flags}").start()
+    for name, adapters in models.items():
+        await replica.membership.report_health(f"{name}:1", None, ("m", *adapters))
+    await replica.sweep()
+    return replica
+
+
+async def place(replica, model, load=100):
+    return await replica.reserve("whole", model=model, is_adapter=model != "m", decode_load=load)
+
+
+async def test_an_adapters_request_sees_the_load_of_all_other_models(any_redis):
+    replica = await start(any_redis, d1=["rare", "usual"], d2=["rare", "usual"], d3=["usual"])
+    first = (await place(replica, "rare", 5000)).decode.backend
+    assert first != "d3:1"
+    others = {(await place(replica, "m")).decode.backend for _ in range(2)}
+    assert others == {"d1:1", "d2:1", "d3:1"} - {first}
+    for model in ("rare", "usual") * 4:
+        chosen = (await place(replica, model)).decode.backend
+        assert chosen in others - ({"d3:1"} if model == "rare" else set())
+    assert await place(replica, "unknown") is None
+
+
+async def test_a_slot_goes_to_a_waiter_of_any_adapter(any_redis):
+    replica = await start(any_redis, "--max-inflight 1", d1=["rare"], d2=["other"])
+    leases = {(lease := await place(replica, "m")).decode.backend: lease for _ in range(3)}
+    waiting = asyncio.create_task(place(replica, "rare"))
+    await settle()
+    for address in ("d2:1", "d1:1"):
+        assert not waiting.done()
+        leases[address].release()
+        await replica.ledger.collect()
+        await settle()
+    assert waiting.result().decode.backend == "d1:1"
+
+
+async def test_adapters_add_few_commands_unless_the_first_release_needs_their_scores(any_redis):
+    async def commands_for_a_request():
+        before = any_redis.client.info("stats")["total_commands_processed"]
+        (await place(replica, "lora-7")).release()
+        return any_redis.client.info("stats")["total_commands_processed"] - before
+
+    replica = await start(any_redis, d1=ADAPTERS, d2=ADAPTERS, d3=ADAPTERS)
+    assert await commands_for_a_request() < 50
+    any_redis.client.hdel("pd:flags", "a")
+    await replica.heartbeat.beat()
+    lease = await place(replica, "m")
+    assert any_redis.client.zscore("pd:pool:decode:lora-9", lease.decode.backend) == 110
+
+
+async def test_the_scores_in_an_adapters_pool_catch_up(fleet):
+    await fleet.up(1, 2, flags="--pair-by-group", adapters=("a", "b"))
+    task, decoder = await fleet.hold(model="a")
+
+    def scores():
+        pools = ("pd:pool:decode:b", 'pd:pool:decode"":b')
+        return {fleet.redis.client.zscore(pool, decoder) for pool in pools}
+
+    await until(lambda: scores() == {fleet.redis.load()[decoder]} != {0})
+    task.cancel()
+    await until(lambda: scores() == {0})
