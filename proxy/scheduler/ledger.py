@@ -1,12 +1,10 @@
 """The leases that this replica holds. They are the truth, and Redis has a copy."""
 
 import asyncio
-import bisect
 import contextlib
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
@@ -23,6 +21,7 @@ from proxy.core.placement import (
     Settle,
 )
 from proxy.scheduler.fallback import Fallback
+from proxy.scheduler.waiters import Waiters
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.link import Link
 from proxy.store.view import View, record_of
@@ -237,90 +236,3 @@ class Ledger:
         self.held[lease_id] = charges
         for charge in charges.values():
             self.fallback.count(charge, 1)
-
-
-class _Local(NamedTuple):
-    order: tuple[float, str, int]
-    lane: str
-    id: str
-    request: SchedulingRequest
-
-
-class Waiters:
-    """This replica's requests that wait for a slot: in Redis's queue or, without Redis, in its own.
-
-    One that is woken looks whether it has a lease, and otherwise asks again.
-    """
-
-    def __init__(self) -> None:
-        self._futures: dict[str, asyncio.Future[bool]] = {}
-        self._requests: dict[str, SchedulingRequest] = {}
-        self._local: list[_Local] = []
-
-    def __len__(self) -> int:
-        return len(self._futures)
-
-    def __contains__(self, lease_id: str) -> bool:
-        return lease_id in self._futures
-
-    def all(self) -> list[tuple[str, SchedulingRequest]]:
-        return list(self._requests.items())
-
-    def turn_away(self, lease_id: str) -> None:
-        self._requests.pop(lease_id, None)
-        if (future := self._futures.pop(lease_id, None)) and not future.done():
-            future.set_exception(QueueFull())
-
-    def turn_away_another(self, tenant: str) -> bool:
-        """The newest of the tenant that has most, if that would have more than this one."""
-        ids: defaultdict[str, list[str]] = defaultdict(list, {tenant: [""]})
-        for lease_id, request in self._requests.items():
-            if request.tenant and not request.is_resumed:
-                ids[request.tenant.name].append(lease_id)
-        greediest = max(ids, key=lambda name: len(ids[name]))
-        if greediest != tenant:
-            self.turn_away(ids[greediest][-1])
-        return greediest != tenant
-
-    def avoiding(self, address: str) -> dict[str, SchedulingRequest]:
-        return {id: request for id, request in self._requests.items() if address in request.avoided}
-
-    def add(self, lease_id: str, request: SchedulingRequest) -> asyncio.Future[bool]:
-        self._requests[lease_id] = request
-        future = self._futures[lease_id] = asyncio.get_running_loop().create_future()
-        return future
-
-    def add_local(
-        self, lease_id: str, request: SchedulingRequest, order: float, lane: str
-    ) -> asyncio.Future[bool]:
-        if len(self._local) > 2 * len(self):
-            self._forget_the_woken()
-        place = (order, request.arrived or "later", int(lease_id))
-        bisect.insort(self._local, _Local(place, lane, lease_id, request))
-        return self.add(lease_id, request)
-
-    def wake(self, lease_id: str, can_use_redis: bool = True) -> None:
-        future = self._futures.pop(lease_id, None)
-        self._requests.pop(lease_id, None)
-        if future and not future.done():
-            future.set_result(can_use_redis)
-
-    def wake_all(self) -> None:
-        for lease_id in [each.id for each in self._local] + list(self._futures):
-            self.wake(lease_id)
-        self._local.clear()
-
-    def admit_local(self, try_to_place: Callable[[str, SchedulingRequest], bool]) -> None:
-        if not self._local:
-            return
-        blocked = set()
-        for waiter in self._local:
-            if waiter.lane not in blocked and waiter.id in self:
-                if try_to_place(waiter.id, waiter.request):
-                    self.wake(waiter.id)
-                else:
-                    blocked.add(waiter.lane)
-        self._forget_the_woken()
-
-    def _forget_the_woken(self) -> None:
-        self._local = [waiter for waiter in self._local if waiter.id in self]

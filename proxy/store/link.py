@@ -36,6 +36,9 @@ logger = logging.getLogger(__name__)
 
 # Room for a silent Sentinel or two, a TLS handshake and loading the scripts.
 OPENING_TIMEOUTS = 4
+# A call may wait this much longer while Redis works through earlier ones, as when thousands of
+# waiters queue anew. Giving up then would only make them all queue again.
+BACKLOG_TIMEOUTS = 4
 MAX_STEPS_IN_A_SCRIPT = 100  # so that other replicas get their turn
 
 # A newer format, a wrong database, and an ACL's refusal inside a script in each version's words.
@@ -68,7 +71,7 @@ class Link:
         self._unanswered: deque[tuple[float, Reply | list[Reply]]] = deque()
         self._steps: list[Step] = []
         self._step_replies: list[Reply] = []
-        self._clock = self._next_bug_line = 0.0
+        self._clock = self._last_answer = self._next_bug_line = 0.0
 
     @property
     def prefix(self) -> str:
@@ -259,6 +262,7 @@ class Link:
         if self._problem:
             return
         self._unanswered.popleft()
+        self._last_answer = self._clock
         for reply, its_result in zip(replies, result, strict=True):
             if not reply or reply.done():
                 continue
@@ -270,7 +274,9 @@ class Link:
     async def _enforce_timeout(self) -> None:
         async for elapsed in ticks(self._timeout / 5):
             self._clock += elapsed
-            if self._unanswered and self._unanswered[0][0] < self._clock:
+            overdue = self._clock - self._unanswered[0][0] if self._unanswered else 0
+            is_working = self._clock - self._last_answer < self._timeout
+            if overdue > (BACKLOG_TIMEOUTS * self._timeout if is_working else 0):
                 self.close(RedisUnavailable(f"no answer within {self._timeout:g} s"))
 
     @contextlib.contextmanager

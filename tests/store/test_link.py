@@ -6,6 +6,7 @@ import pytest
 
 from proxy.store.endpoint import Endpoint, RedisUnavailable
 from proxy.store.link import Link
+from proxy.store.scripts import Script
 
 
 @pytest.fixture
@@ -59,3 +60,13 @@ async def test_a_cancelled_call_does_not_shift_the_answers(link):
 )
 def test_an_endpoint_is_shown_without_its_password(url, shown):
     assert str(Endpoint(url, 1)) == shown
+
+
+async def test_a_backlog_that_redis_is_working_through_is_waited_for(redis_server, link):
+    """Each script takes 10 ms, and all together over twice the timeout."""
+    slow = "local t = redis.call('TIME') repeat local n = redis.call('TIME') "
+    slow += "until (n[1] - t[1]) * 1e6 + n[2] - t[2] > 10000 return 1"
+    link._scripts["slow"] = Script(slow, redis_server.client.script_load(slow))
+    assert (
+        await asyncio.gather(*(link.call("slow", pad="x" * 100_000) for _ in range(50))) == [1] * 50
+    )
