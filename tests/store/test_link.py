@@ -6,7 +6,6 @@ import pytest
 
 from proxy.store.endpoint import Endpoint, RedisUnavailable
 from proxy.store.link import Link
-from proxy.store.scripts import Script
 
 
 @pytest.fixture
@@ -62,11 +61,26 @@ def test_an_endpoint_is_shown_without_its_password(url, shown):
     assert str(Endpoint(url, 1)) == shown
 
 
-async def test_a_backlog_that_redis_is_working_through_is_waited_for(redis_server, link):
-    """Each script takes 10 ms, and all together over twice the timeout."""
-    slow = "local t = redis.call('TIME') repeat local n = redis.call('TIME') "
-    slow += "until (n[1] - t[1]) * 1e6 + n[2] - t[2] > 10000 return 1"
-    link._scripts["slow"] = Script(slow, redis_server.client.script_load(slow))
-    assert (
-        await asyncio.gather(*(link.call("slow", pad="x" * 100_000) for _ in range(50))) == [1] * 50
+async def test_a_backlog_that_redis_is_working_through_is_waited_for(redis_server):
+    async def pass_on(reader, writer, is_slow):
+        while data := await reader.read(len(b"$-1\r\n") if is_slow() else 65536):
+            writer.write(data)
+            await asyncio.sleep(0.02 if is_slow() else 0)
+        writer.close()
+
+    async def relay(from_link, to_link):
+        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", redis_server.port)
+        await asyncio.gather(
+            pass_on(from_link, to_redis, lambda: False),
+            pass_on(from_redis, to_link, lambda: link.generation),
+        )
+
+    server = await asyncio.start_server(relay, "127.0.0.1")
+    link = Link(
+        Endpoint(f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}", 1), "pd", "a", 0.4
     )
+    async with link.opened():
+        await link.call("check", format=1)
+        replies = await asyncio.gather(*(link.call("check", format=1) for _ in range(40)))
+    assert replies == [None] * 40  # over twice the timeout
+    server.close()
