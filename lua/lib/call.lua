@@ -3,7 +3,7 @@ local prefix, replica, generation = ARGV[1], ARGV[2], tonumber(ARGV[3])
 local input = cjson.decode(ARGV[4])
 
 local function key(name, id)
-  return prefix .. ':' .. name .. (id and ':' .. id or '')
+  return id and prefix .. ':' .. name .. ':' .. id or prefix .. ':' .. name
 end
 
 -- Lua would write a large number with an exponent, and Redis is slow at writing any.

@@ -85,6 +85,8 @@ class Waiters:
 
     def admit_local(self, try_to_place: Callable[[str, SchedulingRequest], bool]) -> None:
         """Only the first of each lane is looked at."""
+        if not self._lanes:
+            return
         heads = [lane[0] for lane in self._lanes.values()]
         heapq.heapify(heads)
         while heads:

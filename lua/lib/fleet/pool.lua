@@ -38,7 +38,8 @@ end
 local function score_in_pools(backend, with_adapters)
   local its_score = score_text(pool_score(backend, config))
   with_adapters = with_adapters or not adapters_lag
-  for _, pool in ipairs(pool_keys_as(backend.role, backend, with_adapters)) do
+  backend.live_pools = backend.live_pools or pool_keys_as(backend.role, backend)
+  for _, pool in ipairs(with_adapters and pool_keys_as(backend.role, backend, true) or backend.live_pools) do
     redis.call('ZADD', pool, its_score, backend.address)
   end
   if backend.has_adapters and not (with_adapters or has_stale_pools) then

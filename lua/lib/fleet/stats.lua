@@ -6,6 +6,7 @@
 
 -- A backend's stats are the part of its record that requests need, read at most once in a script.
 local cached_stats = {}
+local empty_pools = {} -- as those of mixed backends mostly are
 
 -- A set of models that asks the pools, since reading a long list would cost more than a placement.
 local IN_POOLS = {
@@ -57,7 +58,7 @@ end
 
 -- For whoever changes a record, or the config.
 local function forget_stats(address)
-  cached_stats[address] = nil
+  cached_stats[address], empty_pools = nil, {}
 end
 
 local function key_of(pool)
@@ -69,7 +70,9 @@ end
 local fleet = { backend = stats_of }
 
 function fleet.range(pool, first, count)
-  local flat = redis.call('ZRANGE', key_of(pool), whole(first), whole(first + count - 1), 'WITHSCORES')
+  local flat = empty_pools[key_of(pool)]
+    or redis.call('ZRANGE', pool.key, whole(first), whole(first + count - 1), 'WITHSCORES')
+  empty_pools[pool.key] = first == 0 and not flat[1] and flat or nil
   local members = {}
   for i = 1, #flat / 2 do
     members[i] = { address = flat[2 * i - 1], floor = tonumber(flat[2 * i]) }

@@ -18,7 +18,7 @@ local function try_to_place(json, freed)
   if not may_go_on(request) then
     return request, nil
   end
-  write_commits()
+  write_scores()
   request.prefix = request.prefix_hashes and look_up_prefix(request)
   return request, place(fleet, request, config)
 end

@@ -6,7 +6,7 @@
 -- halfway through a script.
 --include lib/fleet/backend
 --include lib/queue/tenants
---export freed_tenants, tally, write_commits, commit, DROPS_AT_ONCE, put_leases, drop_leases
+--export freed_tenants, tally, write_scores, write_commits, commit, DROPS_AT_ONCE, put_leases, drop_leases
 
 local tenant_changes = {} -- name -> what its requests in flight are about to change by
 local freed_tenants = {} -- those that have ended one since the queue was last looked at
@@ -28,22 +28,32 @@ local function tally(changes, lease, sign)
   return changes
 end
 
--- Address -> the load that Redis has yet to be told of. Whoever reads the pools, or ends the
--- script, calls write_commits first.
-local unwritten = {}
+-- Address -> the load that Redis has yet to be told of, and those whose pools have yet to be.
+-- Whoever reads the pools calls write_scores first, and whoever ends the script write_commits.
+local unwritten, unscored = {}, {}
+
+local function write_scores()
+  for address in pairs(unscored) do
+    local backend = stats_of(address)
+    if backend.ranks then
+      link_ranks(backend)
+    end
+    score_in_pools(backend)
+    unscored[address] = nil
+  end
+end
 
 local function write_commits()
+  write_scores()
   for address, added in pairs(unwritten) do
     local backend = stats_of(address)
     redis.call('HSET', key('backend', address), 'inflight', whole(backend.requests + backend.holding),
       'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written),
       'backlog', whole(backend.backlog))
     if backend.ranks then
-      link_ranks(backend)
       redis.call('HSET', key('backend', address), 'ranks', cjson.encode(backend.ranks))
     end
     redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
-    score_in_pools(backend)
     if backend.state ~= 'serving' then
       settle(read_backend(address))
     end
@@ -67,7 +77,7 @@ local function commit(changes)
       backend.holding = backend.holding + change.holding
       backend.backlog = backend.requests > 0 and math.max(0, backend.backlog + change.work) or 0
       backend.peak = math.max(backend.peak, backend.requests)
-      unwritten[address] = (unwritten[address] or 0) + change.load
+      unwritten[address], unscored[address] = (unwritten[address] or 0) + change.load, true
     end
   end
   return changes

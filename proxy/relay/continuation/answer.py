@@ -151,7 +151,8 @@ class ContinuableAnswer(Answer):
         data = data if self._options.wants_ids else bare
         false_finish = None
         try:
-            self._kind_of(data)
+            if self.request.route.has_sign(data):
+                self._kind_of(data)
         except Failure as failure:
             if failure.fault not in FALSE_FINISHES:
                 raise

@@ -10,6 +10,7 @@ from proxy.protocol.errors import Failure, Fault
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 TEXT_FIELDS = (*REASONING_FIELDS, "content", "text")
 
+_ORDINARY_FIELDS = frozenset(("role", *TEXT_FIELDS))
 _HEAD_FIELDS = ("id", "object", "created", "model")
 
 # These find ids without parsing. A quote inside a JSON string is escaped, so no text can match.
@@ -25,6 +26,11 @@ class Chunk:
         # Where the text is: in a chat's delta, or in the choice itself.
         self.said: Json = self.choice.get("delta") or self.choice
         self.ids: list[int] | None = self.choice.get("token_ids")
+        self.text_fields = list(filter(self.said.get, TEXT_FIELDS))
+        # A tool call, or anything else that a new engine could not pick up halfway.
+        delta = self.choice.get("delta") or {}
+        others = delta.keys() - _ORDINARY_FIELDS
+        self.says_more_than_text = any(map(delta.get, others)) or "choices" not in fields
 
     @classmethod
     def parse(cls, data: bytes) -> "Chunk":
@@ -49,19 +55,8 @@ class Chunk:
         return {name: self.fields[name] for name in _HEAD_FIELDS if name in self.fields}
 
     @property
-    def text_fields(self) -> list[str]:
-        return [field for field in TEXT_FIELDS if self.said.get(field)]
-
-    @property
     def text(self) -> str:
-        return "".join(self.said[field] for field in self.text_fields)
-
-    @property
-    def says_more_than_text(self) -> bool:
-        """A tool call, or anything else that a new engine could not pick up halfway."""
-        delta = self.choice.get("delta") or {}
-        said = {field for field, value in delta.items() if value}
-        return bool(said - {"role", *TEXT_FIELDS}) or "choices" not in self.fields
+        return "".join(map(self.said.__getitem__, self.text_fields))
 
     @property
     def is_finish(self) -> bool:
@@ -77,6 +72,7 @@ class Chunk:
         for field in reversed(self.text_fields):
             text = self.said[field]
             self.said[field], count = text[: max(0, len(text) - count)], max(0, count - len(text))
+        self.text_fields = list(filter(self.said.get, TEXT_FIELDS))
 
     def unfinish(self) -> None:
         self.choice |= {"finish_reason": None, "stop_reason": None}
