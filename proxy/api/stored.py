@@ -13,10 +13,10 @@ from proxy.api.direct import pass_through
 from proxy.api.errors import response_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
-from proxy.protocol import response_ids
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
+from proxy.relay import response_ids
 from proxy.store.view import View
 
 # For an id that its client chose, or whose backend has been registered anew since.

@@ -21,10 +21,10 @@ from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK, find
 from proxy.protocol.request import Request
-from proxy.protocol.response_ids import new_id
 from proxy.relay.answer import Answer
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.placer import Placer
+from proxy.relay.response_ids import new_id
 from proxy.relay.retries import RetryBudget, RetryState
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch, Watchdog

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 from tests.bench import load
 from tests.bench.goodput import Workload, add_fleet_options
@@ -35,7 +36,7 @@ async def run(options):
             rig.redis.end_recovery()
             began = time.monotonic()
             answered = await _flood(rig, workload, options.minutes * minute)
-        work = [0] * (options.minutes + 2)
+        work = Counter()
         for arrival, call in answered:
             work[int((call.first_token_at - began) / minute)] += workload.own_prefill(arrival)
         figures = {

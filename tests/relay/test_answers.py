@@ -54,14 +54,14 @@ async def test_a_fleet_of_both_kinds_uses_both(fleet, make, stream):
     assert "kv_transfer_params" not in mixed.requests[0].body
 
 
-async def test_a_list_of_prompts_and_several_choices_skip_the_prefiller(fleet):
+async def test_a_list_of_prompts_and_best_of_skip_the_prefiller(fleet):
     await fleet.up()
     response = await fleet.ask(completion(prompt=["one", "two"]))
     assert [text_of(response, index) for index in (0, 1)] == [
         expected(completion(prompt=prompt)) for prompt in ("one", "two")
     ]
     assert "x-degraded" not in response.headers
-    body = chat(n=2, stream=True)
+    body = chat(n=2, best_of=2, stream=True)
     assert text_of(await fleet.ask(body), 1) == expected(body)
     assert not fleet.prefillers[0].requests
 

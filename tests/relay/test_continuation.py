@@ -285,7 +285,7 @@ async def test_without_ids_limits_still_count_tokens_and_not_events(pair):
 
 TOOLS = {"tools": [{"type": "function", "function": {"name": "weather"}}]}
 WRONG_TO_CONTINUE = {
-    "several choices": {"n": 2},
+    "several choices on one engine": {"n": 2, "best_of": 2},
     "a grammar": {"response_format": {"type": "json_object"}},
     "a regex": {"structured_outputs": {"regex": "a+"}},
     "a forced tool": TOOLS | {"tool_choice": "required"},
@@ -396,7 +396,7 @@ async def test_continuation_can_be_turned_off(pair, mode, continued):
 async def test_a_drains_timeout_moves_what_can_move_and_spares_the_rest(fleet):
     await fleet.up(1, 1, replicas=2, token_time=0.01)
     old, long = fleet.decoders[0], {"max_tokens": 300, "ignore_eos": True}
-    bodies = [chat(**long, stream=True), completion(**long), chat(**long, stream=True, n=2)]
+    bodies = [chat(**long, stream=True), completion(**long), chat(**long, stream=True, best_of=2)]
     asking = [fleet.later(fleet.ask(body, at=1)) for body in bodies]
     await until(lambda: old.running == 3)
     new = await fleet.engine(token_time=0.001)

@@ -6,7 +6,11 @@ import openai
 import pytest
 from starlette.responses import Response, StreamingResponse
 
+from proxy.config.settings import Settings
 from proxy.protocol.errors import Failure
+from proxy.relay.watchdog import Watchdog
+from proxy.scheduler.outliers import PassiveHealth
+from proxy.store.view import View
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,
@@ -237,9 +241,9 @@ async def test_an_option_that_a_continuation_would_read_is_checked_at_once(fleet
 
 
 async def test_an_error_in_one_watch_leaves_the_others_timed(fleet):
-    await fleet.up()
-    watchdog = fleet.replicas[0].replica.watchdog
-    fleet.replicas[0].scheduler.view.overdue = {"drained:1"}
+    view = View(Settings())
+    view.overdue, watchdog = {"drained:1"}, Watchdog(view, PassiveHealth())
+    fleet.later(watchdog.run())
     with pytest.raises(ZeroDivisionError), watchdog.watch("drained:1", 60, "a token") as watch:
         watch.can_move = lambda: 1 / 0
         await asyncio.Future()

@@ -216,7 +216,9 @@ async def test_several_sequences_are_told_apart_by_index(fleet):
         assert [each for event in own for each in event["token_ids"]] == wanted(40)
         assert own[-1]["finish_reason"] == "length"
     faulty.fail("error", after=5)
-    assert "error" in events_of(await fleet.post("/generate", order(sampling={"n": 2}, **LONG)))[-1]
+    events = events_of(await fleet.post("/generate", order(sampling={"n": 2}, **LONG)))
+    for index in (0, 1):
+        assert [i for e in events if e["index"] == index for i in e["token_ids"]] == wanted(40)
 
 
 async def test_a_refusal_names_the_option(fleet):

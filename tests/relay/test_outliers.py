@@ -1,7 +1,6 @@
 """Engines that pass their probes and fail requests, and requests that fail wherever they go."""
 
 import asyncio
-import dataclasses
 import json
 import time
 from collections import Counter
@@ -88,7 +87,7 @@ async def test_the_last_working_engine_is_tried_again_after_a_hiccup(fleet):
 async def test_a_lost_adapter_takes_nothing_else_from_its_engine(fleet):
     await fleet.up(1, 2, flags="--probe-interval 1h", adapters=("tuned",))
     forgetful = fleet.decoders[0]
-    forgetful.engine.settings = dataclasses.replace(forgetful.settings, adapters=())
+    forgetful.engine.adapters.clear()
     for _ in range(6):
         assert (await fleet.ask(chat(model="tuned"))).status_code == 200
     assert chats(forgetful) == 1

@@ -122,7 +122,7 @@ async def test_requests_go_by_model_and_adapter_and_the_lists_stay_fresh(fleet):
         assert response.status_code == status
         assert response.json()["error"]["message"].endswith("serves a, b, b1")
 
-    object.__setattr__(fleet.mixed[0].settings, "adapters", ("a1",))
+    fleet.mixed[0].engine.adapters.append("a1")
 
     async def is_served():
         return (await fleet.ask(chat(model="a1"))).is_success

@@ -20,6 +20,7 @@ from proxy.relay.continuation.spelling import LEAD_TOKENS
 from proxy.relay.stream import EventStream
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.watchdog import Watch
+from proxy.telemetry.trace import Trace
 from tests.support.basics import capture
 
 WHOLE = [
@@ -72,7 +73,7 @@ class Reader:
 
     def __init__(self, answer):
         self.answer, self.written = answer, []
-        self.stream = EventStream(answer, Client(None, self.send), list)
+        self.stream = EventStream(answer, Client(None, self.send), Trace(b"id", "/"))
 
     async def send(self, message):
         self.written += [message["body"]] if "body" in message else []
