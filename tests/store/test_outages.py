@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat, traffic
+from tests.support.stepped import Stepped
 
 
 async def reports(fleet, status, at=0):
@@ -170,3 +171,15 @@ async def test_a_redis_that_keeps_failing_a_replica_is_joined_ever_less_often(fl
     await until(lambda: "shares load" in caplog.text)
     (outage, _) = caplog.messages
     assert "out of memory; raise its maxmemory" in outage
+
+
+async def test_a_finished_drain_stays_so_through_a_restart_of_all_replicas(redis_server):
+    first = await Stepped(redis_server, "a", "--decode d1:1 d2:1").start()
+    await first.sweep()
+    await first.membership.drain({"d1:1"})
+    await first.heartbeat.leave()
+    redis_server.client.hset("pd:meta", "silent_after", 0)
+    second = await Stepped(redis_server, "b", "--decode d1:1 d2:1").start()
+    await second.membership.report_health("d1:1", None, ("m", "another"))
+    assert (await second.membership.snapshot()).is_recovering
+    assert redis_server.state("d1:1") == "drained"

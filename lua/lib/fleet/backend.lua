@@ -55,8 +55,10 @@ local function is_another_pod(backend, uid)
   return own ~= '' and (uid or '') ~= '' and own ~= uid and not is_declared_by_hand(backend)
 end
 
+-- No drain or removal completes in a recovery window, but a drain that has completed stays so.
 local function state_now(backend)
-  return state_of(backend, backend.inflight == '0' and not is_recovering())
+  local stays_drained = backend.state == 'drained' and backend.intent == 'drain' and is_declared(backend)
+  return state_of(backend, backend.inflight == '0' and (stays_drained or not is_recovering()))
 end
 
 local function load_of(backend)

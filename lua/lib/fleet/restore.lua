@@ -19,6 +19,7 @@ local function put_back(remembered)
   for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess', 'backlog', 'ranks' }) do
     remembered[field] = nil
   end
+  remembered.state = remembered.state == 'drained' and 'draining' or remembered.state
   save_backend(with_defaults(remembered), 'restore')
 end
 
