@@ -15,8 +15,10 @@
 --         declared  [{address, url, role, group, weight}], from the replica's flags
 --         reports   on the pods that it discovers; see lib/fleet/reports.lua
 --         reached   address -> models (JSON text), for the backends that it believes are up
---         drops     the ids of its leases; some of its waiters and other leases are dropped
+--         waiters   'some' or 'all', to drop. They go first, or one might be granted over its lease.
 --         leases    id -> lease
+--         drops     the ids of all those; some of its other leases are dropped. They go last, or a
+--                   backend would look idle in between.
 --         last      {held: the ids of all its leases, applied_version}
 -- Result: for the last, the whole view; see lib/fleet/view.lua
 --include lib/format
@@ -91,13 +93,14 @@ take_reports(input.reports or NONE)
 for address, models in pairs(input.reached or NONE) do
   vouch_for(address, models)
 end
-if input.drops then
-  drop_waiters(replica, DROPS_AT_ONCE)
-  drop_leases(replica, set_of(input.drops), DROPS_AT_ONCE)
+if input.waiters then
+  drop_waiters(replica, input.waiters == 'all' and math.huge or DROPS_AT_ONCE)
 end
 put_leases(replica, input.leases or NONE)
+if input.drops then
+  drop_leases(replica, set_of(input.drops), DROPS_AT_ONCE)
+end
 if input.last then
-  drop_waiters(replica, math.huge)
   drop_leases(replica, set_of(input.last.held), math.huge)
   request_review()
   unsettle()

@@ -2,6 +2,7 @@
 --
 -- Input:  addresses
 -- Result: the records of those that still have one, each with its `load`
+--include lib/fence
 --include lib/fleet/view
 
 return (records_of(input.addresses))

@@ -16,14 +16,15 @@ POOL_MEMBERS = 10  # what a pool costs by itself
 
 async def refresh_adapter_pools(scheduler: Scheduler) -> None:
     view, link = scheduler.view, scheduler.link
+    interval = 2 * scheduler.settings.replica_ttl / BEATS_PER_TTL
     made_for: object = None
     calls: list[list[Json]] = []
     while True:
-        await asyncio.sleep(2 * scheduler.settings.replica_ttl / BEATS_PER_TTL)
-        if not (view.is_live and view.adapters and view.replicas[0] == scheduler.replica):
+        await asyncio.sleep(interval)
+        if not (view.is_live and view.adapters):
             continue
         with contextlib.suppress(RedisUnavailable):
-            if not await link.call("refresh_pools", pools=[], is_first=True):
+            if not await link.call("refresh_pools", interval=round(interval * 900)):
                 continue
             if made_for != (now := (view.backends, view.config.pair_by_group)):
                 made_for, calls = now, _calls_for(view)

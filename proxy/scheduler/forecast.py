@@ -62,6 +62,7 @@ class Forecast:
         self._decoder: Charge | None = None
         self._predicted_prefill: float | None = None
         self._pace: float | None = None
+        self._placed = time.monotonic()
         speeds.traffic(model).arrived += 1
 
     def timing(self, cost: Cost, config: FleetConfig, is_mixed: bool) -> Timing:
@@ -106,6 +107,7 @@ class Forecast:
 
     def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
         self._prefilling, self._decoder = prefiller or decoder, decoder
+        self._placed = time.monotonic()
         if self._learned.prefill and self._prefilling.work:
             self._predicted_prefill = predicted_prefill(self._learned.prefill, self._prefilling)
 
@@ -120,6 +122,7 @@ class Forecast:
         traffic = self._speeds.traffic(self._model)
         traffic.answers += 1
         traffic.decode_work += self._cost.decode * tokens
+        traffic.reserved += self._cost.decode * max(0, time.monotonic() - self._placed - streaming)
         traffic.handoffs += handoff > 0
         traffic.handoff_seconds += handoff
         if tokens >= MIN_TIMED_TOKENS and streaming > 0:

@@ -9,6 +9,7 @@ from proxy.scheduler.speeds import Learned
 
 MIN_REQUESTS = 20
 WAITING_SHARE = 0.05  # of requests that may wait longer than their target allows
+AHEAD_SHARE = 0.5  # of the work that goes before a usual request, since short ones go first
 BUSY_SHARE = 0.85  # of an engine that can be used without a lasting queue
 
 
@@ -29,7 +30,10 @@ def prefillers_needed(learned: Learned, targets: Targets) -> int | None:
         blocked = busy * blocked / (engines + busy * blocked)
         if engines > busy:
             waits = blocked / (1 - busy / engines * (1 - blocked))
-            if waits * math.exp(-(engines - busy) * slack / remaining) <= WAITING_SHARE:
+            if (
+                waits * math.exp(-(engines - AHEAD_SHARE * busy) * slack / remaining)
+                <= WAITING_SHARE
+            ):
                 return engines
 
 
@@ -41,5 +45,6 @@ def decoders_needed(learned: Learned, targets: Targets, kv_limits: Sequence[int]
     if targets.token and curve.per_load:
         limit = max(limit / 3, min(limit, (targets.token - curve.step) / curve.per_load))
     # Little's law: the load that is there is what arrives, times how long it stays.
-    work = traffic.arrived / learned.seconds * traffic.decode_work / traffic.answers
-    return max(1, math.ceil(work * curve.pace(limit * BUSY_SHARE) / (limit * BUSY_SHARE)))
+    staying = traffic.reserved + traffic.decode_work * curve.pace(limit * BUSY_SHARE)
+    load = traffic.arrived / learned.seconds * staying / traffic.answers
+    return max(1, math.ceil(load / (limit * BUSY_SHARE)))

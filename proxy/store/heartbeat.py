@@ -16,7 +16,7 @@ from proxy.config.settings import Settings
 from proxy.core.placement import Charges
 from proxy.core.tasks import Tasks, wait_at_most
 from proxy.store.endpoint import RedisUnavailable, RedisUnusable
-from proxy.store.joining import calls_of, parts_of_leases, parts_of_view
+from proxy.store.joining import calls_of, parts_of_leases, parts_of_view, parts_of_waiters
 from proxy.store.link import Link, explained
 from proxy.store.view import Record, View, record_of
 
@@ -110,6 +110,7 @@ class Heartbeat:
         *first, last = calls_of(
             [("replica", replica, 0)],
             parts_of_view(view, self._declared, self.pod_reports()),
+            parts_of_waiters(self._left_in_redis),
             parts_of_leases(held, self._left_in_redis),
             [("last", {"held": list(held), "applied_version": view.applied.version}, 0)],
         )

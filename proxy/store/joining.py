@@ -37,11 +37,17 @@ def parts_of_view(view: View, declared: list[Backend], reports: Iterable[object]
             yield "reached", {address: models}, 1 + MODEL_WORK * len(backend.models)
 
 
-def parts_of_leases(held: dict[str, Charges], left_in_redis: int) -> Iterator[Part]:
+def parts_of_waiters(left_in_redis: int) -> Iterator[Part]:
     for _ in range(left_in_redis // DROPS_AT_ONCE):
-        yield "drops", list(held), math.inf
+        yield "waiters", "some", math.inf
+    yield "waiters", "all", 0
+
+
+def parts_of_leases(held: dict[str, Charges], left_in_redis: int) -> Iterator[Part]:
     for lease_id, charges in held.items():
         yield "leases", {lease_id: charges}, LEASE_WORK
+    for _ in range(left_in_redis // DROPS_AT_ONCE):
+        yield "drops", list(held), math.inf
 
 
 def calls_of(*parts: Iterable[Part]) -> Iterator[Json]:

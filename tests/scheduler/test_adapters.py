@@ -46,6 +46,21 @@ async def test_a_slot_goes_to_a_waiter_of_any_adapter(any_redis):
     assert waiting.result().decode.backend == "d1:1"
 
 
+async def test_a_waiter_is_not_hidden_by_one_whose_adapter_a_mixed_backend_lacks(any_redis):
+    replica = await Stepped(any_redis, "a", "--decode d1:1 --mixed m1:1 --max-inflight 1").start()
+    await replica.membership.report_health("d1:1", None, ("m", "p", "q"))
+    await replica.membership.report_health("m1:1", None, ("m", "q"))
+    await replica.sweep()
+    leases = {(lease := await place(replica, "m")).decode.backend: lease for _ in range(2)}
+    first, second = (asyncio.create_task(place(replica, model)) for model in "pq")
+    await settle()
+    leases["m1:1"].release()
+    await replica.ledger.collect()
+    await settle()
+    assert second.result().decode.backend == "m1:1"
+    first.cancel()
+
+
 async def test_adapters_add_few_commands_unless_the_first_release_needs_their_scores(any_redis):
     async def commands_for_a_request():
         before = any_redis.client.info("stats")["total_commands_processed"]

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from proxy.store.endpoint import RedisUnavailable
 from tests.support.line import settle
 from tests.support.stepped import Stepped
 
@@ -44,3 +45,29 @@ async def test_a_dead_replica_with_much_is_reclaimed_in_steps(any_redis):
     assert (other.view.replicas, other.heartbeat.reclaimed) == (["b"], 1)
     for task in asking:
         task.cancel()
+
+
+async def test_between_the_calls_of_a_join_no_load_is_missing_or_counted_twice(any_redis):
+    replica = await Stepped(any_redis, "a", "--decode d1:1 --max-inflight 400").start()
+    await replica.sweep()
+    old = [await replica.reserve("whole") for _ in range(400)]
+    waiting = asyncio.create_task(replica.reserve("whole"))
+    await settle()
+    replica.link.close()
+    replica.heartbeat.go_degraded(RedisUnavailable("lost"))
+    for lease in old:
+        lease.release()
+    leases = [await waiting] + [await replica.reserve("whole") for _ in range(349)]
+
+    replica.link.is_automatic = False
+    joining = asyncio.create_task(replica.join())
+    await settle()
+    while replica.link.queue:
+        replica.link.step()
+        assert any_redis.load()["d1:1"] >= 110 * len(leases)
+        assert not (
+            replica.stored_leases().keys() - map(str, range(401))
+            and any_redis.client.exists("pd:queue")
+        )
+    await joining
+    assert any_redis.load()["d1:1"] == 110 * len(leases)

@@ -62,7 +62,7 @@ local function forget_stats(address)
 end
 
 local function key_of(pool)
-  pool.key = pool.key or (pool.is_adapter and adapters_lag and current_pool_key(pool))
+  pool.key = pool.key or (pool.is_adapter and (adapters_lag or has_stale_pools) and current_pool_key(pool))
     or pool_key(pool.role, pool.model, pool.group)
   return pool.key
 end

@@ -14,6 +14,14 @@ local function text_of(problem)
   return tostring(type(problem) == 'table' and problem.err or problem)
 end
 
+-- Waiters for adapters that all backends of a role have can await that role's pool together, unless
+-- a mixed backend might take some of them and not others.
+local function name_of(pool)
+  local own = pool_key(pool.role, pool.model, pool.group)
+  local is_apart = key_of(pool) == own or redis.call('EXISTS', pool_key('mixed')) == 1
+  return is_apart and own or key_of(pool)
+end
+
 -- What has to change before a request can be granted: a backend, a pool, or the fleet. Also says
 -- whether all others that await the same are sure to be stuck too.
 local function awaited_by(request, placement)
@@ -29,10 +37,10 @@ local function awaited_by(request, placement)
   end
   local stuck = placement.decode.backend and placement.prefill or placement.decode
   if request.may_hold and not stuck.tied_to and stuck.floor < FULL then
-    return HELD .. key_of(stuck.pools[1]), true -- smaller ones would take the room that it waits for
+    return HELD .. name_of(stuck.pools[1]), true -- smaller ones would take the room that it waits for
   end
   local is_like_all = stuck.tied_to or (is_plain and not next(request.wanted))
-  return stuck.tied_to or key_of(stuck.pools[1]), is_like_all and stuck.floor == FULL
+  return stuck.tied_to or name_of(stuck.pools[1]), is_like_all and stuck.floor == FULL
 end
 
 -- Far fewer pools are awaited than a backend with many adapters is in. A mixed one stands in for any.
@@ -106,7 +114,7 @@ end
 -- What a request with room must await all the same, because one that goes before it is held there.
 local function awaited_by_earlier(request, placement, own)
   for _, picked in ipairs(request.may_hold and { placement.decode, placement.prefill } or NONE) do
-    local awaited = HELD .. key_of(picked.pools[1])
+    local awaited = HELD .. name_of(picked.pools[1])
     local head = head_at(awaited, 0)
     if head and precedes(head, own) then
       return awaited

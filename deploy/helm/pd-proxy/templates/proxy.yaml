@@ -54,9 +54,9 @@ spec:
           image: {{ .Values.image | quote }}
           args:
             - --kubernetes
-            - {{ print "--prefiller-labels=" .Values.engines.prefill | quote }}
-            - {{ print "--decoder-labels=" .Values.engines.decode | quote }}
-            - {{ print "--mixed-labels=" .Values.engines.mixed | quote }}
+            - {{ print "--prefiller-labels=" (required "engines.prefill needs a label selector" .Values.engines.prefill) | quote }}
+            - {{ print "--decoder-labels=" (required "engines.decode needs a label selector" .Values.engines.decode) | quote }}
+            - {{ print "--mixed-labels=" (required "engines.mixed needs a label selector" .Values.engines.mixed) | quote }}
             - --shutdown-delay={{ .Values.shutdownDelaySeconds }}
             - --shutdown-grace={{ .Values.shutdownGraceSeconds }}
             {{- range .Values.args }}
