@@ -105,6 +105,12 @@ async def test_a_drain_is_confirmed_only_when_the_engine_too_has_nothing(fleet):
 )
 async def test_bad_input_is_a_400_and_changes_nothing(fleet, route, body, cause):
     await fleet.up()
+    # The last that a replica learns of an engine by itself, after its first probe.
+    await until(
+        lambda: all(
+            each.kv_connector for each in fleet.replicas[0].scheduler.view.backends.values()
+        )
+    )
     version = fleet.redis.client.hget("pd:meta", "version")
     content = body.replace("DECODER", fleet.decoders[0].address)
     response = await fleet.post(f"/instances/{route}", content=content)
