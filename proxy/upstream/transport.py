@@ -28,9 +28,10 @@ _SET_HERE = (b"host", b"content-length", b"transfer-encoding")
 
 
 class Pool:
-    """Idle connections, kept per engine for less long than the engine keeps them."""
+    """Idle connections, kept per engine for less long than the engine keeps them.
 
-    """Holds at most the connections that were in use during the last two `keep_alive`s."""
+    Holds at most the connections that were in use during the last two `keep_alive`s.
+    """
 
     def __init__(self, keep_alive: float) -> None:
         self._keep_alive = keep_alive
