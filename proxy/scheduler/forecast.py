@@ -122,6 +122,7 @@ class Forecast:
         traffic = self._speeds.traffic(self._model)
         traffic.answers += 1
         traffic.decode_work += self._cost.decode * tokens
+        traffic.decode_squared += self._cost.decode**2 * tokens
         traffic.reserved += self._cost.decode * max(0, time.monotonic() - self._placed - streaming)
         traffic.handoffs += handoff > 0
         traffic.handoff_seconds += handoff

@@ -12,6 +12,8 @@ WAITING_SHARE = 0.05  # of requests that may wait longer than their target allow
 AHEAD_SHARE = 0.5  # of the work that goes before a usual request, since short ones go first
 BUSY_SHARE = 0.85  # of an engine that can be used without a lasting queue
 
+_DEVIATIONS = statistics.NormalDist().inv_cdf(1 - WAITING_SHARE)
+
 
 def prefillers_needed(learned: Learned, targets: Targets) -> int | None:
     traffic = learned.traffic
@@ -47,4 +49,7 @@ def decoders_needed(learned: Learned, targets: Targets, kv_limits: Sequence[int]
     # Little's law: the load that is there is what arrives, times how long it stays.
     staying = traffic.reserved + traffic.decode_work * curve.pace(limit * BUSY_SHARE)
     load = traffic.arrived / learned.seconds * staying / traffic.answers
-    return max(1, math.ceil(load / (limit * BUSY_SHARE)))
+    # It is a sum of random arrivals, so it swings the more, the fewer and larger they are.
+    variance = load * traffic.decode_squared / (traffic.decode_work or 1)
+    peak = load + _DEVIATIONS * math.sqrt(variance)
+    return max(1, math.ceil(peak / (limit * BUSY_SHARE)))

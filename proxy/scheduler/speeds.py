@@ -59,6 +59,7 @@ class Traffic(msgspec.Struct, array_like=True):
     error: float = 0  # of their predicted times, relative, and at most 1 each
     answers: float = 0
     decode_work: float = 0  # their load times their tokens
+    decode_squared: float = 0  # the same with their load squared
     reserved: float = 0  # their load times the seconds for which a decoder awaited them
     handoffs: float = 0
     handoff_seconds: float = 0  # from the end of a prefill to the first token

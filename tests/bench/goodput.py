@@ -88,7 +88,7 @@ async def run(options):
         flags = ["--policy", policy, *workload.target_flags, *options.flags]
         async with running(target, flags, **workload.fleet) as rig:
             await asyncio.sleep(1)  # for the first reading of the engines' metrics
-            return await _replay(rig, workload, share, policy == "latency")
+            return await _replay(rig, workload, share)
 
     names = [f"{OURS} {policy}" for policy in options.policy if OURS in options.targets]
     names += [target for target in options.targets if target != OURS]
@@ -100,12 +100,10 @@ async def run(options):
     return results
 
 
-async def _replay(rig, workload, share, has_advice):
-    arrivals, calls, advice = workload.arrivals, {}, {}
+async def _replay(rig, workload, share):
+    arrivals, calls = workload.arrivals, {}
 
     async def send(index, _):
-        if has_advice and index == len(arrivals) - 1:
-            advice.update(*(each["needed"] for each in (await rig.status())["models"]))
         client = rig.clients[index % len(rig.clients)]
         calls[index] = await client.ask(workload.request(arrivals[index]))
 
@@ -117,6 +115,4 @@ async def _replay(rig, workload, share, has_advice):
         "Mean first token, s": statistics.mean(waits),
         "p99, s": percentile(waits, 99),
         "Failed": load.count_failures(call.problem for call in calls.values()),
-        "Prefillers advised": advice.get("prefill", 0),
-        "Decoders advised": advice.get("decode", 0),
     }

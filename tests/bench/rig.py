@@ -69,9 +69,6 @@ class Rig:
         reply = await self._cluster.http.put(f"{self._replicas[0].url}/config", json=config)
         reply.raise_for_status()
 
-    async def status(self):
-        return (await self._cluster.http.get(f"{self._replicas[0].url}/status")).json()
-
     def cpu_seconds(self):
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
 
