@@ -6,7 +6,9 @@ is probed by all, and lua/report_health.lua weighs their reports.
 
 import asyncio
 import dataclasses
+import heapq
 import logging
+import math
 import time
 import zlib
 from collections.abc import Iterable
@@ -22,6 +24,8 @@ from proxy.scheduler.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 SCAN_SECONDS = 0.1
+# Of healthy backends. A thousand at their usual interval would leave no time for requests.
+MAX_ROUTINE_PROBES_PER_SCAN = 10
 # One failure may be a hiccup, or this replica's own freeze.
 FAILURES_TO_GIVE_UP = 2
 MAX_BACKOFF_SECONDS = 30
@@ -33,7 +37,7 @@ class History:
     pod_uid: str = ""
     probe: asyncio.Task[None] | None = None  # the one under way
     reader: asyncio.Task[None] | None = None  # apart, so that slow metrics delay no probe
-    last_probed: float | None = None
+    last_probed: float = -math.inf
     failures: int = 0
     wedges: int = 0
     setup: Setup | None = None  # read once, since it takes an engine a while
@@ -57,9 +61,7 @@ class HealthMonitor:
         async with self._tasks:
             while True:
                 self._forget_the_departed()
-                for backend in self._view.backends.values():
-                    if self._is_due(backend):
-                        self._start_probe(backend)
+                self._start_due_probes()
                 await asyncio.sleep(SCAN_SECONDS)
 
     async def probe_now(self, addresses: Iterable[str], timeout: float | None = None) -> None:
@@ -86,13 +88,23 @@ class HealthMonitor:
             if history and history.probe:
                 history.probe.cancel()
 
+    def _start_due_probes(self) -> None:
+        routine = []
+        for backend in filter(self._is_due, self._view.backends.values()):
+            if self._is_doubted(backend):
+                self._start_probe(backend)
+            else:
+                routine.append(backend)
+        for backend in heapq.nsmallest(MAX_ROUTINE_PROBES_PER_SCAN, routine, self._last_probed):
+            self._start_probe(backend)
+
     def _is_due(self, backend: Backend) -> bool:
-        history = self._histories.get(backend.address) or History()
+        history = self._history_of(backend)
         if history.probe:
             return False
         if backend.address in self._passive_health.to_probe and not history.failures:
             return True
-        if history.failures or backend.failing or backend.health != "up":
+        if self._is_doubted(backend):
             interval = self._view.config.waiting_retry_interval
             if history.wedges:
                 interval = min(interval * 2 ** min(history.wedges, 10), MAX_BACKOFF_SECONDS)
@@ -100,7 +112,18 @@ class HealthMonitor:
             interval = self._view.config.probe_interval
         else:
             return False
-        return history.last_probed is None or time.monotonic() - history.last_probed >= interval
+        return time.monotonic() - history.last_probed >= interval
+
+    def _is_doubted(self, backend: Backend) -> bool:
+        is_failing = bool(self._history_of(backend).failures or backend.failing)
+        is_asked_for = backend.address in self._passive_health.to_probe
+        return is_failing or is_asked_for or backend.health != "up"
+
+    def _history_of(self, backend: Backend) -> History:
+        return self._histories.get(backend.address) or History()
+
+    def _last_probed(self, backend: Backend) -> float:
+        return self._history_of(backend).last_probed
 
     def _is_ours(self, backend: Backend) -> bool:
         if not self._view.is_live:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import logging
+import time
 
 import httpx
 import pytest
@@ -85,6 +86,19 @@ async def test_one_replicas_broken_network_takes_nothing_from_the_others(fleet, 
     assert far.address not in [(await fleet.hold(at=0))[1] for _ in range(2)]
     assert (await fleet.hold(at=1))[1] == far.address
     assert fleet.redis.state(far.address) == "serving"
+
+
+async def test_the_probes_of_a_large_fleet_are_paced_and_leave_none_out(fleet):
+    await fleet.up(1, 40, flags="--probe-interval 0.01")
+    await until(lambda: all(probes(each) >= 2 for each in fleet.decoders))
+    began, before = time.monotonic(), [probes(each) for each in fleet.decoders]
+
+    def since():
+        return [probes(each) - count for each, count in zip(fleet.decoders, before, strict=True)]
+
+    await until(lambda: min(since()) >= 4)
+    under_way = len(fleet.decoders)
+    assert sum(since()) <= under_way + 100 * (time.monotonic() - began)
 
 
 async def test_one_replica_probes_a_healthy_backend(fleet):
