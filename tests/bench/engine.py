@@ -69,9 +69,7 @@ class Engine:
 
     def metrics(self, rank):
         labels = f'engine="{rank}",model_name="{MODEL}"'
-        capacity = (
-            f'block_size="{BLOCK_TOKENS}",engine="{rank}",num_gpu_blocks="{self._cache.blocks}"'
-        )
+        capacity = f'engine="{rank}",kv_cache_size_tokens="{self._cache.blocks * BLOCK_TOKENS}"'
         waiting = max(0, len(self.prefilling) - 1)
         running = len(self.streaming) + len(self.prefilling) - waiting
         if self.batch:
