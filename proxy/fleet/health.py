@@ -12,6 +12,7 @@ import math
 import time
 import zlib
 from collections.abc import Iterable
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -90,21 +91,24 @@ class HealthMonitor:
 
     def _start_due_probes(self) -> None:
         routine = []
-        for backend in filter(self._is_due, self._view.backends.values()):
-            if self._is_doubted(backend):
+        for backend in self._view.backends.values():
+            history = self._histories.get(backend.address) or History()
+            is_doubted = self._is_doubted(backend, history)
+            if not self._is_due(backend, history, is_doubted):
+                continue
+            if is_doubted:
                 self._start_probe(backend)
             else:
-                routine.append(backend)
-        for backend in heapq.nsmallest(MAX_ROUTINE_PROBES_PER_SCAN, routine, self._last_probed):
+                routine.append((history.last_probed, backend))
+        for _, backend in heapq.nsmallest(MAX_ROUTINE_PROBES_PER_SCAN, routine, itemgetter(0)):
             self._start_probe(backend)
 
-    def _is_due(self, backend: Backend) -> bool:
-        history = self._history_of(backend)
+    def _is_due(self, backend: Backend, history: History, is_doubted: bool) -> bool:
         if history.probe:
             return False
         if backend.address in self._passive_health.to_probe and not history.failures:
             return True
-        if self._is_doubted(backend):
+        if is_doubted:
             interval = self._view.config.waiting_retry_interval
             if history.wedges:
                 interval = min(interval * 2 ** min(history.wedges, 10), MAX_BACKOFF_SECONDS)
@@ -114,16 +118,9 @@ class HealthMonitor:
             return False
         return time.monotonic() - history.last_probed >= interval
 
-    def _is_doubted(self, backend: Backend) -> bool:
-        is_failing = bool(self._history_of(backend).failures or backend.failing)
+    def _is_doubted(self, backend: Backend, history: History) -> bool:
         is_asked_for = backend.address in self._passive_health.to_probe
-        return is_failing or is_asked_for or backend.health != "up"
-
-    def _history_of(self, backend: Backend) -> History:
-        return self._histories.get(backend.address) or History()
-
-    def _last_probed(self, backend: Backend) -> float:
-        return self._history_of(backend).last_probed
+        return bool(history.failures or backend.failing) or is_asked_for or backend.health != "up"
 
     def _is_ours(self, backend: Backend) -> bool:
         if not self._view.is_live:
