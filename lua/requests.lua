@@ -4,10 +4,14 @@
 -- Input:  a list of the inputs of lua/requests/, each with its `step`
 -- Result: their results; {'error', text} for a step that failed, which the others outlive
 --include lib/fence
---include requests/reserve
+--include requests/queue
 --include requests/reduce
 --include requests/release
 --include requests/settle
+
+local function reserve(call)
+  return queue().reserve(call)
+end
 
 local steps, results = { reserve = reserve, reduce = reduce, release = release, settle = settle_tenant }, {}
 for i, call in ipairs(input) do

@@ -27,6 +27,11 @@ local function set_of(list)
   return set
 end
 
+-- What pcall has caught. Some versions of Redis raise a table.
+local function text_of(problem)
+  return tostring(type(problem) == 'table' and problem.err or problem)
+end
+
 -- Tells the replicas, and keeps the last 200 for people.
 -- pcall, because an ACL that forbids the channel must not stop a change halfway.
 local function publish(event)

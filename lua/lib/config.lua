@@ -26,3 +26,12 @@ local function unsettle()
     is_unsettled = redis.call('HSET', key('meta'), 'unsettled', '1')
   end
 end
+
+local may_have_queue -- read at most once in a script
+
+local function has_queue()
+  if may_have_queue == nil then
+    may_have_queue = redis.call('EXISTS', key('queue')) == 1
+  end
+  return may_have_queue
+end

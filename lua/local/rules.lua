@@ -40,7 +40,8 @@ local function fleet_of(backends, turns, config)
   function fleet.range(pool, first, count)
     local members, page = members_of(pool), {}
     for rank = first + 1, math.min(first + count, #members) do
-      page[#page + 1] = { address = members[rank].address, floor = members[rank].floor }
+      table.insert(page, members[rank].address)
+      table.insert(page, members[rank].floor)
     end
     return page
   end

@@ -3,7 +3,7 @@
 --
 -- Input:  id, leg, load (0 ends the leg)
 -- Result: nil
---include lib/queue/admit
+--include requests/queue
 
 local function reduce(call)
   local id, leg, load = call.id, call.leg, call.load
@@ -25,6 +25,6 @@ local function reduce(call)
   redis.call('HSET', key('leases', replica), id, cjson.encode(lease))
   commit(changes)
   if is_ordered or cap_of(charge.role, config) then
-    admit(changes)
+    offer(changes)
   end
 end

@@ -2,7 +2,7 @@
 --
 -- Input:  id (the tenant's name), scope, and by how much its `tokens` and its `work` were too low
 -- Result: nil
---include lib/queue/waiter
+--include lib/queue/tenants
 
 local function settle_tenant(call)
   local name = key('tenant', call.id)

@@ -6,6 +6,7 @@ only collects samples; Redis adds them up, and every replica fits the curves to 
 
 import asyncio
 import contextlib
+import itertools
 from collections import defaultdict, deque
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from proxy.store.view import View, record_of
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1  # between two reports
 MAX_SAMPLES = 50  # of each kind in a report; the newest are as good as any
+MAX_BACKENDS = 25  # in a report; the others' samples add up until it is their turn
 # The curve takes up a little of each engine's factor, so that the usual engine's stays near 1.
 FACTOR_SHARE = 0.8
 # Of the backlog that a prefill finds, the first prompt is partly done.
@@ -153,7 +155,7 @@ class Speeds:
         while True:
             await asyncio.sleep(BUSY_SECONDS)
             idle += BUSY_SECONDS
-            if self._models or (self._view.predicts and idle >= IDLE_SECONDS):
+            if self._models or self._backends or (self._view.predicts and idle >= IDLE_SECONDS):
                 idle = 0
                 with contextlib.suppress(RedisUnavailable):
                     await self.report()
@@ -167,7 +169,8 @@ class Speeds:
             }
             for model, each in self._models.items()
         }
-        backends, self._backends = self._backends, defaultdict(dict)
+        due = list(itertools.islice(self._backends, MAX_BACKENDS))
+        backends = {address: self._backends.pop(address) for address in due}
         self._models.clear()
         served = {"", *self._view.base_models.values()}
         stored = await self._link.call(

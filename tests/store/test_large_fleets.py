@@ -1,9 +1,11 @@
-"""What is too much for one script takes several, with the same result."""
+"""Redis's work does not grow with the fleet, and what is too much for one script takes several."""
 
 import asyncio
 
+from proxy.core.placement import Charge
+from proxy.scheduler.speeds import MAX_BACKENDS, Speeds
 from proxy.store.endpoint import RedisUnavailable
-from tests.support.line import settle
+from tests.support.line import settle, timed
 from tests.support.stepped import Stepped
 
 DECODERS = " ".join(f"d{number}:1" for number in range(250))
@@ -11,6 +13,40 @@ DECODERS = " ".join(f"d{number}:1" for number in range(250))
 
 def count_scripts(server):
     return server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+
+def addresses(role, count):
+    return [f"{role}{number}:1" for number in range(count)]
+
+
+async def test_a_placement_reads_as_much_in_a_large_fleet_as_in_a_small_one(redis_server):
+    async def count_reads(size):
+        client, prefillers = redis_server.client, addresses("p", size)
+        client.flushall()
+        flags = f"--prefill {' '.join(prefillers)} --decode {' '.join(addresses('d', size))}"
+        replica = await Stepped(redis_server, "a", flags).start()
+        slow = {"slowness": {"count": 5, "observed": 2, "expected": 1}}
+        backends = dict.fromkeys(prefillers, slow)
+        await replica.link.call("report_speeds", models={}, backends=backends, served=[])
+        client.config_resetstat()
+        assert await replica.reserve(**timed(500))
+        return client.info("commandstats")["cmdstat_hmget"]["calls"]
+
+    assert await count_reads(100) == await count_reads(1)
+
+
+async def test_the_speeds_of_many_backends_are_reported_in_turn(redis_server):
+    prefillers = addresses("p", 2 * MAX_BACKENDS)
+    replica = await Stepped(redis_server, "a", f"--prefill {' '.join(prefillers)}").start()
+    speeds = Speeds(replica.link, replica.view)
+
+    async def count_after_a_report():
+        for address in prefillers:
+            speeds.note_prefill("m", Charge(address, "", "prefill", 1, cached=0.5), 100, 0.5, 1)
+        await speeds.report()
+        return sum(redis_server.client.hexists(f"pd:backend:{a}", "learned") for a in prefillers)
+
+    assert [await count_after_a_report() for _ in range(2)] == [MAX_BACKENDS, len(prefillers)]
 
 
 async def test_a_large_fleet_and_its_leases_come_back_after_a_flush(any_redis):

@@ -4,6 +4,7 @@
 -- docs/scheduling.md explains the rules.
 --include lib/affinity/recent
 --include lib/fleet/stats
+--include lib/scheduling/score
 --export look_up_prefix, remember_prefix
 
 local MAX_HOLDERS = 4

@@ -4,7 +4,7 @@
 -- always right, but their scores lag: they are copied from the role's pool when a request needs
 -- them, and by refresh_pools.lua. Replicas of the first release need them right at all times.
 --include lib/config
---include lib/scheduling/score
+--include lib/scheduling/load
 
 local function pool_key(role, model, group)
   return key('pool', role .. (group and cjson.encode(group) or '') .. (model and ':' .. model or ''))

@@ -21,10 +21,11 @@ local function change_learned(address, change)
   local name = key('backend', address)
   local learned = cjson.decode(redis.call('HGET', name, 'learned') or '{}')
   change(learned)
-  redis.call('HSET', name, 'learned', next(learned) and cjson.encode(learned) or '{}')
-  for _, figure in ipairs({ 'slowness', 'decode_slowness', 'hit_rate' }) do
-    redis.call('HSET', name, figure, string.format('%.3f', figure_of(figure, learned[figure])))
+  local function field(figure)
+    return string.format('%.3f', figure_of(figure, learned[figure]))
   end
+  redis.call('HSET', name, 'learned', next(learned) and cjson.encode(learned) or '{}',
+    'slowness', field('slowness'), 'decode_slowness', field('decode_slowness'), 'hit_rate', field('hit_rate'))
   forget_stats(address)
 end
 

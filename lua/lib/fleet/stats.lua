@@ -23,15 +23,16 @@ local function read_models(backend, listing)
 end
 
 local function read_stats(address)
+  local record = key('backend', address)
   local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
     usual_load, cache, written, capacity, backlog, busy_until, longest_at, longest, slowness, decode_slowness,
-    hit_rate, kv_limit, ranks = unpack(redis.call('HMGET', key('backend', address),
+    hit_rate, kv_limit, ranks = unpack(redis.call('HMGET', record,
     'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
     'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'longest_at', 'longest',
     'slowness', 'decode_slowness', 'hit_rate', 'kv_limit', 'ranks'))
   local backend = {
     address = address, name = address, incarnation = incarnation, url = url, role = role, state = state,
-    group = group, weight = tonumber(weight),
+    key = record, group = group, weight = tonumber(weight),
     load = role and tonumber(redis.call('ZSCORE', key('load', role), address)) or 0,
     -- A prefiller that only holds a request's KV has room for another.
     requests = (inflight or 0) - (holding or 0), holding = tonumber(holding) or 0,
@@ -70,14 +71,10 @@ end
 local fleet = { backend = stats_of }
 
 function fleet.range(pool, first, count)
-  local flat = empty_pools[key_of(pool)]
+  local page = empty_pools[key_of(pool)]
     or redis.call('ZRANGE', pool.key, whole(first), whole(first + count - 1), 'WITHSCORES')
-  empty_pools[pool.key] = first == 0 and not flat[1] and flat or nil
-  local members = {}
-  for i = 1, #flat / 2 do
-    members[i] = { address = flat[2 * i - 1], floor = tonumber(flat[2 * i]) }
-  end
-  return members
+  empty_pools[pool.key] = first == 0 and not page[1] and page or nil
+  return page
 end
 
 function fleet.count(pool, floor)

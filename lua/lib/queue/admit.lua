@@ -2,15 +2,10 @@
 --include lib/queue/awaited
 --include lib/queue/grant
 --include lib/queue/waiter
---export text_of, due_for, awaited_by_earlier, admit
+--export due_for, awaited_by_earlier, admit
 
 -- Grants and moves in one script, so that Redis is never held up. `collect` goes on from there.
 local steps_left = 200
-
--- What pcall has caught. Some versions of Redis raise a table.
-local function text_of(problem)
-  return tostring(type(problem) == 'table' and problem.err or problem)
-end
 
 local function is_serving_and_full(address)
   return stats_of(address).state == 'serving' and is_full(stats_of(address), config)

@@ -54,7 +54,7 @@ local function grant(owner, id, request, placement)
     local backend, work = placement.decode.backend, lease.decode.work
     backend.longest, backend.longest_at = math.max(longest_of(backend, request), work), request.now
     backend.busy_until = request.now + lease.decode.ahead + work
-    redis.call('HSET', key('backend', backend.address), 'busy_until', whole(backend.busy_until),
+    redis.call('HSET', backend.key, 'busy_until', whole(backend.busy_until),
       'longest', whole(backend.longest), 'longest_at', whole(request.now))
   end
   bind_session(request, lease)

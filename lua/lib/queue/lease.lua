@@ -16,13 +16,16 @@ local function tally(changes, lease, sign)
     if charge.tenant then
       tenant_changes[charge.tenant] = (tenant_changes[charge.tenant] or 0) + sign
     end
-    if stats_of(charge.backend).incarnation == charge.incarnation then
+    local backend = stats_of(charge.backend)
+    if backend.incarnation == charge.incarnation then
       local change = changes[charge.backend] or { load = 0, requests = 0, holding = 0, work = 0 }
       change.load, change.requests = change.load + sign * charge.load, change.requests + sign
       change.holding = change.holding + (charge.is_holding and sign or 0)
       change.work = change.work + sign * (charge.work or 0)
       changes[charge.backend] = change
-      charge_rank(stats_of(charge.backend).ranks or NONE, charge, sign)
+      if backend.ranks then
+        charge_rank(backend.ranks, charge, sign)
+      end
     end
   end
   return changes
@@ -47,11 +50,11 @@ local function write_commits()
   write_scores()
   for address, added in pairs(unwritten) do
     local backend = stats_of(address)
-    redis.call('HSET', key('backend', address), 'inflight', whole(backend.requests + backend.holding),
+    redis.call('HSET', backend.key, 'inflight', whole(backend.requests + backend.holding),
       'holding', whole(backend.holding), 'peak', whole(backend.peak), 'written', whole(backend.written),
       'backlog', whole(backend.backlog))
     if backend.ranks then
-      redis.call('HSET', key('backend', address), 'ranks', cjson.encode(backend.ranks))
+      redis.call('HSET', backend.key, 'ranks', cjson.encode(backend.ranks))
     end
     redis.call('ZINCRBY', key('load', backend.role), whole(added), address)
     if backend.state ~= 'serving' then
@@ -70,8 +73,8 @@ local function commit(changes)
     tenant_changes[name] = nil
   end
   for address, change in pairs(changes) do
-    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 or stats_of(address).ranks then
-      local backend = stats_of(address)
+    local backend = stats_of(address)
+    if change.load ~= 0 or change.requests ~= 0 or change.holding ~= 0 or change.work ~= 0 or backend.ranks then
       backend.load = backend.load + change.load
       backend.requests = backend.requests + change.requests - change.holding
       backend.holding = backend.holding + change.holding

@@ -7,15 +7,6 @@
 --include lib/queue/tenants
 --include lib/scheduling/order
 
-local may_have_queue -- read at most once in a script
-
-local function has_queue()
-  if may_have_queue == nil then
-    may_have_queue = redis.call('EXISTS', key('queue')) == 1
-  end
-  return may_have_queue
-end
-
 local function queue_key(ordered, name, id)
   return key(ordered and 'ordered:' .. name or name, id)
 end

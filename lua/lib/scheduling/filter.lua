@@ -1,6 +1,7 @@
 -- Filter: whether a request may go on at all, and whether a backend may take it.
+--include lib/scheduling/load
 --include lib/scheduling/timing
---export is_let_in, is_in, cap_of, is_full, fits
+--export is_let_in, is_in, fits
 
 -- While the fleet falls asleep in the mode `wait`, requests that have begun may finish.
 local function is_let_in(is_resumed, gate_state, gate_mode)
@@ -12,18 +13,6 @@ local function is_in(pool, backend)
   return backend.state == 'serving' and backend.role == pool.role
     and (not pool.model or backend.models[pool.model])
     and (not pool.group or backend.group == pool.group)
-end
-
-local function cap_of(role, config)
-  if role == 'prefill' then
-    return config.max_prefill_inflight
-  end
-  return config.max_inflight
-end
-
--- A full backend has room for no request, so whoever waits for it need not be looked at.
-local function is_full(backend, config)
-  return (backend.engine or backend).requests >= (cap_of(backend.role, config) or math.huge)
 end
 
 -- The load that a backend can take: what its KV memory holds, and less if its tokens would come

@@ -13,55 +13,61 @@
 --export pick
 
 local SHORTLIST_SIZE = 8
+-- A loss of time below this part of an engine's lead is within what predictions err by.
+local NEGLIGIBLE = 0.01
 
-local function is_in_any(pools, backend)
-  for _, pool in ipairs(pools) do
-    if is_in(pool, backend) then
-      return true
+local function is_eligible(backend, search)
+  for i = 1, #search.pools do
+    if is_in(search.pools[i], backend) then
+      return not search.accepts or search.accepts(backend)
     end
   end
   return false
 end
 
 -- Of equal scores the first wins: the drawn backend, then the shortlist, then the prefix's holders.
-local function candidates_for(request, leg, listed)
-  local drawn, holders = request.drawn[leg], request.prefix and request.prefix.engines or NONE
-  if drawn then
-    table.insert(listed, 1, { address = drawn })
+-- Also returns whether a longer shortlist might have a better one.
+local function pick_among(size, fleet, request, config, search)
+  local best, lowest = { pools = search.pools }, math.huge
+  -- A floor is a load, and so no bound on a score that is a time.
+  local negligible = is_timed(request, search.pools[#search.pools]) and NEGLIGIBLE * request.timing.lead
+
+  local function could_win(floor)
+    return floor < FULL and (negligible or floor) < lowest
   end
+
+  -- One that could not win is not even read.
+  local function consider(address, floor, turn)
+    if search.avoided[address] then
+      return true
+    end
+    local backend = (not floor or could_win(floor)) and fleet.backend(address)
+    if backend and not is_eligible(backend, search) then
+      return true
+    end
+    best.floor = math.min(best.floor or FULL, floor or pool_score(backend, config))
+    if backend then
+      local winner, its_score = best_within(backend, request, config, lowest)
+      if its_score then
+        lowest, best.backend, best.turn = its_score, winner, turn
+      end
+    end
+    return floor and could_win(floor)
+  end
+
+  if request.drawn[search.leg] then
+    consider(request.drawn[search.leg])
+  end
+  local has_more = visit_shortlist(fleet, search.pools, size, consider)
+  local holders = request.prefix and request.prefix.engines or NONE
   for i = #holders, 1, -1 do -- the one that was used last comes last
-    listed[#listed + 1] = { address = holders[i] }
+    consider(holders[i])
   end
   -- Room under the `latency` policy need not go with a low load, so a release names its backend.
   for address in pairs(request.may_hold and request.freed or NONE) do
-    listed[#listed + 1] = { address = address }
+    consider(address)
   end
-  return listed
-end
-
-local function is_eligible(backend, search)
-  return is_in_any(search.pools, backend) and (not search.accepts or search.accepts(backend))
-end
-
-local function pick_among(candidates, fleet, request, config, search)
-  local best, lowest = { pools = search.pools }, math.huge
-  local by_time = is_timed(request, search.pools[#search.pools])
-  for _, candidate in ipairs(candidates) do
-    local floor, is_avoided = candidate.floor, search.avoided[candidate.address]
-    -- One that is full, or cannot score lower than the best so far, is not even read.
-    local may_win = not is_avoided and (not floor or (floor < FULL and (by_time and 0 or floor) < lowest))
-    local backend = may_win and fleet.backend(candidate.address)
-    if not is_avoided and (not backend or is_eligible(backend, search)) then
-      best.floor = math.min(best.floor or FULL, floor or pool_score(backend, config))
-      if backend then
-        local winner, its_score = best_within(backend, request, config)
-        if its_score and its_score < lowest then
-          lowest, best.backend, best.turn = its_score, winner, candidate.turn
-        end
-      end
-    end
-  end
-  return best.floor and best
+  return best.floor and best, has_more
 end
 
 local function pick_tied(fleet, request, config, search)
@@ -72,7 +78,8 @@ local function pick_tied(fleet, request, config, search)
   end
   local backend = fleet.backend(address)
   if is_eligible(backend, search) then
-    local winner, has_room = best_within(backend, request, config, not pinned and request.wanted_ranks[search.leg])
+    local wanted_rank = not pinned and request.wanted_ranks[search.leg]
+    local winner, has_room = best_within(backend, request, config, math.huge, wanted_rank)
     return { pools = search.pools, tied_to = address, floor = pool_score(backend, config), backend = has_room and winner }
   end
 end
@@ -86,8 +93,7 @@ local function pick(fleet, request, config, search)
   -- A mixed backend that is best for a long prompt often has much load.
   local size = (request.timing and request.timing.is_mixed and 2 or 1) * SHORTLIST_SIZE + #search.avoided
   while true do
-    local listed, has_more = shortlist(fleet, search.pools, size)
-    local best = pick_among(candidates_for(request, search.leg, listed), fleet, request, config, search)
+    local best, has_more = pick_among(size, fleet, request, config, search)
     -- A shortlist without room does not prove that nothing fits. But a held request is looked at
     -- again with each release, and Redis's work must not grow with the fleet.
     if (best and (best.backend or (request.may_hold and best.floor < FULL))) or not has_more then

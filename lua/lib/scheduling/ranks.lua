@@ -16,22 +16,24 @@ local function mean_rank(backend)
   return setmetatable(mean, { __index = backend })
 end
 
-local function score_if_it_fits(request, backend, config)
-  return fits(request, backend, config) and score(request, backend, config) or nil
+-- Most backends lose on their score, and then need not be filtered.
+local function score_if_it_fits(request, backend, config, to_beat)
+  local its_score = score(request, backend, config)
+  return its_score < to_beat and fits(request, backend, config) and its_score or nil
 end
 
--- Returns what to charge, the backend or its best rank, and its score; no score if none has room.
--- `wanted` is the number of a rank that the request is tied to.
-local function best_within(backend, request, config, wanted)
+-- Returns what to charge, the backend or its best rank, and its score; no score if none has room
+-- and scores below `to_beat`. `wanted` is the number of a rank that the request is tied to.
+local function best_within(backend, request, config, to_beat, wanted)
   local ranks = backend.ranks
   if not ranks then
-    return backend, score_if_it_fits(request, backend, config)
+    return backend, score_if_it_fits(request, backend, config, to_beat)
   elseif request.rank and not ranks[request.rank + 1] then
-    return backend, score_if_it_fits(request, mean_rank(backend), config)
+    return backend, score_if_it_fits(request, mean_rank(backend), config, to_beat)
   end
   local only, best, lowest = ranks[(request.rank or wanted or -1) + 1], nil, nil
   for _, rank in ipairs(only and { only } or ranks) do
-    local its_score = score_if_it_fits(request, rank, config)
+    local its_score = score_if_it_fits(request, rank, config, to_beat)
     if its_score and (not lowest or its_score < lowest or (its_score == lowest and rank.turn < best.turn)) then
       best, lowest = rank, its_score
     end

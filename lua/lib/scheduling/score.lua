@@ -1,36 +1,11 @@
 -- Score: what it costs to put a request on a backend. The lowest score wins.
 -- docs/scheduling.md has a worked example.
 --include lib/scheduling/filter
---include lib/scheduling/request
---export FULL, load_score, pool_score, cache_worth, score
-
--- What a pool's sorted set says of a backend that is full. It sorts after every other score.
-local FULL = 1e15
+--export cache_worth, score
 
 -- The load that is worth waiting behind: on a prefiller, for each unit of load that its cache
 -- saves; on a mixed backend, whose load is in tokens, for each token saved.
 local PREFILLER_AFFINITY_WEIGHT, MIXED_AFFINITY_WEIGHT = 12, 4
-
-local function load_score(backend, config)
-  if config.policy == 'round-robin' then
-    return 0
-  elseif config.policy == 'least-requests' then
-    return (backend.requests + backend.excess) / backend.weight
-  end
-  return (backend.load + backend.excess * backend.usual_load) / backend.weight
-end
-
--- By which the pools are sorted. Only a backend that holds a request's prefix can score lower.
-local function pool_score(backend, config)
-  if is_full(backend, config) then
-    return FULL
-  end
-  local lowest = backend.ranks and FULL or load_score(backend, config)
-  for _, rank in ipairs(backend.ranks or NONE) do
-    lowest = math.min(lowest, load_score(rank, config))
-  end
-  return lowest
-end
 
 -- With few requests a light backend is idle most of the time, and would win far more than its
 -- share. So the request's own load counts against it, unless the request has drawn it.
