@@ -1,9 +1,9 @@
--- Adds backends, all or none. Adding one that is being removed cancels the removal.
+-- Adds backends, or refuses them all. Adding one that is being removed cancels the removal.
 -- A drain for maintenance stays, so that an engine which registers itself cannot end it.
 --
 -- Input:  role, backends [{address, url}], optional group and weight
 --         wait  milliseconds after which one that never answered a probe is dropped
--- Result: the reason for refusing, or nil
+-- Result: how many of the backends are done, or the reason for refusing
 --include lib/fence
 --include lib/fleet/backend
 
@@ -15,13 +15,13 @@ local role, backends, group, weight = input.role, input.backends, input.group, i
 local wait = input.wait
 
 for _, given in ipairs(backends) do
-  local known = read_backend(given.address)
-  if known and known.role ~= role and known.state ~= 'tainted' and known.state ~= 'removed' then
+  local known = glance_at(given.address, { 'role', 'state' })
+  if known.role and known.role ~= role and known.state ~= 'tainted' and known.state ~= 'removed' then
     return given.address .. ' is registered as ' .. known.role .. '; remove it first'
   end
 end
 
-for _, given in ipairs(backends) do
+return change_some(backends, function(given)
   local backend = read_backend(given.address)
   if not backend or backend.state == 'removed' then
     local tombstone = backend or {}
@@ -42,4 +42,4 @@ for _, given in ipairs(backends) do
   end
   backend.wait_until, backend.stamp = tostring(now() + wait), tostring(next_version())
   save_backend(backend, 'add')
-end
+end)

@@ -7,7 +7,7 @@
 --         version, applied_version  of the caller's view
 --         held              the ids of the caller's leases
 --         pending           ids whose reservation the caller has yet to hear of
--- Result: {1 if the leases match, replicas reclaimed, 1 if a dead one has more to reclaim,
+-- Result: {1 if the leases match, replicas reclaimed, 1 if it has left work to the next,
 --          the view's changes (see lib/fleet/view.lua)}
 --include lib/fence
 --include lib/queue/admit
@@ -48,26 +48,26 @@ local function reclaim_dead_replicas()
   return reclaimed, false
 end
 
-local function watch_deadline(backend)
-  if now() >= tonumber(backend.deadline) then
-    backend.overdue = '1'
-    save_backend(backend, 'overdue')
-  else
-    request_review()
-  end
-end
-
+local REVIEWED = { 'by_flags', 'state', 'inflight', 'deadline', 'overdue' }
 local IS_SETTLING = { draining = true, drained = true, tainted = true }
 
-local function review(backend, is_undeclared)
-  if is_undeclared then
+local function review(address, is_declared_by_flags)
+  local seen = glance_at(address, REVIEWED)
+  if seen.by_flags == '1' and not is_declared_by_flags then
+    local backend = read_backend(address)
     backend.by_flags = '0'
     save_backend(backend, is_declared(backend) and 'update' or 'taint')
-  else
-    settle(backend)
+  elseif IS_SETTLING[seen.state] and (seen.state == 'drained') ~= (seen.inflight == '0') then
+    settle(read_backend(address))
   end
-  if backend.deadline ~= '0' and backend.overdue == '0' and backend.state ~= 'removed' then
-    watch_deadline(backend)
+  if (seen.deadline or '0') ~= '0' and seen.overdue == '0' and seen.state ~= 'removed' then
+    local backend = microseconds() >= 1000 * seen.deadline and read_backend(address)
+    if backend and backend.state ~= 'removed' then
+      backend.overdue = '1'
+      save_backend(backend, 'overdue')
+    else
+      request_review()
+    end
   end
 end
 
@@ -78,14 +78,16 @@ local function review_backends()
       declared[address] = true
     end
   end
-  for _, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
-    local seen = glance_at(address, { 'by_flags', 'state', 'deadline' })
-    local is_undeclared = seen.by_flags == '1' and not declared[address]
-    if is_undeclared or IS_SETTLING[seen.state] or (seen.deadline or '0') ~= '0' then
-      review(read_backend(address), is_undeclared)
-    end
+  change_some(redis.call('ZRANGE', key('backends'), 0, -1), function(address)
+    review(address, declared[address])
+  end)
+  if has_time() then
+    review_selections(declared)
   end
-  review_selections(declared)
+  if not has_time() then
+    request_review()
+    redis.call('HSET', key('meta'), 'sweep_after', 0)
+  end
 end
 
 beat(ttl, description)
@@ -112,4 +114,8 @@ else
     admit()
   end
 end
+if has_time() and meta('pods_lag') == 1 then
+  follow_selections()
+end
+has_more = has_more or not has_time()
 return { has_same_leases() and 1 or 0, reclaimed, has_more and 1 or 0, view_since(version, input.applied_version) }

@@ -1,26 +1,25 @@
--- Taints backends, all or none. Each leaves when its own last lease ends.
+-- Taints backends, or refuses them all. Each leaves when its own last lease ends.
 -- An address that is not registered is passed over, so the call can be repeated.
 --
 -- Input:  addresses, and optionally the role that they must have
--- Result: the reason for refusing, or nil
+-- Result: how many of the addresses are done, or the reason for refusing
 --include lib/fence
 --include lib/fleet/backend
 
 local addresses, role = input.addresses, input.role
 
-local leaving = {}
-for _, address in ipairs(addresses) do
-  local backend = read_backend(address)
-  if backend and backend.intent ~= 'remove' then
-    if role and backend.role ~= role then
-      return address .. ' is registered as ' .. backend.role .. ', not ' .. role
-    end
-    leaving[#leaving + 1] = backend
+for _, address in ipairs(role and addresses or NONE) do
+  local known = glance_at(address, { 'role', 'intent' })
+  if known.role and known.intent ~= 'remove' and known.role ~= role then
+    return address .. ' is registered as ' .. known.role .. ', not ' .. role
   end
 end
 
-for _, backend in ipairs(leaving) do
-  backend.intent, backend.reason, backend.by_api = 'remove', '', '0'
-  backend.stamp = tostring(next_version())
-  save_backend(backend, 'taint')
-end
+return change_some(addresses, function(address)
+  local backend = read_backend(address)
+  if backend and backend.intent ~= 'remove' then
+    backend.intent, backend.reason, backend.by_api = 'remove', '', '0'
+    backend.stamp = tostring(next_version())
+    save_backend(backend, 'taint')
+  end
+end)

@@ -1,8 +1,8 @@
--- Records that backends are awake, and may open the gate. Those that are not stay out of service.
+-- Records that backends are awake, and with the last may open the gate. The others stay out of service.
 --
 -- Input:  addresses, opens
 --         token  of the caller's turn. A probe has none, and counts only while the gate is open.
--- Result: 1 if it counted
+-- Result: how many of the addresses are done, or the reason for refusing
 --include lib/fence
 --include lib/queue/admit
 --include lib/fleet/gate
@@ -11,17 +11,17 @@ local addresses, opens = input.addresses, input.opens
 
 local has_turn = input.token and redis.call('GET', key('sleeper')) == input.token
 if not (has_turn or (not input.token and (gate or 'awake') == 'awake')) then
-  return 0
+  return 'this command has lost its turn; send it again'
 end
-for _, address in ipairs(addresses) do
+local count = change_some(addresses, function(address)
   local backend = read_backend(address)
   if backend and backend.asleep == '1' then
     backend.asleep, backend.stamp = '0', tostring(next_version())
     save_backend(backend, not opens and 'update' or nil)
   end
-end
-if opens then
+end)
+if opens and count == #addresses then
   set_gate('awake', 'wait')
   admit()
 end
-return 1
+return count

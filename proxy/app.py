@@ -95,7 +95,7 @@ class Replica:
         self._monitor = monitor = HealthMonitor(scheduler, membership, prober)
         pods = Pods(link, heartbeat, view)
         self._discovery = discovery = Discovery(pods, settings)
-        gatekeeper = Gatekeeper(link, heartbeat, settings.replica_ttl)
+        gatekeeper = Gatekeeper(link, heartbeat, view, settings.replica_ttl)
 
         engines = Engines(transport, settings.connect_timeout)
         self._releaser = BlockReleaser(engines, connector, view, scheduler.passive_health)

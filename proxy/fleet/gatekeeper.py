@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from proxy.core.tasks import Tasks
-from proxy.fleet.membership import Refused
+from proxy.fleet.membership import Refused, change_all
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.heartbeat import Heartbeat
 from proxy.store.link import Link
-from proxy.store.view import SleepMode
+from proxy.store.view import SleepMode, View
 
 POLL_SECONDS = 0.05
 
 
 class Gatekeeper:
-    def __init__(self, link: Link, heartbeat: Heartbeat, ttl: float) -> None:
+    def __init__(self, link: Link, heartbeat: Heartbeat, view: View, ttl: float) -> None:
+        self._view = view
         self._link = link
         self._heartbeat = heartbeat
         self._ttl = round(ttl * 1000)
@@ -41,17 +42,20 @@ class Gatekeeper:
         is_first, state = True, "waiting"
         while state == "waiting":
             await asyncio.sleep(0 if is_first else POLL_SECONDS)
-            state = await self._link.call(
-                "sleep", token=token, mode=mode, clears_cache=clears_cache, is_first=is_first
-            )
+            state = await self._link.call("sleep", token=token, mode=mode, is_first=is_first)
             is_first = False
             await self._heartbeat.beat()
         if state == "overtaken":
             raise Refused("a later command has overtaken this one")
+        await self._report(
+            "report_asleep", self._view.backends, token=token, clears_cache=clears_cache
+        )
 
     async def wake(self, token: str, names: set[str], opens: bool) -> None:
-        if not await self._link.call("wake", token=token, addresses=names, opens=opens):
-            raise Refused("this command has lost its turn; send it again")
+        await self._report("wake", names, token=token, opens=opens)
+
+    async def _report(self, script: str, names: Iterable[str], **others: str | bool) -> None:
+        await change_all(self._link, script, "addresses", list(names), **others)
         await self._heartbeat.beat()
 
     async def _keep(self, token: str) -> None:

@@ -1,6 +1,6 @@
 """Changes who is in the fleet, and reads how loaded they are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +18,17 @@ from proxy.store.view import Record, Sleep, View, backend_of
 
 
 class Refused(Exception):
-    """A change that contradicts the fleet's state. Nothing was changed."""
+    """A change that contradicts the fleet's state."""
+
+
+async def change_all(link: Link, script: str, name: str, items: list[Any], **others: Any) -> None:
+    """For a script that checks all items, but changes only as many as it has time for."""
+    while True:
+        result = await link.call(script, **{name: items}, **others)
+        if isinstance(result, str):
+            raise Refused(result)
+        if not (items := items[result:]):
+            return
 
 
 class BackendLoad(NamedTuple):
@@ -69,26 +79,27 @@ class Membership:
     ) -> None:
         await self._change(
             "add",
+            "backends",
+            [{"address": name, "url": url} for name, url in dict(addresses).items()],
             role=role,
-            backends=[{"address": name, "url": url} for name, url in dict(addresses).items()],
             wait=round(wait * 1000),
             group=group,
             weight=None if weight is None else f"{weight:g}",
         )
 
     async def remove(self, names: set[str], role: Role | None = None) -> None:
-        await self._change("remove", addresses=names, role=role)
+        await self._change("remove", "addresses", names, role=role)
 
     async def drain(
         self, names: set[str], reason: str = "", force: bool = False, timeout: float | None = None
     ) -> None:
         in_ms = None if timeout is None else round(timeout * 1000)
         await self._change(
-            "drain", addresses=names, intent="drain", reason=reason, force=force, timeout=in_ms
+            "drain", "addresses", names, intent="drain", reason=reason, force=force, timeout=in_ms
         )
 
     async def undrain(self, names: set[str]) -> None:
-        await self._change("drain", addresses=names, intent="serve", reason="")
+        await self._change("drain", "addresses", names, intent="serve", reason="")
 
     async def report_health(
         self,
@@ -168,9 +179,8 @@ class Membership:
             backends, [this], False, False, len(self._ledger.waiters), self._view.gate.state
         )
 
-    async def _change(self, script: str, **arguments: Any) -> None:
-        if refusal := await self._link.call(script, **arguments):
-            raise Refused(refusal)
+    async def _change(self, script: str, name: str, items: Iterable[Any], **others: Any) -> None:
+        await change_all(self._link, script, name, list(items), **others)
         # So that the change is in a view, and outlives Redis, before it is confirmed.
         await self._heartbeat.beat()
 

@@ -84,7 +84,8 @@ class Pods:
         try:
             newest = await self._link.call("discover", reports=list(reports.values()))
             self.newest.update(zip(reports, newest, strict=True))
-            await self._heartbeat.beat()
+            while await self._heartbeat.beat():
+                pass
             self._delivered.update(reports)
         except RedisUnavailable:
             for name, report in reports.items():

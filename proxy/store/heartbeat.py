@@ -120,7 +120,8 @@ class Heartbeat:
         self._view.is_live = True
         self.has_tried.set()
 
-    async def beat(self) -> None:
+    async def beat(self) -> bool:
+        """Returns whether Redis has left work to the next one."""
         gate, ordering, tenants = self._view.gate, self._view.ordering, self._view.config.tenants
         leases_match, reclaimed, has_more, changes = await self._link.call(
             "heartbeat",
@@ -148,6 +149,7 @@ class Heartbeat:
             held, pending = self._leases.held, self._leases.pending
             for call in calls_of(parts_of_leases(held, 0), [("spared", [*held, *pending], 0)]):
                 self._link.send("resync", **call)
+        return bool(has_more)
 
     async def read_records(self, first: list[Any], others: list[str]) -> list[Record]:
         """Those in a script's result, and those that did not fit into it."""

@@ -1,12 +1,14 @@
-"""The longest time for which one script holds Redis up, when a large fleet heals."""
+"""The longest time for which one script holds Redis up, when a large fleet heals or changes."""
 
 import asyncio
 import tempfile
 from pathlib import Path
 
+from proxy.core.address import parse_address
 from proxy.store.endpoint import RedisUnavailable
 from tests.bench.options import add_number, add_rounds
 from tests.bench.report import in_rounds, print_results
+from tests.support.discoverer import Discoverer, pod
 from tests.support.line import settle, timed
 from tests.support.redis_server import RedisServer
 from tests.support.stepped import Stepped
@@ -45,12 +47,17 @@ async def _start(server, backends, flags="", name="a"):
     return replica
 
 
-async def _join_after_a_flush(server, backends, adapters=0):
+async def _start_with_adapters(server, backends, adapters):
     replica = await _start(server, backends)
     models = ("m", *(f"lora-{number}" for number in range(adapters)))
     for address in replica.view.backends:
         await replica.membership.report_health(address, None, models)
     await replica.heartbeat.beat()
+    return replica
+
+
+async def _join_after_a_flush(server, backends, adapters=0):
+    replica = await _start_with_adapters(server, backends, adapters)
 
     async def heal():
         server.client.flushall()
@@ -94,9 +101,49 @@ async def _reap(server, leases):
     return heal
 
 
+async def _command_all(server, backends, adapters=0):
+    replica = await _start_with_adapters(server, backends, adapters)
+    backends, membership = list(replica.view.backends.values()), replica.membership
+    decoders = [parse_address(each.address) for each in backends if each.role == "decode"]
+
+    async def command():
+        await replica.fall_asleep()
+        await replica.wake_up()
+        await membership.drain({each.name for each in decoders[1:]}, timeout=0)
+        await membership.drain(set(replica.view.backends), force=True, timeout=0)
+        await replica.sweep()
+        await membership.remove(set(replica.view.backends))
+        await membership.add("decode", [parse_address(each.address) for each in backends], 3600)
+
+    return command
+
+
+async def _change_the_config(server, backends, adapters=0):
+    await _start_with_adapters(server, backends, adapters)
+    return Stepped(server, "b", "--policy least-requests --pair-by-group").join
+
+
+async def _list_pods(server, count):
+    replica = await Discoverer(server, "a").start()
+    pods = [pod(f"pod-{number}", f"pod-{number}:1") for number in range(count)]
+
+    async def come_and_go():
+        await replica.report(1, *pods)
+        await replica.sweep()
+        await replica.report(2, *pods[1:])
+        await replica.report(3)
+
+    return come_and_go
+
+
 CASES = {
     "A join after a flush, with 1,000 backends": (_join_after_a_flush, 1000),
     "The same with 200 backends of 200 adapters": (_join_after_a_flush, 200, 200),
     "A resync and a join with 10,000 waiters": (_resync_with_waiters, 10_000),
     "Reclaiming a replica with 5,000 leases": (_reap, 5000),
+    "1,000 backends sleep, wake, drain, leave and are added": (_command_all, 1000),
+    "The same commands on 200 backends of 200 adapters": (_command_all, 200, 200),
+    "1,000 pods are listed, and then end": (_list_pods, 1000),
+    "Another policy and pairing, for 1,000 backends": (_change_the_config, 1000),
+    "The same change for 200 backends of 200 adapters": (_change_the_config, 200, 200),
 }

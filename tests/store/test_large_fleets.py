@@ -1,10 +1,17 @@
 """Redis's work does not grow with the fleet, and what is too much for one script takes several."""
 
 import asyncio
+import contextlib
+from collections import Counter
 
+import pytest
+
+from proxy.core.address import parse_address
 from proxy.core.placement import Charge
+from proxy.fleet.membership import Refused
 from proxy.scheduler.speeds import MAX_BACKENDS, Speeds
 from proxy.store.endpoint import RedisUnavailable
+from tests.support.discoverer import Discoverer, pod
 from tests.support.line import settle, timed
 from tests.support.stepped import Stepped
 
@@ -107,3 +114,85 @@ async def test_between_the_calls_of_a_join_no_load_is_missing_or_counted_twice(a
         )
     await joining
     assert any_redis.load()["d1:1"] == 110 * len(leases)
+
+
+def states(replica):
+    return Counter(each.state for each in replica.view.backends.values())
+
+
+@contextlib.contextmanager
+def in_several_scripts(server):
+    """Fails if one script of the block saves more than a quarter of the 250 backends."""
+    server.client.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 10**6)
+    server.client.slowlog_reset()
+    yield
+    saves = [0]
+    for entry in server.client.execute_command("SLOWLOG", "GET", 10**6):
+        if entry[3][0] == "EVALSHA":
+            saves.append(0)
+        saves[-1] += entry[3][:2] in (["ZADD", "pd:backends"], ["ZREM", "pd:backends"])
+    assert 0 < max(saves) <= 250 / 4
+
+
+async def test_commands_on_a_large_fleet_take_several_scripts(redis_server):
+    replica, names = await Stepped(redis_server, "a").start(), addresses("d", 250)
+    await replica.sweep()
+    with in_several_scripts(redis_server):
+        await replica.membership.add("decode", list(map(parse_address, names)), 3600)
+        for name in names:
+            await replica.membership.report_health(name, None, ("m",))
+        await replica.fall_asleep()
+        assert states(replica) == {"asleep": 250}
+        await replica.wake_up()
+        assert (states(replica), replica.view.gate.state) == ({"serving": 250}, "awake")
+        await replica.membership.drain(set(names), force=True)
+        assert states(replica) == {"drained": 250}
+        await replica.membership.remove(set(names))
+        assert not replica.view.backends
+
+
+async def test_a_command_on_many_backends_is_refused_before_any_is_changed(redis_server):
+    replica = await Stepped(redis_server, "a", f"--decode {DECODERS} --prefill p:1").start()
+    names = list(replica.view.backends)
+    added = list(map(parse_address, [*addresses("new", 250), "p:1"]))
+    for change in (
+        replica.membership.drain(set(names)),
+        replica.membership.remove(set(names), "decode"),
+        replica.membership.add("decode", added, 3600),
+    ):
+        with pytest.raises(Refused):
+            await change
+    await replica.heartbeat.beat()
+    assert states(replica) == {"serving": 251}
+
+
+async def test_many_pods_come_and_go_in_several_scripts(redis_server):
+    replica = await Discoverer(redis_server, "a").start()  # within its recovery window
+    pods = [pod(str(number), name) for number, name in enumerate(addresses("d", 250))]
+    with in_several_scripts(redis_server):
+        await replica.report(1, *pods)
+        assert states(replica) == {"waiting": 250}
+        await replica.sweep()
+        await replica.report(2)
+        assert not replica.view.backends
+
+
+async def test_a_drain_moves_with_its_pod_among_many_changes(redis_server):
+    replica = await Discoverer(redis_server, "a").start()
+    await replica.sweep()
+    await replica.serve(1, pod("moving", "a:1"))
+    await replica.membership.drain({"a:1"}, force=True)
+    others = [pod(str(number), name) for number, name in enumerate(addresses("d", 250))]
+    await replica.report(2, pod("moving", "z:1"), *others)
+    assert states(replica) == {"waiting": 250, "drained": 1}
+
+
+async def test_the_backends_of_a_replica_that_left_go_in_several_scripts(redis_server):
+    leaving = await Stepped(redis_server, "a", f"--decode {DECODERS}").start()
+    staying = await Stepped(redis_server, "b").start()
+    await leaving.heartbeat.leave()
+    with in_several_scripts(redis_server):
+        await staying.sweep()
+        while await staying.heartbeat.beat():
+            pass
+    assert not staying.view.backends

@@ -103,7 +103,7 @@ class Stepped:
         self.weights = Weights(self.view)
         self.ledger = Ledger(self.link, self.view)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
-        self.gatekeeper = Gatekeeper(self.link, self.heartbeat, settings.replica_ttl)
+        self.gatekeeper = Gatekeeper(self.link, self.heartbeat, self.view, settings.replica_ttl)
         self.membership = Membership(
             self.link, self.heartbeat, self.ledger, self.view, Outliers({})
         )

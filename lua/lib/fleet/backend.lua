@@ -36,14 +36,6 @@ local function glance_at(address, fields)
   return found
 end
 
-local function all_backends()
-  local backends = {}
-  for i, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
-    backends[i] = read_backend(address)
-  end
-  return backends
-end
-
 local function new_backend(address, url, role)
   local incarnation = tostring(next_version())
   return with_defaults({ address = address, url = url, role = role, incarnation = incarnation })
@@ -96,7 +88,25 @@ local function cause_of(backend, event)
   return cause ~= '' and cause or nil
 end
 
+-- The saves that one script has time for. Each of a backend's models adds a pool to keep in step.
+local saves_left, SAVES_A_MODEL = 60, 0.03
+
+local function has_time()
+  return saves_left > 0
+end
+
+-- Changes the first items, and returns how many. The caller comes back with the others.
+local function change_some(items, change)
+  local count = 0
+  while count < #items and has_time() do
+    count = count + 1
+    change(items[count])
+  end
+  return count
+end
+
 local function save_backend(backend, event)
+  saves_left = saves_left - 1 - SAVES_A_MODEL * select(2, string.gsub(backend.models, ',', ','))
   local address, was_removed = backend.address, backend.state == 'removed'
   local load, version = unlist(address), next_version()
   backend.state = state_now(backend)

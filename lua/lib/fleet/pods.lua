@@ -9,6 +9,9 @@ local GLANCED = {
   'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen',
 }
 
+-- An operator's command is about the pod: it moves with it, and does not stay with the address.
+local MOVED_WITH_A_POD = { 'intent', 'reason', 'stamp', 'weight' }
+
 local function facts_of(pod, backend)
   local facts = {
     by_kubernetes = '1', pod = pod.name, pod_uid = pod.uid, pod_problem = pod.problem,
@@ -37,13 +40,10 @@ local function write_pod(backend, pod, version, event)
   save_backend(backend, event)
 end
 
--- An operator's command is about the pod: it moves with it, and does not stay with the address.
 local function add_pod(pod, version, at_old_address)
   local backend = new_backend(pod.address, 'http://' .. pod.address, pod.role)
-  if at_old_address then
-    for _, field in ipairs({ 'intent', 'reason', 'stamp', 'weight' }) do
-      backend[field] = at_old_address[field]
-    end
+  for field, value in pairs(at_old_address or NONE) do
+    backend[field] = value
   end
   unlist(pod.address) -- or it would start with the load of the pod before it
   write_pod(backend, pod, version, 'add')
@@ -58,8 +58,9 @@ local function undeclare_pod(backend)
   save_backend(backend, is_declared(backend) and 'update' or 'taint')
 end
 
--- `is_retired(name)` tells whether no live replica has a selection any more.
-local function follow_selections(is_retired)
+-- Sets `pods_lag` if the script runs out of time, and heartbeats go on from there.
+-- `declared`, if given, has the names of the selections that live replicas still have.
+local function follow_selections(declared)
   local versions, claims, waiting = read_claims()
 
   -- After Redis has lost state, a restored record may know more than the reports so far.
@@ -68,7 +69,7 @@ local function follow_selections(is_retired)
     if version then
       return is_older(version, backend.pod_seen)
     end
-    return not is_retired(backend.pod_selection)
+    return not declared or declared[backend.pod_selection]
   end
 
   local leaving = {}
@@ -80,20 +81,23 @@ local function follow_selections(is_retired)
       claims[backend.address] = nil
     elseif pod and not is_another_pod(backend, pod.uid) then
       claims[backend.address] = nil
-      if not is_up_to_date(backend, pod) then
+      if has_time() and not is_up_to_date(backend, pod) then
         write_pod(read_backend(address), pod, versions[pod.selection], 'pod')
       end
     elseif is_pod then
-      backend = read_backend(address)
-      leaving[backend.pod_uid .. backend.role] = backend
-      if not pod then
-        undeclare_pod(backend)
+      leaving[backend.pod_uid .. backend.role] = glance_at(address, MOVED_WITH_A_POD)
+      if not pod and has_time() then
+        undeclare_pod(read_backend(address))
       end
     end
   end
   for _, pod in pairs(claims) do
-    add_pod(pod, versions[pod.selection], leaving[pod.uid .. pod.role])
+    local at_old_address = leaving[pod.uid .. pod.role]
+    if at_old_address or has_time() then -- a later script would not find the old record
+      add_pod(pod, versions[pod.selection], at_old_address)
+    end
   end
+  redis.call('HSET', key('meta'), 'pods_lag', has_time() and '0' or '1')
 end
 
 -- Drops the selections that are not in `declared`, a set of names, and with them their pods.
@@ -103,5 +107,5 @@ local function review_selections(declared)
       redis.call('HDEL', key('selections'), name)
     end
   end
-  follow_selections(function(name) return not declared[name] end)
+  follow_selections(declared)
 end

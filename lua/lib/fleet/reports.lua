@@ -42,9 +42,8 @@ local function take_report(report)
     return newest, false
   end
   for address in pairs(ahead) do
-    local backend = read_backend(address)
-    backend.pod_seen = report.version
-    save_backend(backend)
+    redis.call('HSET', key('backend', address), 'pod_seen', report.version)
+    redis.call('ZADD', key('backends'), next_version(), address)
   end
   store(report)
   return report.version, true
@@ -62,7 +61,7 @@ local function take_reports(reports)
     newest[i], has_news = version, has_news or is_news
   end
   if has_news then
-    follow_selections(function() return false end) -- retiring is left to the heartbeat
+    follow_selections() -- retiring is left to the heartbeat
   end
   return newest
 end
