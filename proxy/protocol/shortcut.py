@@ -6,11 +6,14 @@ and a disconnect is noticed without a task that waits for it.
 
 import asyncio
 from collections.abc import Callable
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import (
     HttpToolsProtocol,
     RequestResponseCycle,
 )
+
+from proxy.protocol.batching import BatchedTransport
 
 EXTENSION = "pd_proxy.shortcut"
 # What a slow client has yet to take. Below this its engine is not held up, and can finish.
@@ -45,15 +48,13 @@ class Shortcut:
     def is_disconnected(self) -> bool:
         return self._cycle.transport.is_closing()
 
-    @property
-    def can_stream(self) -> bool:
-        """Whether the headers are sent, and the client keeps up."""
+    def try_to_write(self, data: bytes) -> bool:
+        """Fails unless the headers are sent, and the client keeps up."""
         cycle = self._cycle
-        return bool(cycle.chunked_encoding) and not cycle.flow.write_paused
-
-    def write_chunk(self, data: bytes) -> None:
-        if not self._cycle.transport.is_closing():
-            self._cycle.transport.write(_CHUNK % (len(data), data))
+        if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.transport.is_closing():
+            return False
+        cycle.transport.write(_CHUNK % (len(data), data))
+        return True
 
 
 class ShortcutProtocol(HttpToolsProtocol):
@@ -61,7 +62,7 @@ class ShortcutProtocol(HttpToolsProtocol):
     _head_room = MAX_HEAD_BYTES
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, BatchedTransport(transport)))
         transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
 
     def data_received(self, data: bytes) -> None:

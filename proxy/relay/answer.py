@@ -88,6 +88,10 @@ class Answer:
             self._kind_of(reply.body)
         self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
 
+    def take_plain(self, events: bytes) -> bool:
+        """Takes events that are known to be nothing but further tokens, and leaves any others."""
+        return False
+
     def take_events(self, events: bytes) -> None:
         if self.has_token and not (self.request.route.has_sign(events) or b'_tokens"' in events):
             self.unsent += events

@@ -58,22 +58,22 @@ class EventStream:
 
         def take(chunk: bytes) -> bool:
             """Returns False where there is more to do than one write that need not wait."""
-            events, comments = framer.feed(chunk), b""
-            if events.startswith(b":") or b"\n:" in events:
-                events, comments = sse.split_off_comments(events)
-            if events:
-                answer.take_events(events)
-            if comments and self._is_wanted and not answer.is_complete:
-                self._comments += comments
-            if not (events and answer.has_token):
-                return not self._comments
-            if b"data:" in events:  # other lines only show that the engine's HTTP server is alive
+            events = framer.feed(chunk)
+            if answer.take_plain(events):
                 watch.seconds_left = stall_timeout
-            if is_first or comments or answer.is_complete or not (shortcut and shortcut.can_stream):
+            else:
+                events = self._take_events(events)
+                if not (events and answer.has_token):
+                    return not self._comments
+                if b"data:" in events:  # other lines only show that its HTTP server is alive
+                    watch.seconds_left = stall_timeout
+                if is_first or self._comments or answer.is_complete:
+                    return False
+                if not answer.unsent:
+                    return True
+            if not (shortcut and shortcut.try_to_write(answer.unsent)):
                 return False
-            if answer.unsent:
-                answer.last_sent, answer.unsent = answer.unsent, b""
-                shortcut.write_chunk(answer.last_sent)
+            answer.last_sent, answer.unsent = answer.unsent, b""
             return True
 
         while await connection.pump(take):
@@ -103,6 +103,17 @@ class EventStream:
                 await self._write(self._comments + answer.unsent, is_last=answer.is_complete)
             answer.last_sent = answer.unsent or answer.last_sent
             answer.unsent = self._comments = b""
+
+    def _take_events(self, events: bytes) -> bytes:
+        """Returns those that are not comments."""
+        comments = b""
+        if events.startswith(b":") or b"\n:" in events:
+            events, comments = sse.split_off_comments(events)
+        if events:
+            self._answer.take_events(events)
+        if comments and self._is_wanted and not self._answer.is_complete:
+            self._comments += comments
+        return events
 
     async def _write(self, data: bytes, is_last: bool) -> None:
         client = self._client

@@ -22,8 +22,9 @@ class Connection(asyncio.Protocol):
         self.headers: list[tuple[bytes, bytes]] = []
         self.idle_since = 0.0
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)
         self._unread: list[bytes] = []
+        self.on_body = self._unread.append  # called by the parser
+        self._parser = httptools.HttpResponseParser(self)
         self._unread_bytes = 0
         self._head_bytes = 0
         self._head_only = False
@@ -113,17 +114,8 @@ class Connection(asyncio.Protocol):
             self._waiter = None
 
     def _wake(self) -> None:
-        waiter = self._waiter
-        if not waiter or waiter.done():
-            return
-        if not self._sink or self._complete or self._error:
-            waiter.set_result(False)
-        elif self._unread:
-            try:
-                if not self._sink(self._take_unread()):
-                    waiter.set_result(True)
-            except Exception as problem:
-                waiter.set_exception(problem)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(False)
 
     def _fail(self, problem: str) -> None:
         self._error = self._error or httpx.RemoteProtocolError(problem)
@@ -143,6 +135,20 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._fail("the answer's headers are too long")
+        unread, sink, waiter = self._unread, self._sink, self._waiter
+        if unread and sink and waiter and not (self._complete or self._error or waiter.done()):
+            body = b"".join(unread)
+            unread.clear()
+            try:
+                if not sink(body):
+                    waiter.set_result(True)
+            except Exception as problem:
+                waiter.set_exception(problem)
+            return
+        if unread:
+            self._unread_bytes += len(data)
+            if self._unread_bytes > MAX_UNREAD_BYTES:
+                self._transport.pause_reading()
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -178,12 +184,6 @@ class Connection(asyncio.Protocol):
             self.status = status
             self._complete = self._head_only
             self._keep_alive &= self._parser.should_keep_alive()
-
-    def on_body(self, body: bytes) -> None:
-        self._unread.append(body)
-        self._unread_bytes += len(body)
-        if self._unread_bytes > MAX_UNREAD_BYTES:
-            self._transport.pause_reading()
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -82,6 +82,29 @@ def test_scanning_records_what_parsing_does(is_chat, is_ascii, data):
 
 @fuzzed
 @given(st.booleans(), st.data())
+def test_events_that_differ_in_little_are_scanned_as_each_would_be_alone(is_chat, data):
+    usual = {"delta": {"content": "word"}} if is_chat else {"text": "word"}
+    usual |= {"logprobs": None, "finish_reason": None, "token_ids": [7]}
+    usual = event_of({"id": "a", "choices": [{"index": 0, **usual}]})
+    edits = st.one_of(
+        st.tuples(st.just(b"word"), TEXTS.map(lambda text: json.dumps(text)[1:-1].encode())),
+        st.tuples(st.just(b"word"), st.sampled_from([b"x", b"x\\", b"x\n", b'x","more":"y'])),
+        st.tuples(st.just(b"7"), st.sampled_from([b"", b"8", b"8,9", b"-1"])),
+        st.sampled_from(
+            [(b"content", b"reasoning"), (b'n":null', b'n":"stop"'), (b"]}]}", b"]]]]")]
+        ),
+    )
+    together, alone = Transcript(is_chat), Transcript(is_chat)
+    for old, new in data.draw(st.lists(edits, max_size=6)):
+        event, alone._template = usual.replace(old, new), None
+        scanned = together.scan(event)
+        assert scanned == alone.scan(event)
+        assert scanned in (b"", without_ids(event))
+        assert contents(together) == contents(alone)
+
+
+@fuzzed
+@given(st.booleans(), st.data())
 def test_a_damaged_event_is_the_engines_failure_and_no_crash(is_chat, data):
     event = event_of(data.draw(chunks(is_chat)))
     event = data.draw(damaged(event, b",", b"0", b"\\", b"\\ud83d", b'"', b"[", b"\n"))

@@ -72,11 +72,15 @@ class ContinuableAnswer(Answer):
                 )
             raise
 
+    def take_plain(self, events: bytes) -> bool:
+        bare = self._can_scan and self._transcript.scan(events)
+        if not bare:
+            return False
+        self.unsent += events if self._options.wants_ids else bare
+        self._events += 1
+        return True
+
     def take_events(self, events: bytes) -> None:
-        if self._can_scan and self._transcript.scan(events):
-            self.unsent += events if self._options.wants_ids else without_ids(events)
-            self._events += 1
-            return
         segment = self._segment
         for event in sse.split_events(events):
             data = sse.data_of(event)

@@ -8,22 +8,27 @@ import msgspec
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure, Fault
-from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
+from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk, without_ids
 
 T = TypeVar("T")
 
 # An event that is just text, as vLLM writes it. Anything else is left to the JSON parser.
-_TEXT = rb'"((?:[^"\\]++|\\.)++)"'
+_TEXT = rb'"(?P<text>(?:[^"\\]++|\\.)++)"'
 _NULLS = rb'(?:,"\w+":null)*'
 _REST = (
     rb',"logprobs":(?:null|\{.*\}),"finish_reason":null'
-    rb'%s(?:,"token_ids":\[([\d,]+)\])?%s\}\]' % (_NULLS, _NULLS)
+    rb'%s(?:,"token_ids":\[(?P<ids>[\d,]+)\])?%s\}\]' % (_NULLS, _NULLS)
 )
 _PLAIN_CHAT = re.compile(
-    rb'"choices":\[\{"index":0,"delta":\{"(content|reasoning|reasoning_content)":%s\}%s'
+    rb'"choices":\[\{"index":0,"delta":\{"(?P<field>content|reasoning|reasoning_content)":%s\}%s'
     % (_TEXT, _REST)
 )
-_PLAIN_COMPLETION = re.compile(rb'"choices":\[\{"index":0,"(text)":%s%s' % (_TEXT, _REST))
+_PLAIN_COMPLETION = re.compile(rb'"choices":\[\{"index":0,"(?P<field>text)":%s%s' % (_TEXT, _REST))
+_SPECIAL = frozenset(b'"\\\n')
+
+# Most events differ from the one before in their text and their id alone. These are the bytes
+# before, between and after the two, and all that follows the text once the id is hidden.
+_Template = tuple[bytes, bytes, bytes, bytes]
 
 
 class Transcript:
@@ -35,12 +40,12 @@ class Transcript:
         self.has_reasoning = False
         self.is_just_text = True
         self.reasoning_tokens = 0
+        self.ends_cleanly = True  # with one token that gave text, so not inside a character
         self._plain = _PLAIN_CHAT if is_chat else _PLAIN_COMPLETION
         self._text = bytearray()  # of `field` alone, as inside a JSON string
         self._earlier_texts: list[bytearray] = []
         self._ids = bytearray()  # each followed by a comma
-        self._last_ids = b""
-        self._last_has_text = True
+        self._template: _Template | None = None  # of the last token
         self._last_logprobs = b""
 
     @property
@@ -61,11 +66,6 @@ class Transcript:
         return _read(self.prompt_ids, list[int])
 
     @property
-    def ends_cleanly(self) -> bool:
-        """One token that gave text: it does not end inside a character."""
-        return self._last_has_text and b"," not in self._last_ids
-
-    @property
     def text_offset(self) -> int:
         """Where the next token's logprob says that it starts, in a text completion."""
         *_, last = b"data: {}", *sse.split_events(self._last_logprobs)
@@ -79,21 +79,32 @@ class Transcript:
     def count_ids(self) -> int:
         return self._ids.count(b",")
 
-    def scan(self, events: bytes) -> bool:
-        """Records events without parsing them, if all of them are plain."""
-        tokens = self._plain.findall(events)
-        if events.count(b"\n") != 2 * len(tokens):
-            return False
-        for field, text, ids in tokens:
-            self._add(field.decode(), text, ids or None)
+    def scan(self, events: bytes) -> bytes:
+        """Records events without parsing them, and returns them without ids, if all are plain."""
+        if self._template:
+            before, between, after, rest_without_ids = self._template
+            text, _, token_id = events[len(before) : -len(after)].partition(between)
+            is_one_token = text and token_id.isdigit() and _SPECIAL.isdisjoint(text)
+            if is_one_token and events.startswith(before) and events.endswith(after):
+                self._text += text
+                self._ids += token_id + b","
+                return before + text + rest_without_ids
+
+        tokens = list(self._plain.finditer(events))
+        if not tokens or events.count(b"\n") != 2 * len(tokens):
+            return b""
+        for token in tokens:
+            self._add(token["field"].decode(), token["text"], token["ids"])
         self._last_logprobs = events
-        return True
+        if len(tokens) == 1 and token["ids"] and self.ends_cleanly:
+            self._template = _template_of(token)
+        return without_ids(events)
 
     def add(self, chunk: Chunk) -> None:
         self.head = self.head or chunk.head
         self.is_just_text &= not chunk.says_more_than_text
         if chunk.choice.get("logprobs"):
-            self._last_logprobs = sse.event_of(chunk.encode())
+            self._last_logprobs, self._template = sse.event_of(chunk.encode()), None
         if not (chunk.text_fields or chunk.ids):
             return
         ids = None if chunk.ids is None else msgspec.json.encode(chunk.ids)[1:-1]
@@ -106,6 +117,7 @@ class Transcript:
             del self._ids[self._ids.rfind(b",", 0, -1) + 1 :]
 
     def _add(self, field: str, text: bytes, ids: bytes | None) -> None:
+        self._template = None
         if field != self.field:
             if self.field in REASONING_FIELDS:
                 self.reasoning_tokens = self._ids.count(b",")
@@ -115,9 +127,19 @@ class Transcript:
         self._text += text
         if ids:
             self._ids += ids + b","
-            self._last_ids, self._last_has_text = ids, bool(text)
+            self.ends_cleanly = bool(text) and ids.find(b",") < 0
         elif ids is None:
             self.has_all_ids = False
+
+
+def _template_of(token: re.Match[bytes]) -> _Template:
+    event, (text_start, text_end), (id_start, id_end) = (
+        token.string,
+        token.span("text"),
+        token.span("ids"),
+    )
+    rest = without_ids(event[text_end:])
+    return event[:text_start], event[text_end:id_start], event[id_end:], rest
 
 
 def _read(data: bytes, shape: type[T]) -> T:

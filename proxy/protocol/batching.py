@@ -1,0 +1,51 @@
+"""Puts off writes to clients until the end of the event loop's turn.
+
+An answer's headers and body then share a packet. And a write evicts the interpreter from the
+CPU's caches, so a turn that relays many tokens is cheaper if it writes them all at its end.
+"""
+
+import asyncio
+import weakref
+from typing import Any
+
+_due_by_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list["BatchedTransport"]]
+_due_by_loop = weakref.WeakKeyDictionary()
+
+
+class BatchedTransport:
+    """Holds at most what one turn writes, beyond the limits of the transport that it wraps."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._due = _due_by_loop.setdefault(self._loop, [])
+        self._unsent: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._due:
+            self._loop.call_soon(self._flush_all)
+        if not self._unsent:
+            self._due.append(self)
+        self._unsent.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def get_write_buffer_size(self) -> int:
+        return self._transport.get_write_buffer_size() + sum(map(len, self._unsent))
+
+    def _flush_all(self) -> None:
+        due = self._due.copy()
+        self._due.clear()
+        for each in due:
+            each._flush()
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if not self.is_closing():
+            self._transport.writelines(unsent)
