@@ -1,6 +1,7 @@
 """POST /generate, which the engines see as a completion."""
 
 import asyncio
+import operator
 import time
 
 import httpx
@@ -21,6 +22,9 @@ from proxy.store.view import View
 FRESH_SECONDS = 30
 # After an engine's silence. The requests that queued up meanwhile do not each wait for it again.
 RETRY_SECONDS = 1
+
+# What a record says of its engine's cards. Its other fields change without them.
+_listing_of = operator.attrgetter("address", "incarnation", "models", "context")
 
 
 class ContextLengths:
@@ -60,7 +64,8 @@ class ContextLengths:
             for each in self._view.backends.values()
             if each.role != "prefill" and each.health == "up"
         ]
-        if not engines or (engines == self._asked and time.monotonic() < self._expires):
+        is_same = list(map(_listing_of, engines)) == list(map(_listing_of, self._asked))
+        if not engines or (is_same and time.monotonic() < self._expires):
             return
         answers = await asyncio.gather(
             *(

@@ -138,6 +138,8 @@ async def test_each_model_has_its_own_context_and_engines_are_not_asked_every_ti
         body = order(ignore_eos=True) | {"model": f"m{size}"}
         response = await fleet.post("/generate", body, headers={"x-team": "a"})
         assert told(response)[0] == wanted(size - len(PROMPT))
+        change = {"type": "mixed", "instances": fleet.mixed[0].address, "weight": size}
+        assert (await fleet.post("/instances/add", change)).status_code == 200
     seen = fleet.mixed[0].seen
     assert sum(each.path == "/v1/models" and "x-team" in each.headers for each in seen) == 1
 
