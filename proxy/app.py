@@ -20,6 +20,7 @@ from proxy.api.auth import Auth
 from proxy.api.config import ConfigRoutes
 from proxy.api.cors import Cors
 from proxy.api.direct import EngineFacts
+from proxy.api.dispatch import Dispatch
 from proxy.api.doctor import Doctor
 from proxy.api.generate import ContextLengths, TokenInference
 from proxy.api.inference import Inference, Parts
@@ -137,9 +138,10 @@ class Replica:
         doctor = Doctor(scheduler, prober, trials, settings, auth)
         self._tracer = tracer_for(os.environ)
         parts = Parts(relay, auth, intake, recorder, stored, self._tracer)
+        inference = {each.path: Inference(each, parts) for each in ROUTES}
+        inference["/generate"] = TokenInference(parts, contexts)
         for_clients = [
-            *(Route(each.path, Inference(each, parts), methods=["POST"]) for each in ROUTES),
-            Route("/generate", TokenInference(parts, contexts), methods=["POST"]),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in inference.items()),
             Route("/v1/responses/{id}", stored.retrieve_or_cancel),
             Route("/v1/responses/{id}/cancel", stored.retrieve_or_cancel, methods=["POST"]),
             Route("/v1/models", models.list_models),
@@ -180,7 +182,10 @@ class Replica:
                 Route("/resume", sleep.wake, methods=["POST"]),
                 Route("/is_sleeping", sleep.is_sleeping),
             ],
-            middleware=[cors] if settings.allowed_origins else [],
+            middleware=[
+                *([cors] if settings.allowed_origins else []),
+                Middleware(Dispatch, inference),
+            ],
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,

@@ -62,7 +62,7 @@ class Inference:
             trace.spans = self._tracer.begin(headers)
             trace.traceparent = trace.spans.traceparent
         try:
-            request = await self._read(scope, headers, receive, room, trace)
+            request = await self._read(scope, headers, client, room, trace)
             request, answer_for = await self._prepare(request)
             if can_fan_out(request, self._relay):
                 answer = choices = Choices(request, answer_for)
@@ -98,7 +98,7 @@ class Inference:
         }
 
     async def _read(
-        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, room: Room, trace: Trace
+        self, scope: Scope, headers: dict[bytes, bytes], client: Client, room: Room, trace: Trace
     ) -> Request:
         from_client, view = scope["headers"], self._relay.scheduler.view
         tenant = self._auth.check_inference(from_client)
@@ -106,9 +106,7 @@ class Inference:
         # Before the upload, during which a key could be revoked, and so no longer be known as ours.
         for_engine = self._auth.for_engine(from_client)
         form_type = headers.get(b"content-type", b"") if self._route.takes_form else None
-        body = await self._intake.read(
-            receive, headers.get(b"content-length", b""), room, form_type
-        )
+        body = await self._intake.read(client, headers.get(b"content-length", b""), room, form_type)
         trace.model = trace.served_model = body.get("model", None, str)
         hints = read_hints(headers, body, view, self._is_trusted, tenant)
         if self._route.stores_answers:

@@ -11,7 +11,7 @@ from proxy.config.settings import Settings
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.form import Form
-from proxy.relay.client import ClientGone
+from proxy.relay.client import Client, ClientGone
 from proxy.relay.watchdog import NO_LIMIT, Watchdog
 
 # A larger body gets a pause between two passes over it, so that other requests' events get through.
@@ -44,8 +44,31 @@ class Intake:
         self._one_at_a_time = asyncio.Lock()
 
     async def read(
-        self, receive: Receive, declared_length: bytes, room: Room, form_type: bytes | None
+        self, client: Client, declared_length: bytes, room: Room, form_type: bytes | None
     ) -> Body:
+        small = min(self._limit, LARGE_BODY_BYTES)
+        data: bytes | bytearray | None = (
+            client.shortcut.take_body(small) if client.shortcut else None
+        )
+        if data is None:
+            data = await self._upload(client.receive, declared_length, room)
+        if form_type is not None:
+            return await asyncio.to_thread(Form.read, data, form_type)
+        if len(data) <= MAX_UNPACED_BYTES:
+            return Body.parse(data)
+        async with self._one_at_a_time:
+            await asyncio.sleep(PAUSE_SECONDS)
+            body = Body.parse(data)
+            await asyncio.sleep(PAUSE_SECONDS)
+            conversation = body.conversation
+            await asyncio.sleep(PAUSE_SECONDS)
+            conversation.media()
+            await asyncio.sleep(PAUSE_SECONDS)
+        return body
+
+    async def _upload(
+        self, receive: Receive, declared_length: bytes, room: Room
+    ) -> bytes | bytearray:
         async def make_room(size: int) -> None:
             watch.seconds_left = NO_LIMIT
             with self._watchdog.watch_queue("memory for a large body"):
@@ -66,19 +89,7 @@ class Intake:
             data = await read_body(receive_in_time, declared_length, self._limit, make_room)
         if room.size:
             self.resize(room, len(data))
-        if form_type is not None:
-            return await asyncio.to_thread(Form.read, data, form_type)
-        if len(data) <= MAX_UNPACED_BYTES:
-            return Body.parse(data)
-        async with self._one_at_a_time:
-            await asyncio.sleep(PAUSE_SECONDS)
-            body = Body.parse(data)
-            await asyncio.sleep(PAUSE_SECONDS)
-            conversation = body.conversation
-            await asyncio.sleep(PAUSE_SECONDS)
-            conversation.media()
-            await asyncio.sleep(PAUSE_SECONDS)
-        return body
+        return data
 
     def resize(self, room: Room, size: int) -> None:
         if size < room.size:

@@ -1,6 +1,7 @@
 """A request's JSON body. Only its top level is parsed, so each value travels byte for byte."""
 
 import codecs
+import functools
 import itertools
 from typing import Any, TypeVar
 
@@ -77,10 +78,15 @@ def _is_media(kind: str) -> bool:
     return any(medium in kind for medium in _MEDIA)
 
 
+@functools.cache
+def _lenient_decoder(shape: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(shape, strict=False)
+
+
 def decode_or(default: T, raw: Raw | bytes | None, shape: Any) -> T:
     """Reads a value as leniently as an engine does. Rejecting it is left to the engine."""
     try:
-        return default if raw is None else msgspec.json.decode(raw, type=shape, strict=False)
+        return default if raw is None else _lenient_decoder(shape).decode(raw)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return default
 

@@ -1,7 +1,7 @@
 """An ASGI extension on uvicorn's protocol, and the bounds that uvicorn lacks.
 
-With it, a stream's event is written without waking a task, which saves a third of a token's CPU,
-and a disconnect is noticed without a task that waits for it.
+With it, a stream's event is written without waking a task, which saves a third of a token's CPU.
+A body that has arrived is taken without a wait, and a disconnect is noticed without a task.
 """
 
 import asyncio
@@ -47,6 +47,14 @@ class Shortcut:
     @property
     def is_disconnected(self) -> bool:
         return self._cycle.transport.is_closing()
+
+    def take_body(self, limit: int) -> bytearray | None:
+        """The request's, if all of it has arrived, and it is within the limit."""
+        cycle = self._cycle
+        if cycle.more_body or cycle.disconnected or len(cycle.body) > limit:
+            return None
+        body, cycle.body = cycle.body, bytearray()
+        return body
 
     def try_to_write(self, data: bytes) -> bool:
         """Fails unless the headers are sent, and the client keeps up."""

@@ -8,6 +8,8 @@ MAX_EVENT_BYTES = 64 * 1024**2
 DONE_EVENT = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
+_CR = ord("\r")
+
 
 class Framer:
     """Holds back the event that is still arriving."""
@@ -52,7 +54,7 @@ def _ends_in(data: bytes | bytearray, start: int) -> Iterator[int]:
 
 
 def data_of(event: bytes) -> bytes:
-    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2 and b"\r" not in event:
+    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2 and _CR not in event:
         return event[5:].strip()
     lines = event.splitlines()
     return b"\n".join(line[5:].strip() for line in lines if line.startswith(b"data:"))

@@ -24,7 +24,7 @@ class Client:
         self.status = 0  # until the headers are sent
         self.is_answered = False
         self.shortcut = shortcut
-        self._receive = receive
+        self.receive = receive
         self._send = send
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
@@ -67,6 +67,6 @@ class Client:
         self.is_answered = True
 
     async def _call_on_disconnect(self, callback: Callable[[], None]) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
+        while (await self.receive())["type"] != "http.disconnect":
             pass
         callback()

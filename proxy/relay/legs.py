@@ -210,7 +210,8 @@ class Legs:
             decoders_watch.seconds_left = self._view.config.first_token_timeout
 
     async def _send_prefill(self, body: Body, headers: Headers) -> bytes:
-        sending = self._lasting.get(asyncio.current_task(), self._sending)
+        is_lasting = self._has_outlived_its_attempt()
+        sending = self._lasting[asyncio.current_task()] if is_lasting else self._sending
         relay, (request, request_id, prefiller) = self._relay, sending
         assert prefiller
         watch = relay.watchdog.watch(prefiller.backend, relay.config.prefill_timeout, "the prefill")

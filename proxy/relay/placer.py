@@ -39,6 +39,10 @@ _NEEDS_MIXED = (
 
 
 class Placer:
+    # Once it is placed:
+    prefiller: Charge | None
+    decoder: Charge
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -88,14 +92,6 @@ class Placer:
     @property
     def is_placed(self) -> bool:
         return bool(self._leases)
-
-    @property
-    def prefiller(self) -> Charge | None:
-        return self._leases[0].prefill
-
-    @property
-    def decoder(self) -> Charge:
-        return self._leases[-1].decode
 
     @property
     def is_degraded(self) -> bool:
@@ -267,6 +263,7 @@ class Placer:
         ledger = self._scheduler.ledger
         if lease := await ledger.reserve(scheduling, self._watch_queue, still_suits):
             self._leases.append(lease)
+            self.prefiller, self.decoder = self._leases[0].prefill, lease.decode
             self.was_admitted = True
         return lease is not None
 

@@ -11,9 +11,12 @@ from typing import TextIO
 
 import msgspec
 
+from proxy.core.aliases import Json
+
 # JSON leaves these alone, but terminals and some log readers do not.
 _CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
 
+_BLANK_RECORD = vars(logging.makeLogRecord({}))
 
 _encode = msgspec.json.Encoder().encode
 
@@ -34,11 +37,33 @@ def _timestamp(record: logging.LogRecord) -> str:
     return f"{_second(int(record.created))}.{int(record.msecs):03d}Z"
 
 
-class TextFormatter(logging.Formatter):
+def log_fields(logger: logging.Logger, level: int, message: str, fields: Json) -> None:
+    """Like `logger.log` with `extra`, whose main cost is finding out where it was called."""
+    record, now = logging.LogRecord.__new__(logging.LogRecord), time.time()
+    vars(record).update(
+        _BLANK_RECORD,
+        name=logger.name,
+        levelno=level,
+        levelname=logging.getLevelName(level),
+        msg=message,
+        created=now,
+        msecs=now % 1 * 1000,
+        fields=fields,
+    )
+    logger.handle(record)
+
+
+class _Formatter(logging.Formatter):
+    def message(self, record: logging.LogRecord) -> str:
+        has_traceback = record.exc_info or record.stack_info
+        return super().format(record) if has_traceback else record.getMessage()
+
+
+class TextFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
         values = _escaped(_template(tuple(fields)) % tuple(map(_encode, fields.values())))
-        return f"{_timestamp(record)} {record.levelname} {super().format(record)}{values}"
+        return f"{_timestamp(record)} {record.levelname} {self.message(record)}{values}"
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,10 +71,10 @@ def _template(names: tuple[str, ...]) -> bytes:
     return "".join(f" {name}=%s" for name in names).encode()
 
 
-class JsonFormatter(logging.Formatter):
+class JsonFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _timestamp(record), "level": record.levelname}
-        line |= {"message": super().format(record)} | getattr(record, "fields", {})
+        line |= {"message": self.message(record)} | getattr(record, "fields", {})
         return _escaped(_encode(line))
 
 
@@ -91,6 +116,3 @@ def configure_logging(level: str, log_format: str = "text") -> None:
     # The level is for our own lines: httpx would otherwise log every probe.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("proxy").setLevel(level)
-    # No line shows these, and finding them out is much of a line's cost.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None

@@ -1,16 +1,18 @@
 """Where one request went and where its time went: its log line and its reply headers."""
 
 import contextlib
-import dataclasses
 import logging
 import re
 import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
+
 from proxy.core.aliases import Headers
 from proxy.core.placement import Charge
 from proxy.scheduler.forecast import Forecast
+from proxy.telemetry.logs import log_fields
 
 if TYPE_CHECKING:
     from proxy.telemetry.otel import RequestSpans
@@ -29,48 +31,55 @@ _REPLY_ID = re.compile(rb'"id": ?"([ -!#-~]{1,%d})"' % MAX_LOGGED_CHARACTERS)
 _REPLY_ID_BYTES = 400  # it comes early
 _NO_SPAN = contextlib.nullcontext()
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
+_NO_SECONDS: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
 
 
-@dataclasses.dataclass
-class Attempt:
+class Attempt(msgspec.Struct):
     prefill: str | None = None
     decode: str | None = None
     cause: str | None = None  # why it ended
 
 
-class Trace:
-    def __init__(
-        self, request_id: bytes, path: str, is_id_ours: bool = False, names_backends: bool = True
-    ) -> None:
-        self.request_id = request_id
-        self.path = path
-        self.model: str | None = None
-        self.served_model: str | None = None  # another than `model`, for an alias
-        self.tenant: str | None = None
-        self.used_prompt = (0, 0)  # for a tenant: its tokens, and the cached ones among them
-        self.is_turned_away = False  # by a limit, or by the queue
-        self.attempts: deque[Attempt] = deque(maxlen=MAX_LOGGED_ATTEMPTS)
-        self._other_attempts: tuple[Attempt, ...] = ()  # of later choices that were retried
-        self.is_degraded = self._is_settled = False
-        self.is_refused = False  # the client got an engine's 401, 403 or 404
-        self.prompt_tokens = 0
-        self.cached_share: float | None = None  # as the scheduler predicted it
-        self.forecast: Forecast | None = None
-        self.won_by: tuple[str | None, str] | None = None  # why its last prefiller and decoder did
-        self._untagged_id = request_id if is_id_ours else None
-        self._names_backends = names_backends
-        self.traceparent = b""
-        self.spans: RequestSpans | None = None
-        self.reply_id: str | None = None  # the `id` in the answer's body
-        self.erred: list[str] = []  # a backend for each attempt that failed at one
-        self.retries = self.continuations = self.output_tokens = 0
-        self.first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
-        self.streaming = self.total = self._in_no_phase = 0.0
-        self.outcome: Outcome = "failed"
-        self.cause: str | None = None
-        self._started = self._phase_started = time.perf_counter()
-        self._phase: Phase | None = None
-        self.seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
+class Trace(msgspec.Struct, eq=False):
+    request_id: bytes
+    path: str
+    is_id_ours: bool = False
+    names_backends: bool = True
+    model: str | None = None
+    served_model: str | None = None  # another than `model`, for an alias
+    tenant: str | None = None
+    used_prompt: tuple[int, int] = (0, 0)  # for a tenant: its tokens, and the cached ones
+    is_turned_away: bool = False  # by a limit, or by the queue
+    attempts: deque[Attempt] = msgspec.field(
+        default_factory=lambda: deque(maxlen=MAX_LOGGED_ATTEMPTS)
+    )
+    is_degraded: bool = False
+    is_refused: bool = False  # the client got an engine's 401, 403 or 404
+    prompt_tokens: int = 0
+    cached_share: float | None = None  # as the scheduler predicted it
+    forecast: Forecast | None = None
+    won_by: tuple[str | None, str] | None = None  # why its last prefiller and decoder did
+    traceparent: bytes = b""
+    spans: "RequestSpans | None" = None
+    reply_id: str | None = None  # the `id` in the answer's body
+    erred: list[str] = []  # a backend for each attempt that failed at one
+    retries: int = 0
+    continuations: int = 0
+    output_tokens: int = 0
+    first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
+    seconds: dict[Phase, float] = msgspec.field(default_factory=_NO_SECONDS.copy)
+    streaming: float = 0.0
+    total: float = 0.0
+    outcome: Outcome = "failed"
+    cause: str | None = None
+
+    _other_attempts: tuple[Attempt, ...] = ()  # of later choices that were retried
+    _untagged_id: bytes = b""
+    _is_settled: bool = False
+    _started: float = msgspec.field(default_factory=time.perf_counter)
+    _phase: Phase | None = None
+    _phase_started: float = 0.0
+    _in_no_phase: float = 0.0
 
     @property
     def has_reached_an_engine(self) -> bool:
@@ -83,7 +92,7 @@ class Trace:
     @property
     def is_id_new(self) -> bool:
         """Whether it is certain that no engine has seen it."""
-        return self._untagged_id is not None and len(self.attempts) == 1
+        return self.is_id_ours and len(self.attempts) == 1
 
     def for_choice(self, index: int) -> "Trace":
         trace = Trace(b"%s-%d" % (self.request_id, index), self.path)
@@ -114,7 +123,8 @@ class Trace:
             self.continuations += choice.continuations
 
     def tag(self, tags: bytes) -> None:
-        if self._untagged_id:
+        if self.is_id_ours:
+            self._untagged_id = self._untagged_id or self.request_id
             self.request_id = b"%s-%s" % (self._untagged_id, tags)
 
     def enter(self, phase: Phase | None) -> None:
@@ -167,7 +177,7 @@ class Trace:
             (b"server-timing", _TIMING % (queue * 1000, prefill * 1000, wait * 1000)),
         ]
         last = self.attempts[-1] if self.attempts else Attempt()
-        if last.decode and self._names_backends:
+        if last.decode and self.names_backends:
             # Without a prefill leg, the one backend did both.
             headers.append((b"x-prefill-backend", (last.prefill or last.decode).encode()))
             headers.append((b"x-decode-backend", last.decode.encode()))
@@ -178,10 +188,10 @@ class Trace:
     def log(self, status: int) -> None:
         level = logging.WARNING if self.outcome in FAILURES else logging.INFO
         if logger.isEnabledFor(level):
-            logger.log(level, "request", extra={"fields": self.fields(status)})
+            log_fields(logger, level, "request", self.fields(status))
 
     def fields(self, status: int) -> dict[str, Any]:
-        seconds = [*self.seconds.items(), ("streaming", self.streaming), ("total", self.total)]
+        queue, prefill, decoder_wait = self.seconds.values()
         return {
             "id": _cut(self.request_id),
             **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
@@ -194,7 +204,11 @@ class Trace:
             **({"cause": self.cause} if self.cause else {}),
             "status": status or None,
             "tokens": self.output_tokens or None,
-            **{f"{phase}_ms": round(spent * 1000, 1) for phase, spent in seconds},
+            "queue_ms": _milliseconds(queue),
+            "prefill_ms": _milliseconds(prefill),
+            "decoder_wait_ms": _milliseconds(decoder_wait),
+            "streaming_ms": _milliseconds(self.streaming),
+            "total_ms": _milliseconds(self.total),
             **(self.forecast.fields() if self.forecast else {}),
             **({"won_by": self.won_by} if self.won_by else {}),
             "attempts": [*self.attempts, *self._other_attempts][:MAX_LOGGED_ATTEMPTS],
@@ -203,6 +217,10 @@ class Trace:
     def _usage(self) -> dict[str, Any]:
         prompt, cached = self.used_prompt
         return {"tenant": self.tenant, "prompt_tokens": prompt, "cached_tokens": cached}
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(seconds * 10_000) / 10  # `round` with digits goes by way of a string
 
 
 def _cut(header: bytes) -> str:

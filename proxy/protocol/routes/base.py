@@ -84,12 +84,12 @@ class Route:
         return Kind.OUTPUT
 
     def has_sign(self, data: bytes) -> bool:
-        return any(map(data.__contains__, self.signs))
+        return max(map(data.find, self.signs), default=-1) >= 0
 
     def prompt_tokens(self, usage: Json) -> int:
         """With those that were cached; 0 if it does not say."""
-        counts = (usage.get(name) for name in _PROMPT_COUNTS)
-        return sum(count for count in counts if isinstance(count, int) and count > 0)
+        counts = filter(None, map(usage.get, _PROMPT_COUNTS))
+        return sum([count for count in counts if isinstance(count, int) and count > 0])
 
     def cached_tokens(self, usage: Json) -> int | None:
         details = usage.get(self.usage_details)

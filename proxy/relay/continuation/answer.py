@@ -90,7 +90,8 @@ class ContinuableAnswer(Answer):
                 segment.end()
             else:
                 self._take_chunk(data)
-            self._pass_on()
+            if segment.released or segment.is_complete:
+                self._pass_on()
             if self.is_complete:
                 return
         self.has_token = segment.has_token

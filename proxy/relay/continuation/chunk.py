@@ -18,24 +18,26 @@ _IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[)')
 _SGLANG_IDS = re.compile(rb', ?"response_token_ids": ?\[[^\]]*\]')  # of an unstreamed chat
 
+_decode_object = msgspec.json.Decoder(Json).decode
+
 
 class Chunk:
     def __init__(self, fields: Json) -> None:
         self.fields = fields
         self.choice: Json = (fields.get("choices") or [{}])[0]
+        delta = self.choice.get("delta") or {}
         # Where the text is: in a chat's delta, or in the choice itself.
-        self.said: Json = self.choice.get("delta") or self.choice
+        self.said: Json = delta or self.choice
         self.ids: list[int] | None = self.choice.get("token_ids")
         self.text_fields = list(filter(self.said.get, TEXT_FIELDS))
         # A tool call, or anything else that a new engine could not pick up halfway.
-        delta = self.choice.get("delta") or {}
         others = delta.keys() - _ORDINARY_FIELDS
         self.says_more_than_text = any(map(delta.get, others)) or "choices" not in fields
 
     @classmethod
     def parse(cls, data: bytes) -> "Chunk":
         try:
-            chunk = cls(msgspec.json.decode(data, type=Json))
+            chunk = cls(_decode_object(data))
             chunk.text.encode()
         except (msgspec.DecodeError, RecursionError, LookupError, TypeError, AttributeError):
             raise Failure(Fault.ERROR, 502, "the engine sent a malformed event") from None

@@ -39,11 +39,12 @@ class Segment:
         self.held.append(chunk)
         self._held_bytes += size
         check_held(self._held_bytes)
-        self.has_token |= not chunk.is_only_a_role
+        self.has_token = self.has_token or not chunk.is_only_a_role
         self._is_finishing |= chunk.is_finish
         is_silent = not (chunk.text_fields or chunk.says_more_than_text)
         self._silent_events = self._silent_events + 1 if is_silent else 0
-        is_waiting = is_silent and self._silent_events <= MAX_SILENT_EVENTS + self._options.lag
+        overdue = self._silent_events - MAX_SILENT_EVENTS
+        is_waiting = is_silent and (overdue <= 0 or overdue <= self._options.lag)
         if not (self._is_finishing or is_waiting):
             self._release()
 
