@@ -6,30 +6,27 @@ CPU's caches, so a turn that relays many tokens is cheaper if it writes them all
 
 import asyncio
 import weakref
-from typing import Any
 
 _due_by_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list["BatchedTransport"]]
 _due_by_loop = weakref.WeakKeyDictionary()
 
 
 class BatchedTransport:
-    """Holds at most what one turn writes, beyond the limits of the transport that it wraps."""
+    """What uvicorn uses of a transport. It holds one turn's writes, beyond that one's limits."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.is_closing = transport.is_closing
+        self.is_closing, self.get_extra_info = transport.is_closing, transport.get_extra_info
+        self.pause_reading, self.resume_reading = transport.pause_reading, transport.resume_reading
+        self.abort = transport.abort
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._due = _due_by_loop.setdefault(self._loop, [])
         self._unsent: list[bytes] = []
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
     def write(self, data: bytes) -> None:
         if not self._due:
             self._loop.call_soon(self._flush_all)
-        if not self._unsent:
-            self._due.append(self)
+        self._due.append(self)
         self._unsent.append(data)
 
     def close(self) -> None:
@@ -46,6 +43,6 @@ class BatchedTransport:
             each._flush()
 
     def _flush(self) -> None:
-        unsent, self._unsent = self._unsent, []
-        if not self.is_closing():
-            self._transport.writelines(unsent)
+        if self._unsent and not self._transport.is_closing():
+            self._transport.writelines(self._unsent)
+        self._unsent.clear()

@@ -59,7 +59,7 @@ class Shortcut:
     def try_to_write(self, data: bytes) -> bool:
         """Fails unless the headers are sent, and the client keeps up."""
         cycle = self._cycle
-        if not cycle.chunked_encoding or cycle.flow.write_paused or cycle.transport.is_closing():
+        if not cycle.chunked_encoding or cycle.flow.write_paused:
             return False
         cycle.transport.write(_CHUNK % (len(data), data))
         return True
