@@ -117,6 +117,9 @@ async def test_cancelling_at_every_await_leaves_no_load(fleet, trouble, stream, 
     replica, engines = fleet.replicas[0], fleet.prefillers + fleet.decoders
     if trouble == "a swap":
         await fleet.decoders[0].kill()
+        # Its one probe must be over, or it could steer a request away from the swap.
+        replica.scheduler.passive_health.to_probe.add(fleet.decoders[0].address)
+        await until(lambda: replica.scheduler.passive_health.avoided)
     for point in itertools.count():
         replica.scheduler.passive_health.clear(fleet.decoders[0].address)
         replica.scheduler.outliers.keep_only(())
