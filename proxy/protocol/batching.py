@@ -30,7 +30,7 @@ class BatchedTransport:
         self._unsent.append(data)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
 
     def get_write_buffer_size(self) -> int:
@@ -40,9 +40,9 @@ class BatchedTransport:
         due = self._due.copy()
         self._due.clear()
         for each in due:
-            each._flush()
+            each.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._unsent and not self._transport.is_closing():
             self._transport.writelines(self._unsent)
         self._unsent.clear()

@@ -70,7 +70,8 @@ class ShortcutProtocol(HttpToolsProtocol):
     _head_room = MAX_HEAD_BYTES
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, BatchedTransport(transport)))
+        self._batched = BatchedTransport(transport)
+        super().connection_made(cast(asyncio.Transport, self._batched))
         transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
 
     def data_received(self, data: bytes) -> None:
@@ -83,6 +84,9 @@ class ShortcutProtocol(HttpToolsProtocol):
                 if not self.cycle or self.cycle.response_complete:
                     self.transport.write(_HEAD_TOO_LARGE)
                 self.transport.close()
+
+    def eof_received(self) -> None:
+        self._batched.flush()  # the event loop is about to close the transport underneath
 
     def on_body(self, body: bytes) -> None:
         self._head_room = MAX_HEAD_BYTES

@@ -47,6 +47,16 @@ async def test_a_body_declared_too_large_is_refused_before_it_is_sent(fleet):
         assert b" 413 " in await reader.readline()
 
 
+async def test_a_client_that_has_closed_its_half_gets_an_answer_that_was_ready(fleet):
+    await fleet.up()
+    client = socket.create_connection(("127.0.0.1", fleet.replicas[0].port))
+    client.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 1\r\n\r\n{")
+    client.shutdown(socket.SHUT_WR)
+    reader, writer = await asyncio.open_connection(sock=client)
+    with contextlib.closing(writer):
+        assert b" 400 " in await reader.readline()
+
+
 async def test_a_body_as_windows_saves_it_just_works(fleet):
     await fleet.up()
     body = chat()
