@@ -12,26 +12,31 @@
 local addresses, intent, reason, force = input.addresses, input.intent, input.reason, input.force
 local timeout = input.timeout
 
-local staying = {}
-
--- Counts the backend out of its pools.
-local function is_last_of_a_pool(backend)
-  for _, pool in ipairs(pool_keys(backend.role, cjson.decode(backend.models), nil, {})) do
-    staying[pool] = (staying[pool] or redis.call('ZCARD', pool)) - 1
-    if staying[pool] == 0 then
-      return true
-    end
-  end
-end
-
+-- Backends with the same role and models are in the same pools, which may be hundreds.
+local kinds, kind_named = {}, {}
 for _, address in ipairs(addresses) do
   local known = glance_at(address, { 'role', 'state', 'models' })
   if not known.state or known.state == 'removed' then
     return address .. ' is not registered'
   elseif known.state == 'tainted' then
     return address .. ' is being removed; add it again first'
-  elseif intent == 'drain' and not force and known.state == 'serving' and is_last_of_a_pool(known) then
-    return address .. ' is the last serving ' .. known.role .. ' backend for its model; draining it needs force'
+  elseif intent == 'drain' and not force and known.state == 'serving' then
+    local name = known.role .. known.models
+    if not kind_named[name] then
+      kind_named[name], kinds[#kinds + 1], known.count = known, known, 0
+    end
+    local kind = kind_named[name]
+    kind.count, kind.last = kind.count + 1, address
+  end
+end
+
+local staying = {}
+for _, kind in ipairs(kinds) do
+  for _, pool in ipairs(pool_keys(kind.role, cjson.decode(kind.models), nil, {})) do
+    staying[pool] = (staying[pool] or redis.call('ZCARD', pool)) - kind.count
+    if staying[pool] == 0 then
+      return kind.last .. ' is the last serving ' .. kind.role .. ' backend for its model; draining it needs force'
+    end
   end
 end
 

@@ -81,10 +81,10 @@ local function review_backends()
   change_some(redis.call('ZRANGE', key('backends'), 0, -1), function(address)
     review(address, declared[address])
   end)
-  if has_time() then
+  if may_save() then
     review_selections(declared)
   end
-  if not has_time() then
+  if not may_save() then
     request_review()
     redis.call('HSET', key('meta'), 'sweep_after', 0)
   end
@@ -114,8 +114,8 @@ else
     admit()
   end
 end
-if has_time() and meta('pods_lag') == 1 then
+if may_save() and meta('pods_lag') == 1 then
   follow_selections()
 end
-has_more = has_more or not has_time()
+has_more = has_more or not may_save()
 return { has_same_leases() and 1 or 0, reclaimed, has_more and 1 or 0, view_since(version, input.applied_version) }

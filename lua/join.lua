@@ -14,6 +14,7 @@
 --         known     {addresses: of all those records, forgotten_at}
 --         declared  [{address, url, role, group, weight}], from the replica's flags
 --         reports   on the pods that it discovers; see lib/fleet/reports.lua
+--         pods      'some' or 'all' of the changes that those ask for are made, before any lease needs them
 --         reached   address -> models (JSON text), for the backends that it believes are up
 --         waiters   'some' or 'all', to drop. They go first, or one might be granted over its lease.
 --         leases    id -> lease
@@ -90,6 +91,10 @@ for _, backend in ipairs(input.declared or NONE) do
   declare(backend)
 end
 take_reports(input.reports or NONE)
+if input.pods and meta('pods_lag') == 1 then
+  saves_left = input.pods == 'all' and math.huge or saves_left
+  follow_selections()
+end
 for address, models in pairs(input.reached or NONE) do
   vouch_for(address, models)
 end

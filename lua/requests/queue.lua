@@ -3,6 +3,8 @@
 --include lib/queue/lease
 --export queue, offer
 
+-- What is included here is visible here alone, unless it was included before. So this file comes
+-- after everything that the other steps use.
 local function define_queue()
 --include requests/reserve
   return { reserve = reserve, admit = admit, read_waiter = read_waiter, dequeue = dequeue }

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from proxy.api.errors import AdminError
-from proxy.fleet.membership import Refused
+from proxy.fleet.membership import Interrupted, Refused
 from proxy.store.endpoint import RedisUnavailable
 from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 
@@ -21,6 +21,9 @@ async def apply_change(
 ) -> T:
     try:
         result = await change
+    except Interrupted as refusal:
+        log_change(request, names, is_confirmed=False)
+        raise AdminError(409, str(refusal)) from None
     except Refused as refusal:
         raise AdminError(refusal_status, str(refusal)) from None
     except RedisUnavailable:

@@ -6,7 +6,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class Dispatch:
-    """The router has these routes too, and so answers other methods and spellings."""
+    """The router has these routes too, and so answers other methods and spellings.
+
+    Of the app's exception handlers, only the one for crashes applies to these endpoints.
+    """
 
     def __init__(self, app: ASGIApp, endpoints: Mapping[str, ASGIApp]) -> None:
         self._app = app

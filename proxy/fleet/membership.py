@@ -21,14 +21,20 @@ class Refused(Exception):
     """A change that contradicts the fleet's state."""
 
 
+class Interrupted(Refused):
+    """A change of many backends, which the fleet's state has come to contradict halfway."""
+
+
 async def change_all(link: Link, script: str, name: str, items: list[Any], **others: Any) -> None:
     """For a script that checks all items, but changes only as many as it has time for."""
-    while True:
-        result = await link.call(script, **{name: items}, **others)
-        if isinstance(result, str):
-            raise Refused(result)
-        if not (items := items[result:]):
+    done = 0
+    while isinstance(result := await link.call(script, **{name: items[done:]}, **others), int):
+        done += result
+        if done == len(items):
             return
+    if done:
+        raise Interrupted(f"{result} ({done} of the {len(items)} backends were changed before)")
+    raise Refused(result)
 
 
 class BackendLoad(NamedTuple):

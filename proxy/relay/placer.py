@@ -39,7 +39,7 @@ _NEEDS_MIXED = (
 
 
 class Placer:
-    # Once it is placed:
+    # Of its latest placement:
     prefiller: Charge | None
     decoder: Charge
 

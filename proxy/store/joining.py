@@ -10,7 +10,7 @@ import msgspec
 from proxy.core.aliases import Json
 from proxy.core.backend import Backend
 from proxy.core.placement import Charges
-from proxy.store.view import View
+from proxy.store.view import Record, View
 
 # In what one backend's record costs Redis, which is about 0.2 ms.
 CALL_WORK = 60
@@ -24,17 +24,26 @@ Part = tuple[str, Any, float]
 def parts_of_view(view: View, declared: list[Backend], reports: Iterable[object]) -> Iterator[Part]:
     memory = view.memory
     for address, record in memory.records.items():
-        yield "records", {address: record}, 1 + MODEL_WORK * record["models"].count(",")
+        yield "records", {address: record}, _work_of(record)
     known = {"addresses": list(memory.records), "forgotten_at": memory.forgotten_at}
     yield "known", known, GLANCE_WORK * len(memory.records)
     for backend in declared:
         yield "declared", [backend], 1
     if reports := list(reports):
         yield "reports", reports, 2 * GLANCE_WORK * len(memory.records)
+        # At worst, all the pods that Redis knows have left, and all that it does not have come.
+        saves = sum(map(_work_of, memory.records.values())) + len(view.backends)
+        for _ in range(int(saves / CALL_WORK)):
+            yield "pods", "some", math.inf
+        yield "pods", "all", math.inf
     for address, backend in view.backends.items():
         if backend.health == "up":
             models = msgspec.json.encode(backend.models).decode()
             yield "reached", {address: models}, 1 + MODEL_WORK * len(backend.models)
+
+
+def _work_of(record: Record) -> float:
+    return 1 + MODEL_WORK * record["models"].count(",")
 
 
 def parts_of_waiters(left_in_redis: int) -> Iterator[Part]:

@@ -8,7 +8,7 @@ import pytest
 
 from proxy.core.address import parse_address
 from proxy.core.placement import Charge
-from proxy.fleet.membership import Refused
+from proxy.fleet.membership import Interrupted, Refused
 from proxy.scheduler.speeds import MAX_BACKENDS, Speeds
 from proxy.store.endpoint import RedisUnavailable
 from tests.support.discoverer import Discoverer, pod
@@ -196,3 +196,49 @@ async def test_the_backends_of_a_replica_that_left_go_in_several_scripts(redis_s
         while await staying.heartbeat.beat():
             pass
     assert not staying.view.backends
+
+
+@pytest.mark.parametrize(("known", "found"), [(0, 250), (50, 65)])
+async def test_pods_found_without_redis_keep_their_health_and_load(redis_server, known, found):
+    replica = await Discoverer(redis_server, "a").start()
+    await replica.sweep()
+    names = addresses("d", found)
+    pods = [pod(str(number), name) for number, name in enumerate(names)]
+    await replica.serve(1, *pods[:known])
+    replica.link.close()
+    replica.heartbeat.go_degraded(RedisUnavailable("it is gone"))
+    redis_server.client.flushall()
+    await replica.report(2, *pods)
+    for name in names:
+        await replica.membership.report_health(name, None, ("m",))
+    leases = [await replica.reserve("whole") for _ in names]
+    with in_several_scripts(redis_server):
+        await replica.join()
+    assert states(replica) == {"serving": found}
+    assert sum(redis_server.load().values()) == 110 * len(leases)
+
+
+async def test_many_pods_move_in_several_scripts(redis_server):
+    replica = await Discoverer(redis_server, "a").start()
+    await replica.sweep()
+    for version, side in enumerate("dx", 1):
+        names = addresses(side, 250)
+        with in_several_scripts(redis_server):
+            await replica.report(version, *(pod(str(n), name) for n, name in enumerate(names)))
+        assert set(replica.view.backends) == set(names)
+
+
+async def test_two_large_drains_leave_a_backend_and_the_loser_says_how_far_it_got(redis_server):
+    replica = await Stepped(redis_server, "a", f"--decode {DECODERS}").start()
+    names, replica.link.is_automatic = addresses("d", 250), False
+    drains = (replica.membership.drain(set(half)) for half in (names[:125], names[125:]))
+    both = asyncio.gather(*drains, return_exceptions=True)
+    while not both.done():
+        await settle()
+        if replica.link.queue:
+            replica.link.step()
+    (won, lost), replica.link.is_automatic = both.result(), True
+    assert (won, type(lost)) == (None, Interrupted)
+    await replica.heartbeat.beat()
+    assert 0 < (serving := states(replica)["serving"]) < 125
+    assert f"{125 - serving} of the 125 backends were changed" in str(lost)

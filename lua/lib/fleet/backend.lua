@@ -89,16 +89,17 @@ local function cause_of(backend, event)
 end
 
 -- The saves that one script has time for. Each of a backend's models adds a pool to keep in step.
+-- Every save counts, but only a loop that asks stops. proxy/store/joining.py has the same figures.
 local saves_left, SAVES_A_MODEL = 60, 0.03
 
-local function has_time()
+local function may_save()
   return saves_left > 0
 end
 
 -- Changes the first items, and returns how many. The caller comes back with the others.
 local function change_some(items, change)
   local count = 0
-  while count < #items and has_time() do
+  while count < #items and may_save() do
     count = count + 1
     change(items[count])
   end

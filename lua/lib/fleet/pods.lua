@@ -81,23 +81,24 @@ local function follow_selections(declared)
       claims[backend.address] = nil
     elseif pod and not is_another_pod(backend, pod.uid) then
       claims[backend.address] = nil
-      if has_time() and not is_up_to_date(backend, pod) then
+      if may_save() and not is_up_to_date(backend, pod) then
         write_pod(read_backend(address), pod, versions[pod.selection], 'pod')
       end
     elseif is_pod then
       leaving[backend.pod_uid .. backend.role] = glance_at(address, MOVED_WITH_A_POD)
-      if not pod and has_time() then
+      if not pod and may_save() then
         undeclare_pod(read_backend(address))
       end
     end
   end
   for _, pod in pairs(claims) do
     local at_old_address = leaving[pod.uid .. pod.role]
-    if at_old_address or has_time() then -- a later script would not find the old record
+    local is_commanded = at_old_address and at_old_address.stamp ~= '0'
+    if is_commanded or may_save() then -- a later script would not find the old record
       add_pod(pod, versions[pod.selection], at_old_address)
     end
   end
-  redis.call('HSET', key('meta'), 'pods_lag', has_time() and '0' or '1')
+  redis.call('HSET', key('meta'), 'pods_lag', may_save() and '0' or '1')
 end
 
 -- Drops the selections that are not in `declared`, a set of names, and with them their pods.
