@@ -75,6 +75,36 @@ async def test_adapters_add_few_commands_unless_the_first_release_needs_their_sc
     assert any_redis.client.zscore("pd:pool:decode:lora-9", lease.decode.backend) == 110
 
 
+async def test_the_pools_of_groups_come_and_go_with_pairing(any_redis):
+    def pools_of_groups():
+        keys = any_redis.client.keys('pd:pool:decode"*')
+        return {key: dict(any_redis.client.zrange(key, 0, -1, withscores=True)) for key in keys}
+
+    replica = await start(any_redis, "--group d1:1=x d2:1=x", d1="p", d2="pq", d3="q")
+    await place(replica, "m")
+    assert not pools_of_groups()
+    await Stepped(any_redis, "b", "--pair-by-group").join()
+    members = {
+        '"x"': "12", '"x":m': "12", '"x":p': "12", '"x":q': "2", '""': "3", '"":m': "3", '"":q': "3"
+    }  # fmt: skip
+    scores = dict(any_redis.client.zrange("pd:pool:decode", 0, -1, withscores=True))
+    assert any(scores.values())
+    assert pools_of_groups() == {
+        f"pd:pool:decode{pool}": {f"d{n}:1": scores[f"d{n}:1"] for n in numbers}
+        for pool, numbers in members.items()
+    }
+    await Stepped(any_redis, "c", "").join()
+    assert not pools_of_groups()
+
+
+async def test_a_change_of_pairing_takes_no_command_for_each_member_of_a_pool(any_redis):
+    await start(any_redis, d1=ADAPTERS, d2=ADAPTERS, d3=ADAPTERS)
+    before = any_redis.client.info("stats")["total_commands_processed"]
+    await Stepped(any_redis, "b", "--pair-by-group").join()
+    assert any_redis.client.zcard('pd:pool:decode"":lora-9') == 3
+    assert any_redis.client.info("stats")["total_commands_processed"] - before < 2 * len(ADAPTERS)
+
+
 async def test_the_scores_in_an_adapters_pool_catch_up(fleet):
     await fleet.up(1, 2, flags="--pair-by-group", adapters=("a", "b"))
     task, decoder = await fleet.hold(model="a")

@@ -3,6 +3,30 @@
 --include lib/fleet/backend
 --export adopt_config, store_applied
 
+-- Makes or drops the groups' pools of each model: a command for each pool, and not for each member.
+local function derive_group_pools(addresses)
+  local is_done = {}
+  for _, address in ipairs(addresses) do
+    local backend = stats_of(address)
+    local role, group = backend.role, backend.group
+    local group_pool = backend.state == 'serving' and role ~= 'mixed' and pool_key(role, nil, group)
+    if group_pool and not is_done[group_pool .. backend.listing] then
+      is_done[group_pool .. backend.listing] = true
+      if not config.pair_by_group then
+        redis.call('DEL', group_pool)
+      end
+      for _, model in ipairs(cjson.decode(backend.listing)) do
+        local pool = group_pool .. ':' .. model
+        if not is_done[pool] then
+          is_done[pool] = true
+          -- An empty result drops the pool.
+          redis.call('ZINTERSTORE', pool, '2', pool_key(role, model), group_pool, 'WEIGHTS', '0', '1')
+        end
+      end
+    end
+  end
+end
+
 local function reload_config()
   local before, after = config, read_config()
   unsettle()
@@ -11,13 +35,13 @@ local function reload_config()
     is_same = is_same and before[name] == after[name]
   end
   local addresses = is_same and {} or redis.call('ZRANGE', key('backends'), 0, -1)
-  for _, address in ipairs(before.pair_by_group ~= after.pair_by_group and addresses or {}) do
-    leave_pools(stats_of(address))
-    forget_stats(address)
-  end
   config = after
   for _, address in ipairs(addresses) do
-    score_in_pools(stats_of(address), before.pair_by_group ~= after.pair_by_group)
+    forget_stats(address)
+    score_in_pools(stats_of(address))
+  end
+  if before.pair_by_group ~= after.pair_by_group then
+    derive_group_pools(addresses)
   end
 end
 
