@@ -43,9 +43,8 @@ async def _measure(options, target):
     if "memory" in options.parts:
         # In a new process, which has no freed memory to use again.
         held = await streams.hold(target, options.flags, options.streams, options.seconds)
-        if held["Failed"]:
-            raise BenchError(f"{held['Failed']} of {target}'s streams failed")
-        figures[streams.EACH] = held[streams.EACH]
+        # The figure is of the streams that held, so one that a router loses need not end the run.
+        figures |= {name: held[name] for name in (streams.EACH, "Failed")}
     return figures
 
 

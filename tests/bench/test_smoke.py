@@ -17,7 +17,7 @@ async def test_every_benchmark_runs(tmp_path, capsys):
     ours = "--targets pd-proxy --rounds 1"
     commands = [
         f"placement {ours} --policy least-load --replicas 1 --trace {trace} --chart {chart}",
-        f"cost {ours} --parts latency tokens requests --sizes 2048 --streams 4 --seconds 0.1",
+        f"cost {ours} --sizes 2048 --streams 4 --seconds 0.1",
         f"streams {ours} --streams 20 --seconds 0.1",
         f"large {ours} --shapes image --size 100000 --at-once 2",
         "redis --rounds 1 --cases 100-waiting --seconds 0.3 --count 40",
@@ -29,7 +29,7 @@ async def test_every_benchmark_runs(tmp_path, capsys):
         soak.measure(flags=[], seconds=0.3, rate=100),
     )
 
-    for results in (placed, streams, large):
+    for results in (placed, cost, streams, large):
         assert [figures["Failed"] for figures in results.values()] == [0]
     # Eight prefillers must each miss the common block once, where one endless cache misses once.
     assert 0 < placed["pd-proxy least-load", 1][placement.REUSE] < 100
