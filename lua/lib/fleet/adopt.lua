@@ -19,8 +19,7 @@ local function derive_group_pools(addresses)
         local pool = group_pool .. ':' .. model
         if not is_done[pool] then
           is_done[pool] = true
-          -- An empty result drops the pool.
-          redis.call('ZINTERSTORE', pool, '2', pool_key(role, model), group_pool, 'WEIGHTS', '0', '1')
+          refresh_pool({ role = role, model = model, group = group }, pool_key(role, model))
         end
       end
     end

@@ -53,9 +53,10 @@ local function leave_pools(backend)
   end
 end
 
-local function refresh_pool(pool)
+-- Keeps those of its members, or of the key `members`, that are in the role's pool. With none it is gone.
+local function refresh_pool(pool, members)
   local own = pool_key(pool.role, pool.model, pool.group)
-  redis.call('ZINTERSTORE', own, '2', own, pool_key(pool.role, nil, pool.group), 'WEIGHTS', '0', '1')
+  redis.call('ZINTERSTORE', own, '2', members or own, pool_key(pool.role, nil, pool.group), 'WEIGHTS', '0', '1')
   return own
 end
 
