@@ -13,6 +13,9 @@ def local_ray():
         patch.setenv("RAY_TMPDIR", folder)  # short, since it holds Unix sockets
         # On any system, this is what keeps Ray on loopback.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # Ray replaces a worker that dies or hangs while starting only after this time. Its own
+        # 60 s is as long as the tests wait.
+        patch.setenv("RAY_worker_register_timeout_seconds", "20")
         import ray
         from ray.cluster_utils import Cluster
 
