@@ -35,9 +35,9 @@ class Process(subprocess.Popen):
         return psutil.Process(self.pid).children(recursive=True)
 
     def kill_group(self):
-        with contextlib.suppress(ProcessLookupError):
+        if self.poll() is None:  # or its id may be another process's by now
             os.killpg(self.pid, signal.SIGKILL)
-        self.wait()
+            self.wait()
 
     async def ended(self, seconds=20):
         await until(lambda: self.poll() is not None, seconds)
@@ -82,7 +82,7 @@ class Cluster:
     def spawn(self, command, env=None, cwd=None):
         log = self.folder / f"{Path(command[0]).name}-{next(self._numbers)}.log"
         process = Process(command, log, env=os.environ | (env or {}), cwd=cwd or self.folder)
-        self._stack.callback(lambda: process.poll() is None and process.kill_group())
+        self._stack.callback(process.kill_group)
         return process
 
     def redis(self, *flags, **options):

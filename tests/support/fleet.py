@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import traceback
 from typing import NamedTuple
 
 import uvicorn
@@ -125,7 +126,9 @@ class Fleet:
     async def __aexit__(self, *_):
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for outcome in await asyncio.gather(*self._tasks, return_exceptions=True):
+            if isinstance(outcome, Exception):  # often the cause of a wait that timed out
+                traceback.print_exception(outcome)
         await self.http.aclose()
         await asyncio.gather(*(served.kill() for served in self._served))
 
