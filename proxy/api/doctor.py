@@ -181,7 +181,11 @@ def _of_redis(redis: Json) -> Iterator[Finding]:
             "redis-missing", text, "check --redis-url; until then, replicas share no load"
         )
         return
-    if redis["maxmemory"] and redis["eviction_policy"] != "noeviction":
+    if not redis["eviction_policy"]:
+        text = "Redis does not say whether it may evict keys"
+        remedy = "allow +info in its ACL, or check that its maxmemory-policy is noeviction"
+        yield Finding("redis-unchecked", text, remedy, "warning")
+    elif redis["maxmemory"] and redis["eviction_policy"] != "noeviction":
         text = f"Redis may evict keys, under the policy {redis['eviction_policy']}"
         yield Finding("redis-evicts", text, "set its maxmemory-policy to noeviction")
     if redis["latency_ms"] > SLOW_REDIS_MS:

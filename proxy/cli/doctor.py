@@ -36,7 +36,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
 
 def _render(report: Json) -> Iterator[str]:
     if "problem" not in (redis := report["redis"]):
-        yield "Redis {version}: {eviction_policy}, {latency_ms:g} ms a call".format(**redis)
+        version, policy = (redis[name] or "?" for name in ("version", "eviction_policy"))
+        yield f"Redis {version}: {policy}, {redis['latency_ms']:g} ms a call"
     titles = ("ROLE", "ENGINE", "KIND", "VERSION", "KV CONNECTOR", "MODEL", "CONTEXT", "RANKS", "")
     yield from ("", *table(titles, list(map(_engine_row, report["engines"]))))
     if rows := [_trial_row(each) for each in report["trials"] if not each["skipped"]]:

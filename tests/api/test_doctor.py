@@ -135,19 +135,29 @@ async def test_redis_and_dead_engines_are_checked(fleet):
     assert faults_in(await doctor(fleet)) == {"redis-missing", "unreachable"}
 
 
-async def test_the_command_has_an_exit_status(fleet):
-    async def run(*options):
-        command = [sys.executable, "-m", "proxy", "doctor", "--url", fleet.replicas[0].url]
-        process = await asyncio.create_subprocess_exec(*command, *options, stdout=-1)
-        return (await process.communicate())[0].decode(), process.returncode
+async def run_command(fleet, *options):
+    command = [sys.executable, "-m", "proxy", "doctor", "--url", fleet.replicas[0].url]
+    process = await asyncio.create_subprocess_exec(*command, *options, stdout=-1)
+    return (await process.communicate())[0].decode(), process.returncode
 
+
+async def test_a_redis_that_forbids_info_is_said_to_be_unchecked(fleet):
     await fleet.up(1, 1)
-    text, status = await run()
+    fleet.redis.client.execute_command("ACL SETUSER default -info")
+    text, status = await run_command(fleet)
+    assert status == 0
+    assert text.startswith("Redis ?: ?, ")
+    assert "warning redis-unchecked" in text
+
+
+async def test_the_command_has_an_exit_status(fleet):
+    await fleet.up(1, 1)
+    text, status = await run_command(fleet)
     assert (text.splitlines()[-1], status) == ("no fault found", 0)
     await fleet.decoders[0].kill()
-    text, status = await run("--json")
+    text, status = await run_command(fleet, "--json")
     assert (json.loads(text)["ok"], status) == (False, 1)
-    assert "remedy: start it" in (await run())[0]
+    assert "remedy: start it" in (await run_command(fleet))[0]
 
 
 async def test_what_cannot_be_tested_is_said_and_is_no_fault(fleet):
