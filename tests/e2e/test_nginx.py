@@ -124,3 +124,21 @@ async def test_cells_share_a_redis_and_nothing_else(cluster):
     assert sessions == {frozenset([each]) for each in both}
     assert await backends({"x-model": "qwen"}) == {engines["b"].address}
     assert redis.client.zrange("a:load:mixed", 0, -1) == [engines["a"].address]
+
+
+async def test_cells_of_different_models_refuse_a_request_that_names_none(fleet, cluster):
+    edits = {"default $cell_by_session;": ""}
+    for cell, model in (("a", "llama"), ("b", "qwen")):
+        engine = await fleet.engine(model=model)
+        replica = await fleet.replica(f"--redis-prefix {cell} --mixed {engine.url}")
+        await cluster.answers(f"{replica.url}/health")
+        edits[f"cell-{cell}:8000 resolve"] = replica.address
+    nginx = await cluster.nginx("nginx-cells.conf", edits, {"x-model": "llama"})
+
+    for model in ("llama", "qwen"):
+        options = {"json": chat(model=model), "headers": {"x-model": model}}
+        assert_right(await cluster.http.post(nginx.url + CHAT, **options), options["json"])
+    for headers in ({}, {"x-model": "other"}):
+        refused = await cluster.http.post(nginx.url + CHAT, json=chat(), headers=headers)
+        assert (refused.status_code, refused.headers["content-type"]) == (400, "application/json")
+        assert "X-Model" in refused.json()["error"]["message"]

@@ -94,11 +94,13 @@ class Cluster:
         # By process too, since free_port does not see the replicas of another run.
         return f"127.{os.getpid() % 250 + 1}.{number // 250}.{number % 250 + 1}"
 
-    async def answers(self, url, process=None):
+    async def answers(self, url, process=None, headers=None):
+        headers = {"connection": "close", **(headers or {})}
+
         async def is_ok():
             assert process is None or process.poll() is None, process.log
             with contextlib.suppress(httpx.TransportError):
-                return (await self.http.get(url, headers={"connection": "close"})).is_success
+                return (await self.http.get(url, headers=headers)).is_success
 
         await until(is_ok, 40)
 
@@ -123,7 +125,7 @@ class Cluster:
         lines = (self.folder / "routes.log").read_text().splitlines()
         return {line.split()[0]: re.findall(r"([\d.]+):\d+", line) for line in lines}
 
-    async def nginx(self, name="nginx.conf", addresses=None):
+    async def nginx(self, name="nginx.conf", addresses=None, probe_headers=None):
         """Runs a file of deploy/ with nothing changed but its addresses, files and log."""
         nginx, port = program("nginx"), free_port()
         version = subprocess.run([nginx, "-v"], capture_output=True, text=True).stderr
@@ -150,5 +152,5 @@ class Cluster:
         options = "daemon off;" + ("user root;" if os.geteuid() == 0 else "")
         process = self.spawn([nginx, "-e", "stderr", "-c", str(path), "-g", options])
         process.url = f"http://127.0.0.1:{port}"
-        await self.answers(f"{process.url}/livez", process)
+        await self.answers(f"{process.url}/livez", process, probe_headers)
         return process
