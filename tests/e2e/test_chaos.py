@@ -38,7 +38,7 @@ class Chaos:
         self.longest_queue = 0
         self.revoked, self.returned_keys = [], []  # (key, since when)
         self.work = Counter()  # by tenant: the tokens of its answers
-        self.open_streams, self.is_asking = 0, True
+        self.open_requests, self.is_asking = 0, True
         self.ids = (f"request{number}" for number in itertools.count())
 
     async def start(self, is_sharded):
@@ -70,6 +70,7 @@ class Chaos:
             while self.is_asking:
                 body = chat(stream=lengths.random() < 0.8, max_tokens=lengths.randint(1, 40))
                 request_id, began = next(self.ids), time.monotonic()
+                self.open_requests += 1
                 try:
                     response = await http.post(
                         self.url + CHAT, json=body, headers={"x-request-id": request_id}
@@ -78,6 +79,7 @@ class Chaos:
                     problem = next((event for event in events if "error" in event), None)
                 except httpx.HTTPError as error:
                     problem = repr(error)
+                self.open_requests -= 1
                 if problem:
                     self.failed[request_id] = (began, time.monotonic(), problem)
                 elif text_of(response) != expected(body):
@@ -93,7 +95,7 @@ class Chaos:
                 body = chat(stream=True, max_tokens=100000, ignore_eos=True)
                 request_id, began, pieces = next(self.ids), time.monotonic(), []
                 headers = {"x-request-id": request_id}
-                self.open_streams += 1
+                self.open_requests += 1
                 try:
                     async with http.stream(
                         "POST", self.url + CHAT, json=body, headers=headers
@@ -106,7 +108,7 @@ class Chaos:
                 except (httpx.HTTPError, KeyError) as error:
                     self.failed[request_id] = (began, time.monotonic(), repr(error))
                 finally:
-                    self.open_streams -= 1
+                    self.open_requests -= 1
                     text = "".join(pieces)
                     if not expected(body | {"max_tokens": 3 * len(pieces) + 3}).startswith(text):
                         self.wrong.append(request_id)
@@ -262,16 +264,16 @@ class Chaos:
                     return await self.heal()
 
     def load_is_exact(self):
-        """Redis knows just the live replicas and their open streams, and load is their sum."""
+        """Redis knows just the live replicas and open requests, and load is the leases' sum."""
         client, pd = self.redis.primary.client, self.redis.prefix
         owners = sorted(client.smembers(f"{pd}:replicas"))
-        at_once = client.pipeline()
+        at_once = client.pipeline().zcard(f"{pd}:queue")
         for role in ROLES:
             at_once.zrange(f"{pd}:load:{role}", 0, -1, withscores=True)
         for owner in owners:
             at_once.get(f"{pd}:replica:{owner}").hvals(f"{pd}:leases:{owner}")
         keys = client.keys(f"{pd}:leases:*")
-        prefill, decode, mixed, *rest = at_once.execute()
+        waiting, prefill, decode, mixed, *rest = at_once.execute()
         pids = sorted(int(beat.split()[-1]) if beat else 0 for beat in rest[::2])
         leases = [json.loads(lease) for held in rest[1::2] for lease in held]
         charged = Counter()
@@ -280,7 +282,7 @@ class Chaos:
         return (
             pids == sorted(replica.pid for replica in self.replicas)
             and {key.removeprefix(f"{pd}:leases:") for key in keys} <= set(owners)
-            and sum("decode" in lease for lease in leases) == self.open_streams
+            and sum("decode" in lease for lease in leases) + waiting == self.open_requests
             and charged == Counter(dict(prefill + decode + mixed))
         )
 
@@ -308,14 +310,16 @@ async def test_only_requests_on_a_hurt_replica_fail_and_load_heals(cluster, pyte
     async with asyncio.timeout(seconds + 240), asyncio.TaskGroup() as tasks:
         await chaos.start(pytestconfig.getoption("--chaos-cluster"))
         streams = [tasks.create_task(chaos.keep_a_stream_open()) for _ in range(LONG_STREAMS)]
-        for number in range(CLIENTS):
-            tasks.create_task(chaos.keep_asking(number))
+        clients = [tasks.create_task(chaos.keep_asking(number)) for number in range(CLIENTS)]
         tasks.create_task(chaos.keep_trying_revoked_keys())
         await chaos.strike_for(seconds)
 
         last_fault, chaos.is_asking = time.monotonic(), False
         await until(chaos.load_is_exact, HEALING_SECONDS)
         healed_after = time.monotonic() - last_fault
+        # Again at rest, where an answer on its way to its client cannot hide a leaked lease.
+        await asyncio.wait(clients)
+        await until(chaos.load_is_exact, HEALING_SECONDS)
         for stream in streams:
             stream.cancel()
 
