@@ -89,6 +89,8 @@ def _text_after(transcript: Transcript, text: str, at: int) -> str | None:
         if told.strip():  # a parser may trim the start of a part
             start += max(0, _indent(text[start:]) - _indent(told))
         end = _end_of(told, text, start)
+        if end is None and not transcript.has_reasoning:
+            end = _end_of(told, text, at)  # without a parser, blanks among the markers are told
         if end is None:
             return None
         at = end
