@@ -13,9 +13,14 @@ CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture
-async def stack(fleet, cluster):
+def token_time():
+    return 0.005
+
+
+@pytest.fixture
+async def stack(fleet, cluster, token_time):
     """Engines that the test can look into, behind two replica processes and nginx."""
-    await fleet.up(1, 2, replicas=0, token_time=0.005)
+    await fleet.up(1, 2, replicas=0, token_time=token_time)
     roles = ["--prefill", fleet.prefillers[0].url, "--decode", *(d.url for d in fleet.decoders)]
     cluster.start_replica = lambda *flags: cluster.replica(
         "--redis-url", fleet.redis.url, *roles, *flags
@@ -70,10 +75,12 @@ async def test_a_caller_through_nginx_never_looks_local(stack):
     assert (await stack.http.get(stack.replicas[0].url + "/status")).status_code == 200
 
 
+# Each restart waits for the long answers. Few slow tokens take as long on a busy machine too.
+@pytest.mark.parametrize("token_time", [0.05])
 async def test_a_rolling_restart_under_load_fails_no_request(fleet, stack):
     async with (
         traffic([stack.url], clients=12, max_tokens=3) as short,
-        traffic([stack.url], clients=6, max_tokens=500, ignore_eos=True),
+        traffic([stack.url], clients=6, max_tokens=50, ignore_eos=True),
     ):
         for old in itertools.islice(stack.replicas, 4):  # the new ones are restarted too
             stack.replicas.append(new := await stack.start_replica())

@@ -36,18 +36,21 @@ async def held(fleet, count):
 
 async def block_the_prefiller(fleet):
     fleet.prefillers[0].fail("stall")
-    blocker = fleet.later(fleet.ask(prompt(20000)))
+    blocker = fleet.later(fleet.ask(prompt(100_000)))
     await until(lambda: fleet.prefillers[0].running)
     return blocker
 
 
 async def test_a_short_prompt_overtakes_long_ones_on_another_replica(fleet, caplog):
     caplog.set_level("INFO", "proxy.request")
-    await learned(fleet, flags="--first-token-target 20")
+    # A prefiller takes a backlog of many steps, and on a busy machine those seem long. A tight
+    # target for the fleet keeps that backlog below the blocker's.
+    await learned(fleet, flags="--first-token-target 0.3")
+    patient = {"x-llm-d-slo-ttft-ms": "20000"}
     blocker, bodies = await block_the_prefiller(fleet), [prompt(20000), prompt(10)]
     asking = []
     for at, body in enumerate(bodies):
-        asking.append(fleet.later(fleet.ask(body, at)))
+        asking.append(fleet.later(fleet.ask(body, at, headers=patient)))
         await held(fleet, at + 1)
     blocker.cancel()
     for reply, body in zip(await asyncio.gather(*asking), bodies, strict=True):
