@@ -39,6 +39,7 @@ Code = Literal[
     "not-tested",
     "redis-missing",
     "redis-evicts",
+    "redis-unchecked",
     "redis-slow",
 ]
 
