@@ -1,11 +1,10 @@
-import asyncio
 import json
-import sys
 
 import pytest
 from starlette.responses import JSONResponse
 
 from tests.support.basics import until
+from tests.support.cluster import run
 from tests.support.requests import chat, completion, traffic
 
 P, D = {"role": "prefill"}, {"role": "decode"}
@@ -136,9 +135,8 @@ async def test_redis_and_dead_engines_are_checked(fleet):
 
 
 async def run_command(fleet, *options):
-    command = [sys.executable, "-m", "proxy", "doctor", "--url", fleet.replicas[0].url]
-    process = await asyncio.create_subprocess_exec(*command, *options, stdout=-1)
-    return (await process.communicate())[0].decode(), process.returncode
+    done = await run("doctor", "--url", fleet.replicas[0].url, *options)
+    return done.stdout, done.returncode
 
 
 async def test_a_redis_that_forbids_info_is_said_to_be_unchecked(fleet):

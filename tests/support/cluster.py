@@ -125,8 +125,8 @@ class Cluster:
         lines = (self.folder / "routes.log").read_text().splitlines()
         return {line.split()[0]: re.findall(r"([\d.]+):\d+", line) for line in lines}
 
-    async def nginx(self, name="nginx.conf", addresses=None, probe_headers=None):
-        """Runs a file of deploy/ with nothing changed but its addresses, files and log."""
+    async def nginx(self, name="nginx.conf", edits=None, probe_headers=None):
+        """Runs a file of deploy/ with nothing changed but `edits`, its addresses, files and log."""
         nginx, port = program("nginx"), free_port()
         version = subprocess.run([nginx, "-v"], capture_output=True, text=True).stderr
         if tuple(map(int, re.findall(r"\d+", version)[:3])) < (1, 27, 3):
@@ -134,9 +134,9 @@ class Cluster:
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temp_paths = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
         config = (ROOT / "deploy" / name).read_text()
-        addresses = addresses or {"server proxy:8000": f"server proxy:{self.replica_port}"}
+        edits = edits or {"server proxy:8000": f"server proxy:{self.replica_port}"}
         for shipped, here in {
-            **addresses,
+            **edits,
             "resolver 127.0.0.11": f"resolver 127.0.0.1:{self.dns.port}",
             "listen 8080": f"listen 127.0.0.1:{port}",
             "/tmp/nginx.pid": f"{self.folder}/nginx.pid",
