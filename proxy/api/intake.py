@@ -55,14 +55,14 @@ class Intake:
         if form_type is not None:
             return await asyncio.to_thread(Form.read, data, form_type)
         if len(data) <= MAX_UNPACED_BYTES:
-            return Body.parse(data)
+            body = Body.parse(data)
+            _ = body.prompt  # now, so that all copies of the body share the reading
+            return body
         async with self._one_at_a_time:
             await asyncio.sleep(PAUSE_SECONDS)
             body = Body.parse(data)
             await asyncio.sleep(PAUSE_SECONDS)
-            conversation = body.conversation
-            await asyncio.sleep(PAUSE_SECONDS)
-            conversation.media()
+            _ = body.prompt
             await asyncio.sleep(PAUSE_SECONDS)
         return body
 

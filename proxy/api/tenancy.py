@@ -1,6 +1,7 @@
 """What a request's tenant and the model aliases change about it, before it is placed."""
 
 import math
+import os
 
 import xxhash
 
@@ -9,7 +10,6 @@ from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
 from proxy.relay.hints import model_of
-from proxy.scheduler.prefix import opening_of, setting_of
 from proxy.store.view import View
 
 
@@ -29,7 +29,7 @@ def with_model(body: Body, tenant: Tenant | None, hints: Hints, view: View) -> B
 
 def with_salt(body: Body, tenant: Tenant) -> Body:
     """Every salt is hashed with its owner, so that no client can give another tenant's."""
-    own = setting_of(body, "cache_salt")
+    own = body.setting("cache_salt")
     if not (own or tenant.isolate_cache):
         return body
     owner = tenant.name.encode() if tenant.isolate_cache else b""
@@ -54,7 +54,7 @@ def _member_for(members: dict[str, float], body: Body, hints: Hints, view: View)
         if not its_own and hints.pinned and (pinned := members.keys() & decoder.models):
             return min(pinned)
         candidates = its_own or candidates
-    identity = hints.session.encode() if hints.session else opening_of(body)
+    identity = (hints.session or "").encode() or body.prompt.prefixes.opening or os.urandom(8)
 
     def draw(model: str) -> float:
         chance = (xxhash.xxh32_intdigest(identity + model.encode()) + 0.5) / 2**32

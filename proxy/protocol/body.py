@@ -9,9 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from proxy.protocol.errors import Failure, Fault
-
-_MEDIA = ("image", "audio", "video", "file", "document")
-
+from proxy.protocol.prompt import PROMPT_FIELDS, Prompt, is_object, read_prompt
 
 T = TypeVar("T")
 
@@ -30,52 +28,10 @@ _UNSET = (b"null", b"false")
 _MAX_SPELLING_BYTES = 16
 # vLLM also takes transfer parameters from these.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
-
-
-class _Message(msgspec.Struct):
-    content: Raw = Raw(b"null")
-
-
-class _Part(msgspec.Struct):
-    type: str = "text"
-
-
-_decode_list = msgspec.json.Decoder(list[Raw]).decode
-_decode_message = msgspec.json.Decoder(_Message).decode
-_decode_part = msgspec.json.Decoder(_Part).decode
-_NOT_AS_EXPECTED = (ValueError, msgspec.DecodeError, RecursionError)
-
-
-class Conversation:
-    """A body's messages, and the media among them. What is malformed counts as plain text."""
-
-    __slots__ = ("_media", "messages", "raw")
-
-    def __init__(self, raw: Raw | None, is_crowded: bool) -> None:
-        self.raw = raw
-        self._media: list[Raw] | None = None
-        try:
-            self.messages = _decode_list(raw) if raw and not is_crowded else []
-        except _NOT_AS_EXPECTED:
-            self.messages = []
-
-    def media(self) -> list[Raw]:
-        if self._media is None:
-            try:
-                contents = [_decode_message(message).content for message in self.messages]
-                parts = [part for each in contents if is_list(each) for part in _decode_list(each)]
-                self._media = [part for part in parts if _is_media(_decode_part(part).type)]
-            except _NOT_AS_EXPECTED:
-                self._media = []
-        return self._media
-
-
-def is_list(raw: Raw) -> bool:
-    return memoryview(raw)[0] == ord("[")
-
-
-def _is_media(kind: str) -> bool:
-    return any(medium in kind for medium in _MEDIA)
+# Under another value of one of these, an engine finds nothing in its cache.
+_SALTS = ("model", "lora_path", "cache_salt", "extra_key", "chat_template", "chat_template_kwargs")
+_NOTHING = (b"null", b'""', b"[]", b"{}")
+_encode_sorted = msgspec.json.Encoder(order="deterministic").encode
 
 
 @functools.cache
@@ -110,13 +66,13 @@ def _decode_fields(text: Raw | bytes | bytearray | memoryview) -> Fields:
 
 
 class Body:
-    __slots__ = ("__weakref__", "_conversation", "_is_crowded", "fields")
+    __slots__ = ("__weakref__", "_prompt", "fields", "is_crowded")
 
     def __init__(self, fields: Fields, is_crowded: bool = False) -> None:
         self.fields = fields
         # It may have so many elements that looking at each would stall other requests.
-        self._is_crowded = is_crowded
-        self._conversation: Conversation | None = None
+        self.is_crowded = is_crowded
+        self._prompt: Prompt | None = None
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> "Body":
@@ -137,15 +93,21 @@ class Body:
     def content_type(self) -> bytes:
         return b"application/json"
 
-    def count_media(self) -> int:
-        return len(self.conversation.media())
+    @property
+    def prompt(self) -> Prompt:
+        if self._prompt is None:
+            self._prompt = read_prompt(self.fields, self.is_crowded)
+        return self._prompt
 
     @property
-    def conversation(self) -> Conversation:
-        raw = self.fields.get("messages") or self.fields.get("input")
-        if not self._conversation or self._conversation.raw is not raw:
-            self._conversation = Conversation(raw, self._is_crowded)
-        return self._conversation
+    def salt(self) -> bytes:
+        """All besides the prompt that decides which cached prefixes a request can use."""
+        return b"\n".join([self.setting(name) if name in self.fields else b"" for name in _SALTS])
+
+    def setting(self, name: str) -> bytes:
+        """An option in one spelling, which is empty if it says nothing."""
+        spelling = _encode_sorted(self.get(name, None, Any))
+        return b"" if spelling in _NOTHING else spelling
 
     def get(self, name: str, default: T, shape: Any) -> T:
         """An option's value. A prompt may be far larger, and is read from `fields`."""
@@ -179,6 +141,8 @@ class Body:
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
         body = self._copy()
+        if PROMPT_FIELDS.isdisjoint(changes) and PROMPT_FIELDS.isdisjoint(without):
+            body._prompt = self._prompt
         for name, new in changes.items():
             body.fields[name] = Raw(_encode(new))
         for name in without:
@@ -208,15 +172,13 @@ class Body:
         start = memoryview(prompt)[:64].tobytes()
         if not start.startswith(b"[") or start[1:].lstrip()[:1].isdigit():
             return [prompt]
-        if self._is_crowded and _has_countless_items(bytes(prompt)):
+        if self.is_crowded and _has_countless_items(bytes(prompt)):
             return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
 
     def _copy(self) -> "Body":
-        body = Body(self.fields.copy(), self._is_crowded)
-        body._conversation = self._conversation
-        return body
+        return Body(self.fields.copy(), self.is_crowded)
 
 
 def _too_large(name: str) -> Failure:
@@ -237,7 +199,7 @@ def _without_transfer_params(fields: Fields, depth: int = 2) -> Fields:
     for name in _EXTRA_ARGUMENTS if depth else ():
         if name in kept:
             # An object that does not decode fails the request, since an engine might read it.
-            inner = _decode_fields(kept[name]) if memoryview(kept[name])[0] == ord("{") else {}
+            inner = _decode_fields(kept[name]) if is_object(kept[name]) else {}
             if (cleaned := _without_transfer_params(inner, depth - 1)) != inner:
                 kept[name] = Raw(msgspec.json.encode(cleaned))
     return kept

@@ -12,6 +12,7 @@ from python_multipart.multipart import Field, File, FormParser, parse_options_he
 
 from proxy.protocol.body import MAX_FIELDS, MAX_OPTION_BYTES, TRANSFER_PARAMS, Body, Fields
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.prompt import MEDIA_TOKENS, Prompt
 
 _KIND = "multipart/form-data"
 _LIMITS = {
@@ -81,8 +82,10 @@ class Form(Body):
     def content_type(self) -> bytes:
         return b"multipart/form-data; boundary=%s" % self._boundary
 
-    def count_media(self) -> int:
-        return len(self._uploads)
+    @property
+    def prompt(self) -> Prompt:
+        text = super().prompt
+        return text._replace(tokens=text.tokens + MEDIA_TOKENS * len(self._uploads))
 
     def pieces(self) -> list[bytes | memoryview]:
         parts = [

@@ -23,7 +23,6 @@ from proxy.relay.client import Client
 from proxy.relay.exchange import Exchange
 from proxy.relay.hints import model_of
 from proxy.relay.legs import Relay
-from proxy.scheduler.cost import estimate_tokens
 from proxy.telemetry.trace import Trace
 
 MAX_CHOICES = 128  # a request for more goes whole to one backend
@@ -45,7 +44,7 @@ def can_fan_out(request: Request, relay: Relay) -> bool:
         relay.connector.can_split(first)
         and len(first.body.prompts()) <= 1
         and any(view.serving("prefill", model_of(request.body, view)))
-        and estimate_tokens(request.body) >= view.config.local_prefill_tokens
+        and request.body.prompt.tokens >= view.config.local_prefill_tokens
         and not (pinned and pinned.role == "mixed")
     )
 

@@ -13,7 +13,6 @@ from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK
 from proxy.protocol.request import Hints
-from proxy.scheduler.prefix import setting_of
 from proxy.store.view import View
 
 MAX_NAMED = 50
@@ -78,7 +77,7 @@ def read_hints(
         owner = b"" if tenant.name == DEFAULT_TENANT else b"%s\0" % tenant.name.encode()
     if session := headers.get(b"x-session-id"):
         # Two models have different backends, and would keep moving one binding.
-        hints.session = _hashed(b"%s%s\n%s" % (owner, setting_of(body, "model"), session))
+        hints.session = _hashed(b"%s%s\n%s" % (owner, body.setting("model"), session))
     if request_id := headers.get(b"x-request-id"):
         _read_request_id(request_id, owner, view, hints)
     if (rank := headers.get(RANK)) is not None:

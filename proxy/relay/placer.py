@@ -24,10 +24,8 @@ from proxy.scheduler.account import Account
 from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.forecast import Forecast
 from proxy.scheduler.ledger import Lease
-from proxy.scheduler.prefix import PrefixHashes, hash_prefixes
 from proxy.scheduler.scheduler import Scheduler
 
-_NO_HASHES = PrefixHashes([], [], 0)
 _QUEUE_TIMEOUT = (Fault.NO_ROOM, 503)
 _NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
@@ -71,9 +69,7 @@ class Placer:
         self._allow_alone = connector.decoders_can_prefill and not view.config.require_prefiller
         self._needs_mixed = not (self._can_split or self._decoders_can_serve)
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
-        # A continuation keeps the prefix hashes of its first attempt, which the index knows.
-        has_prefixes = view.config.uses_prefixes and route.generates
-        self._prefixes = hash_prefixes(request.body) if has_prefixes else _NO_HASHES
+        self._first = request
         self._base_model = view.base_models.get(self.model, "")
         self.account: Account | None = None
         self.forecast: Forecast | None = None
@@ -120,7 +116,11 @@ class Placer:
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
         scheduling = self._scheduling_request(self._plan, self.cost.prefill)
-        scheduling.prefix_hashes, scheduling.lengths, scheduling.length = self._prefixes
+        if self._view.config.uses_prefixes and request.route.generates:
+            # A continuation keeps the prefixes of its first attempt, which the index knows.
+            prefixes = self._first.body.prompt.prefixes
+            scheduling.prefix_hashes = prefixes.salted(self._first.body.salt)
+            scheduling.lengths, scheduling.length = prefixes.lengths, prefixes.length
         if self._view.has_unlike_contexts:
             self.avoidance.fit_context(self.cost.tokens, request.route.output_limit(request.body))
         if self.forecast:

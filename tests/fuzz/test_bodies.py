@@ -12,8 +12,6 @@ from proxy.protocol.errors import Failure
 from proxy.protocol.routes import ROUTES
 from proxy.relay.hints import MAX_PRIORITY, read_hints
 from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions
-from proxy.scheduler.cost import estimate_tokens
-from proxy.scheduler.prefix import hash_prefixes
 from proxy.store.view import View
 from tests.support.fuzz import damaged, fuzzed, json_of, made_of, written
 
@@ -37,9 +35,9 @@ ID_LISTS = st.lists(st.integers(0, 99), min_size=1, max_size=3)
 
 def inspect(body):
     """Does all that the relay does with a body before an engine has seen it."""
-    prefixes = hash_prefixes(body)
-    assert len(prefixes.hashes) == len(prefixes.lengths)
-    assert estimate_tokens(body) >= 0
+    prefixes = body.prompt.prefixes
+    assert len(prefixes.salted(body.salt)) == len(prefixes.lengths)
+    assert body.prompt.tokens >= 0
     hints = read_hints({b"x-session-id": b"s"}, body, VIEW, True, None)
     assert abs(hints.priority) <= MAX_PRIORITY
     for route in ROUTES:
@@ -96,7 +94,7 @@ def test_prompts_are_told_apart(prompts, is_alone, data):
 @given(st.lists(st.integers(0, 1500), min_size=2, max_size=6), st.data())
 def test_a_turn_has_the_mark_of_the_turn_before_and_not_of_another_past(sizes, data):
     def prefixes(messages):
-        return hash_prefixes(Body.parse(json.dumps({"messages": messages}).encode())).hashes
+        return Body.parse(json.dumps({"messages": messages}).encode()).prompt.prefixes.digests
 
     *past, answer = [{"role": "user", "content": "x" * size} for size in sizes]
     turn = [answer | {"role": "assistant"}, {"role": "user", "content": data.draw(TEXTS)}]

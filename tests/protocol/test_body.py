@@ -5,9 +5,10 @@ import pytest
 from proxy.config.fleet import FleetConfig
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure
+from proxy.protocol.prompt import MEDIA_TOKENS
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
-from proxy.scheduler.cost import MEDIA_TOKENS, Cost, cost_of, estimate_tokens
+from proxy.scheduler.cost import Cost, cost_of
 
 COMPLETIONS = next(route for route in ROUTES if route.path == "/v1/completions")
 
@@ -85,23 +86,65 @@ def test_a_body_of_countless_elements_is_not_taken_apart():
     crowded = body(prompt=["abcd"] * 100_000, messages=[{"content": [{"type": "image"}]}] * 100_000)
     assert len(crowded.prompts()) == 2
     assert not COMPLETIONS.can_split(crowded)
-    assert estimate_tokens(crowded) == pytest.approx(len(crowded.encode()) / 4, rel=0.01)
+    assert crowded.prompt.tokens == pytest.approx(len(crowded.encode()) / 4, rel=0.01)
 
 
 def test_text_is_estimated_and_ids_are_counted():
-    assert estimate_tokens(body(prompt="x" * 4000)) == 1000
-    assert estimate_tokens(body(prompt=[123456] * 300)) == 300
-    assert estimate_tokens(body(prompt=[[1, 2], [3]])) == 3
-    assert (
-        2000 < estimate_tokens(body(messages=[{"content": "x" * 4000}], tools=["y" * 4000])) < 2010
-    )
+    assert body(prompt="x" * 4000).prompt.tokens == 1000
+    assert body(prompt=[123456] * 300).prompt.tokens == 300
+    assert body(prompt=[[1, 2], [3]]).prompt.tokens == 3
+    assert 2000 < body(messages=[{"content": "x" * 4000}], tools=["y" * 4000]).prompt.tokens < 2010
 
 
-def test_media_counts_a_fixed_amount():
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 10**6}}
-    content = [image, {"type": "text", "text": "x" * 400}]
-    tokens = estimate_tokens(body(messages=[{"role": "user", "content": content}]))
-    assert 100 < tokens - MEDIA_TOKENS < 120
+def places_of_a_picture(data):
+    """Bodies that hold one picture, and next to no text."""
+    url = "data:image/png;base64," + data
+    block = {"type": "image", "source": {"type": "base64", "data": data}}
+    part = {"type": "input_image", "image_url": url}
+    chat_part = {"type": "image_url", "image_url": {"url": url}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [block]}
+    return [
+        {"messages": [{"role": "user", "content": [chat_part]}]},
+        {"messages": [{"role": "tool", "content": [{"image_url": url}]}]},
+        {"messages": [{"role": "user", "content": [result]}]},
+        {"messages": [{"role": "user", "name": 7, "content": [result]}]},
+        {"messages": [[{"role": "user", "content": [chat_part]}]]},
+        {"input": [{"type": "function_call_output", "output": [part]}]},
+        {"query": "Which?", "documents": {"content": [chat_part]}},
+        {"inputs": [{"content": [chat_part]}]},
+        {"images": [url]},
+    ]
+
+
+@pytest.mark.parametrize("size", [450_000, 15_000_000])
+def test_a_picture_counts_a_fixed_amount_wherever_it_stands(size):
+    for fields in places_of_a_picture("A" * size):
+        assert 0 <= body(**fields).prompt.tokens - MEDIA_TOKENS < 30, str(fields)[:100]
+
+
+@pytest.mark.parametrize("characters", [2000, 1_000_000])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda text: {"prompt": text},
+        lambda text: {"texts": [text]},
+        lambda text: {"input": text},
+        lambda text: {"input": [text[:1000], text[1000:]]},
+        lambda text: {"queries": "a", "items": [text]},
+        lambda text: {"questions": {"q": {"criteria": text}}},
+        lambda text: {"messages": [{"role": "assistant", "reasoning": text}]},
+        lambda text: {"input": [{"type": "function_call_output", "output": text}]},
+    ],
+)
+def test_text_counts_on_every_route_and_however_it_is_escaped(shape, characters):
+    for escapes in (True, False):
+        data = json.dumps(shape("ж" * characters), ensure_ascii=escapes).encode()
+        assert Body.parse(data).prompt.tokens == pytest.approx(characters / 2, abs=12)
+
+
+@pytest.mark.parametrize("name", ["input", "token_ids", "input_ids", "tokens"])
+def test_ids_count_one_each_on_every_route(name):
+    assert body(**{name: [123456] * 300}).prompt.tokens == 300
 
 
 @pytest.mark.parametrize("odd", [None, 7, "x", {}, [7], [{"content": [7, {"type": 7}]}]])

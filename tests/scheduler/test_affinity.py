@@ -8,7 +8,6 @@ import pytest
 from proxy.core.address import parse_address
 from proxy.core.backend import Reading
 from proxy.protocol.body import Body
-from proxy.scheduler.prefix import hash_prefixes
 from tests.support.basics import until
 from tests.support.stepped import Stepped, dump
 
@@ -19,13 +18,14 @@ SYSTEM = {"role": "system", "content": "Be brief. " * 3000}
 
 async def place(replica, keep=False, **body):
     """The charge of the backend that prefills."""
-    prefixes = hash_prefixes(Body.parse(msgspec.json.encode(body)))
+    parsed = Body.parse(msgspec.json.encode(body))
+    prefixes = parsed.prompt.prefixes
     tokens = prefixes.length // 4
     lease = await replica.reserve(
         tokens=tokens,
         prefill_load=round(120 + 0.0345 * tokens),
         decode_load=tokens + 256,
-        prefix_hashes=prefixes.hashes,
+        prefix_hashes=prefixes.salted(parsed.salt),
         lengths=prefixes.lengths,
         length=prefixes.length,
     )

@@ -6,13 +6,13 @@ import random
 import pytest
 
 from proxy.protocol.body import Body
-from proxy.scheduler.prefix import hash_prefixes
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"a": 1, "b": ["é"]}}}
 
 
 def hashes(fields, **style):
-    return hash_prefixes(Body.parse(json.dumps(fields, **style).encode()))[0]
+    body = Body.parse(json.dumps(fields, **style).encode())
+    return body.prompt.prefixes.salted(body.salt)
 
 
 def conversation(turns=3):
@@ -60,3 +60,27 @@ async def test_a_coding_agents_turns_stay_with_one_prefiller(fleet):
         }
         chosen.add((await fleet.post("/v1/messages", body)).headers["x-prefill-backend"])
     assert len(chosen) == 1
+
+
+def test_each_turn_of_a_tool_loop_has_the_end_of_the_one_before():
+    items, before = [{"role": "user", "content": "Mend it."}], None
+    for turn in range(5):
+        fields = {"instructions": "Be brief. " * 3000, "input": items}
+        prefixes = Body.parse(json.dumps(fields).encode()).prompt.prefixes
+        if before:
+            assert before.digests[-1] in prefixes.digests
+            assert before.opening == prefixes.opening
+        calls = [{"type": "function_call", "name": "f", "arguments": f"{turn}{n}"} for n in "abc"]
+        outputs = [{"type": "function_call_output", "output": f"{turn}{n}"} for n in "abc"]
+        thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+        items, before = [*items, thought, *calls, *outputs], prefixes
+
+
+def test_questions_about_one_picture_share_a_prefix_and_those_about_another_do_not():
+    def asking(picture, question):
+        image = {"type": "image_url", "image_url": {"url": "data:," + "A" * 9000 + picture}}
+        content = [image, {"type": "text", "text": question}]
+        return set(hashes({"messages": [{"role": "user", "content": content}]}))
+
+    assert asking("1", "What?") & asking("1", "Why?")
+    assert not asking("1", "What?") & asking("2", "What?")
