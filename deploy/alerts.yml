@@ -107,10 +107,10 @@ groups:
           summary: A replica crashed or froze, and the others returned its load.
 
       - alert: PdProxyScriptErrors
-        expr: sum(increase(pd_proxy_script_errors_total[10m])) > 0
+        expr: sum(increase(pd_proxy_script_errors_total[10m])) > 0 or max(pd_fleet_problem{problem="loop-crashed"}) == 1
         labels: {severity: warning}
         annotations:
-          summary: A Lua script failed, which is a bug in pd-proxy. The replica's log has the error.
+          summary: A Lua script or a background loop failed, which is a bug in pd-proxy. The replica's log has the error.
 
       - alert: PdProxyConfigNotInForce
         expr: pd_fleet_problem{problem=~"flags-disagree|config-refused"} == 1
@@ -120,8 +120,8 @@ groups:
           summary: Replicas' flags differ, or a config file is refused. See `pd-proxy status`.
 
       - alert: PdProxySetUpWrongly
-        expr: pd_fleet_problem{problem="set-up-wrongly"} == 1
+        expr: pd_fleet_problem{problem=~"set-up-wrongly|cache-shared"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: An engine's connector, role, model, context or key does not fit. Run `pd-proxy doctor`.
+          summary: An engine's connector, role, model, context, key or cache salt does not fit. See `pd-proxy status`.

@@ -8,7 +8,9 @@ rule_files:
 
 scrape_configs:
   # What each replica counted itself, pd_proxy_*: from every one of them.
+  # Where the fleet has keys or tenants, both jobs need the replicas' --status-key, in this file.
   - job_name: pd-proxy
+    # authorization: {credentials_file: status.key}
     params:
       engines: ["false"]
     dns_sd_configs:
@@ -23,6 +25,7 @@ scrape_configs:
 
   # What any replica would say alike, pd_fleet_* and the engines' metrics: once, through the balancer.
   - job_name: pd-fleet
+    # authorization: {credentials_file: status.key}
     static_configs:
       - targets: ["nginx:8080"]
     metric_relabel_configs:

@@ -6,7 +6,7 @@
 --
 -- Input:  format    the state format that the replica speaks; in every call
 --         replica   {ttl: milliseconds until it counts as dead, description: text for people,
---                    flags: its fleet-wide flags, as JSON text,
+--                    flags: its fleet-wide flags, as JSON text, file: the hash of its --config, if any,
 --                    config: the flags' FleetConfig as it last read it, or its own; JSON text,
 --                    applied: the Applied that it knows; the later version wins,
 --                    version, gate: of its view}
@@ -40,6 +40,9 @@ local function register(given)
   end
 
   redis.call('HSET', key('flags'), replica, given.flags)
+  if given.file ~= '' then
+    redis.call('HSET', key('files'), replica, given.file)
+  end
   adopt_config(given.config, given.version == 0)
   if given.applied.version > applied_version() then
     local is_first_file = given.version == 0 and cjson.decode(given.applied.rules).has_tenants

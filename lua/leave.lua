@@ -8,4 +8,5 @@
 --include lib/fleet/deregister
 
 deregister(replica, math.huge)
+redis.call('HDEL', key('usage-reports'), replica)
 admit()

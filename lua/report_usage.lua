@@ -1,35 +1,38 @@
--- Adds to the tenants' usage. `usage` lists them by when each was first counted.
+-- Adds a replica's report to the tenants' usage, once however often it comes, and returns what
+-- has changed.
 --
--- Input:  rows  [tenant, model, counter -> number]
--- Result: nil
---include lib/clock
+-- Input:  number, rows  optional: the report, as [tenant, model, counter -> count]
+--         after, count  optional: the latest change that the caller knows, and how many to return
+-- Result: {the latest change that it knows then, [usage_of a tenant], [{replica, number, time}]}
+--include lib/fence
+--include lib/usage
 
-local MAX_TENANTS = 4000 -- twice what a config may have, for those that have been removed
 local MAX_FIELDS = 500 -- of a tenant: five counters for a hundred models
 
-local function make_room()
-  local tenants = cjson.decode(redis.call('HGET', key('config'), 'config') or '{}').tenants or {}
-  for _, name in ipairs(redis.call('ZRANGE', key('usage'), 0, -1)) do
-    if not tenants[name] and name ~= 'default' and redis.call('ZCARD', key('usage')) > MAX_TENANTS * 0.9 then
-      redis.call('ZREM', key('usage'), name)
-      redis.call('DEL', key('usage', name))
-    end
-  end
-end
-
-local time = math.floor(now() / 1000)
-for _, row in ipairs(input.rows) do
-  local name, model, counts = key('usage', row[1]), row[2], row[3]
-  local fields = redis.call('HLEN', name)
-  if fields == 0 then
-    if redis.call('ZCARD', key('usage')) >= MAX_TENANTS then
-      make_room()
-    end
-    redis.call('ZADD', key('usage'), 'NX', time, row[1])
-  elseif fields >= MAX_FIELDS and redis.call('HEXISTS', name, 'requests ' .. model) == 0 then
+local function add(tenant, model, counts)
+  local name = key('usage', tenant)
+  if redis.call('HLEN', name) >= MAX_FIELDS and redis.call('HEXISTS', name, 'requests ' .. model) == 0 then
     model = '(other)'
   end
+  list_tenant(tenant, math.floor(microseconds() / 1e6))
   for counter, count in pairs(counts) do
     redis.call('HINCRBY', name, counter .. ' ' .. model, whole(count))
   end
+  note_change(tenant)
 end
+
+local reports, number = read_reports(), input.number or 0
+for _, row in ipairs(number > (reports[replica] or { 0 })[1] and input.rows or {}) do
+  add(unpack(row))
+end
+write_report(reports, replica, number, now())
+
+local known, tenants, listed = input.after or latest_change(), {}, {}
+local changes = redis.call('ZRANGEBYSCORE', key('usage-changes'), '(' .. whole(known), '+inf', 'WITHSCORES', 'LIMIT', 0, input.count or 0)
+for i = 1, #changes, 2 do
+  tenants[#tenants + 1], known = usage_of(changes[i]), tonumber(changes[i + 1])
+end
+for id, report in pairs(reports) do
+  listed[#listed + 1] = { id, report[1], report[2] }
+end
+return { known, tenants, listed }

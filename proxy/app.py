@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import os
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import httpx
@@ -45,8 +47,11 @@ from proxy.fleet.membership import Membership
 from proxy.fleet.pods import Pods
 from proxy.fleet.pools import refresh_adapter_pools
 from proxy.fleet.probe import Prober
+from proxy.fleet.progress import Progress
+from proxy.fleet.ranks import RankMonitor
 from proxy.fleet.sleep import Sleeper
 from proxy.protocol.routes import ROUTES
+from proxy.relay.billing import Billing
 from proxy.relay.engines import BlockReleaser, Engines
 from proxy.relay.legs import Relay
 from proxy.relay.retries import RetryBudget
@@ -71,11 +76,11 @@ class Replica:
         self.scheduler = scheduler = Scheduler(settings)
         link, heartbeat, view = scheduler.link, scheduler.heartbeat, scheduler.view
         self.readiness = Readiness()
-        self.watchdog = Watchdog(view, scheduler.passive_health)
+        self.watchdog = Watchdog(scheduler)
 
         transport = Transport()
         self.configuration = configuration = Configuration(link, heartbeat, view, settings)
-        auth = Auth(settings, view, configuration)
+        auth = Auth(settings, view)
         self._client = client = httpx.AsyncClient(
             transport=transport,
             headers=auth.for_engine([]),
@@ -94,6 +99,7 @@ class Replica:
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
         )
         self._monitor = monitor = HealthMonitor(scheduler, membership, prober)
+        self._ranks = RankMonitor(scheduler, prober)
         pods = Pods(link, heartbeat, view)
         self._discovery = discovery = Discovery(pods, settings)
         gatekeeper = Gatekeeper(link, heartbeat, view, settings.replica_ttl)
@@ -109,12 +115,15 @@ class Replica:
             self._releaser,
             RetryBudget(),
             Tasks(),
+            Progress(view, prober),
+            defaultdict(set),
         )
 
-        intake = Intake(self.watchdog, settings)
+        self.intake = intake = Intake(self.watchdog, settings)
         self._workers = workers = Workers(tally_file)
-        usage, journal = UsageBook(link), Journal(link)
-        recorder = Recorder(view, workers.own, usage)
+        self._usage = usage = UsageBook(link, view, settings.replica_ttl)
+        self._billing = billing = Billing(scheduler, usage, client)
+        journal, recorder = Journal(link), Recorder(view, workers.own)
         self._reporter = Reporter(
             recorder,
             scheduler,
@@ -123,7 +132,9 @@ class Replica:
             lambda: configuration.problem,
             self.watchdog.count_silent,
         )
-        self._metrics = Metrics(scheduler, membership, journal, usage, workers, client, settings)
+        self._metrics = Metrics(
+            scheduler, membership, journal, usage, workers, client, settings, auth
+        )
         activity = Activity(journal, auth)
 
         models = Models(scheduler, client, auth)
@@ -137,7 +148,7 @@ class Replica:
         trials = Trials(relay, prober, client, auth.for_engine([]))
         doctor = Doctor(scheduler, prober, trials, settings, auth)
         self._tracer = tracer_for(os.environ)
-        parts = Parts(relay, auth, intake, recorder, stored, self._tracer)
+        parts = Parts(relay, auth, intake, billing, recorder, stored, self._tracer)
         inference = {each.path: Inference(each, parts) for each in ROUTES}
         inference["/generate"] = TokenInference(parts, contexts)
         for_clients = [
@@ -197,21 +208,38 @@ class Replica:
     @contextlib.asynccontextmanager
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
         async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
-            tasks.start(self.watchdog.run())
-            tasks.start(self.configuration.watch())
-            tasks.start(self._monitor.run())
-            tasks.start(EjectionMonitor(self.scheduler).run())
-            tasks.start(log_findings(self.scheduler.view, self.settings))
-            tasks.start(refresh_adapter_pools(self.scheduler))
-            tasks.start(self._discovery.run())
-            tasks.start(self._reporter.run())
-            tasks.start(self._workers.keep_saving())
-            await asyncio.wait([tasks.start(self._become_ready())], timeout=FIRST_PROBES_SECONDS)
+            for loop in self._loops():
+                tasks.start(self.scheduler.loops.keep(loop))
+            becoming_ready = tasks.start(self.scheduler.loops.keep(self._become_ready))
+            await asyncio.wait([becoming_ready], timeout=FIRST_PROBES_SECONDS)
             relay = self._relay
-            async with self._metrics.tasks, relay.lasting_prefills, relay.connector.running():
+            async with (
+                self._metrics.tasks,
+                self._billing.background,
+                relay.progress.tasks,
+                relay.lasting_prefills,
+                relay.connector.running(),
+            ):
                 yield
+            await self._usage.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
+
+    def _loops(self) -> list[Callable[[], Awaitable[None]]]:
+        return [
+            self.watchdog.run,
+            self.intake.memory.run,
+            self.configuration.watch,
+            self._monitor.run,
+            self._ranks.run,
+            EjectionMonitor(self.scheduler).run,
+            functools.partial(log_findings, self.scheduler.view, self.settings),
+            functools.partial(refresh_adapter_pools, self.scheduler),
+            self._discovery.run,
+            self._reporter.run,
+            self._usage.run,
+            self._workers.keep_saving,
+        ]
 
     async def _become_ready(self) -> None:
         await self._monitor.probe_now(each.address for each in self.settings.declared_backends())

@@ -1,5 +1,7 @@
 # Settings for the whole fleet. Replicas apply this file as soon as it changes.
-# docs/tenants.md describes it. As it stands, it changes nothing.
+# docs/tenants.md describes it. An empty file is refused, so `{}` stands for no settings.
+# Replace that line with your own.
+{}
 
 # first-token-target: 1s
 # token-target: 50ms

@@ -58,7 +58,9 @@ local function fleet_of(backends, turns, config)
   return fleet
 end
 
-local rules = { is_let_in = is_let_in, state_of = state_of, health_after = health_after, take_from = take_from }
+local rules = {
+  is_let_in = is_let_in, state_of = state_of, health_after = health_after, exceeds_cap = exceeds_cap, take_from = take_from,
+}
 
 -- Returns the lease, 'wait', or nil if nothing can serve the request.
 function rules.place(json, config, backends, turns)

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
@@ -12,7 +12,6 @@ from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
 from proxy.config.tenants import DEFAULT_TENANT, Tenant, hash_of
 from proxy.core.aliases import Headers
-from proxy.fleet.configuration import Configuration
 from proxy.protocol import headers
 from proxy.protocol.errors import Failure, Fault
 from proxy.store.view import View
@@ -39,14 +38,14 @@ class Keys:
 
 
 class Auth:
-    def __init__(self, settings: Settings, view: View, configuration: Configuration) -> None:
+    def __init__(self, settings: Settings, view: View) -> None:
         self._settings = settings
         self._view = view
-        self._configuration = configuration
         self._tenant_header = (settings.tenant_header or "").encode()
         self._api_keys = Keys(settings.api_key)
         self._admin_key = Keys([settings.admin_key])
-        self._own_keys = Keys([*settings.api_key, settings.admin_key])
+        self._status_key = Keys([settings.status_key])
+        self._own_keys = Keys([*settings.api_key, settings.admin_key, settings.status_key])
 
     def check_inference(self, from_client: Headers) -> Tenant | None:
         """Returns the caller's tenant, if the fleet has tenants."""
@@ -57,10 +56,17 @@ class Auth:
                     return tenant
                 break
         else:
-            if self._configuration.requires_key and not self._api_keys.accept(from_client):
-                raise Failure(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
+            if self._view.requires_key and not self._api_keys.accept(from_client):
+                raise self._refusal(from_client)
         named = self._tenant_header and headers.find(from_client, self._tenant_header)
         return config.tenant_named(named.decode(errors="replace"))
+
+    def _refusal(self, from_client: Headers) -> Failure:
+        """No client retries a 401, so a key is called wrong only once the right ones are known."""
+        knows_keys = self._view.has_joined and (self._api_keys or self._view.applied.version)
+        if not knows_keys and any(name in _KEY_HEADERS for name, _ in from_client):
+            return Failure(Fault.NO_BACKEND, 503, "this replica has not learned the keys yet")
+        return Failure(Fault.REJECTED, 401, "send Authorization: Bearer with an API key")
 
     def _owner_of(self, header: bytes, value: bytes) -> Tenant | None:
         owners = self._view.config.tenants_by_key
@@ -94,8 +100,28 @@ class Auth:
             )
 
     def check_status(self, request: Request) -> None:
-        if not self._settings.status_open:
-            self.check_admin(request)
+        if self._settings.status_open or self._status_key.accept(request.headers.raw):
+            return
+        if self._status_key and not passes(self.check_admin, request):
+            raise AdminError(401, "send Authorization: Bearer with the --status-key")
+        self.check_admin(request)
+
+    def check_names(self, request: Request) -> None:
+        """For the routes that name models and backends, which are open only on an open fleet."""
+        view = self._view
+        is_client = not view.requires_key or (
+            not view.config.tenants and self._api_keys.accept(request.headers.raw)
+        )
+        if not is_client or self._settings.untrusted_clients:
+            self.check_status(request)
+
+
+def passes(check: Callable[[Request], None], request: Request) -> bool:
+    try:
+        check(request)
+    except AdminError:
+        return False
+    return True
 
 
 def _key_in(header: bytes, value: bytes) -> bytes:

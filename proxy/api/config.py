@@ -71,7 +71,7 @@ class ConfigRoutes:
             new = await asyncio.to_thread(Applied.of, msgspec.json.decode(body.encode()))
         except (ConfigError, msgspec.DecodeError, ValueError, RecursionError) as problem:
             raise AdminError(400, str(problem)) from None
-        if new.has_keys and not self._configuration.requires_key:
+        if new.has_keys and not self._view.requires_key:
             why = "keys need replicas with --require-key, or one that knew none would be open"
             raise AdminError(400, f"tenants: {why}")
         return new

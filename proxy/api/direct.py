@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
-from proxy.api.tenancy import with_model
+from proxy.api.tenancy import check_allowed, with_model
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
 from proxy.protocol import headers as header_rules
@@ -52,6 +52,8 @@ class EngineFacts:
         name = request.query_params.get("model")
         is_any = request.scope["path"] == "/version" and not name  # engines of any model will do
         body = Body({}).changed(model=name)
+        if tenant and not is_any:
+            check_allowed(body, tenant, view)
         model = None if is_any else model_of(with_model(body, tenant, Hints(), view), view)
         return [*view.serving("decode", model), *view.serving("mixed", model)]
 

@@ -37,7 +37,6 @@ _STOPPING = ("wrong-connector", "wrong-role", "key-refused")
 class Inspected(msgspec.Struct):
     backend: Backend  # as it is now
     problem: str | None
-    version: str
     has_metrics: bool
     ranks: int
 
@@ -79,6 +78,7 @@ class Doctor:
             serving = [e.backend for e in engines if e.backend.state == "serving" and not e.problem]
             trials = await self._trials.run(_pairs_covering(serving, self._view), connector)
             findings += _of_trials(trials, connector)
+            findings += await self._of_salts(serving, connector)
             findings += _of_untested([e.backend for e in engines if not e.problem], trials)
         return {
             "ok": all(each.level != "fault" for each in findings),
@@ -88,6 +88,25 @@ class Doctor:
             "trials": trials,
             "findings": findings,
         }
+
+    async def _of_salts(self, serving: list[Backend], connector: str) -> list[Finding]:
+        """Engines of one kind and release treat the salt alike, so one pair stands for them."""
+        config = self._view.config
+        tenants = [*config.tenants.values(), config.tenant_named("")]
+        if connector != self._settings.connector or not any(e and e.isolate_cache for e in tenants):
+            return []
+        kinds = {}
+        for pair in _pairs_covering(serving, self._view):
+            engine = pair.prefiller or pair.decoder
+            kinds[engine.owned_by, engine.release] = pair
+        findings = []
+        for pair in kinds.values():
+            if paths := await self._trials.find_unsalted(pair):
+                address = (pair.prefiller or pair.decoder).address
+                text = f"{address} ignores cache_salt on {named(paths)}, so tenants share its cache"
+                remedy = "upgrade it, or keep tenants off that route"
+                findings.append(Finding("salt-ignored", text, remedy))
+        return findings
 
     async def _inspect_redis(self) -> Json:
         link, times = self._scheduler.link, []
@@ -110,7 +129,9 @@ class Doctor:
         async with self._turns:
             verdict = await self._prober.probe(backend, must_generate=False)
             if verdict.problem:
-                return Inspected(replace(backend, health="down"), verdict.problem, "", False, 1)
+                return Inspected(
+                    replace(backend, health="down", release=""), verdict.problem, False, 1
+                )
             backend = replace(
                 backend,
                 health="up",
@@ -120,11 +141,8 @@ class Doctor:
             )
             setup = replace(await self._prober.read_setup(backend), wants_key=verdict.wants_key)
             reading, ranks = await self._prober.read_with_ranks(backend)
-            version = await self._prober.read_version(backend)
         has_metrics = reading.running is not None
-        return Inspected(
-            replace(backend, **asdict(setup)), None, version, has_metrics, len(ranks or [0])
-        )
+        return Inspected(replace(backend, **asdict(setup)), None, has_metrics, len(ranks or [0]))
 
     def _of_engines(self, engines: list[Inspected], connector: str) -> Iterator[Finding]:
         backends = [each.backend for each in engines]
@@ -150,7 +168,7 @@ class Doctor:
             remedy = "drop vLLM's --disable-log-stats, or add SGLang's --enable-metrics"
             yield Finding("no-metrics", text, remedy, "warning")
         split = [each for each in backends if each.role != "mixed"]
-        if len(versions := grouped(split, lambda b: by_address[b.address].version)) > 1:
+        if len(versions := grouped(split, lambda b: b.release)) > 1:
             text = "; ".join(f"{version} on {names}" for version, names in versions.items())
             remedy = "a KV transfer may fail between them"
             yield Finding(
@@ -228,7 +246,7 @@ def _describe(engine: Inspected) -> Json:
         "state": backend.state,
         "problem": engine.problem,
         "kind": backend.owned_by,
-        "version": engine.version,
+        "version": backend.release,
         "kv_connector": backend.kv_connector,
         "kv_role": backend.kv_role,
         "models": backend.models,

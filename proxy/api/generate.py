@@ -13,7 +13,7 @@ from proxy.core.backend import Backend
 from proxy.fleet.cards import Card, read_cards
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
-from proxy.protocol.routes.completions import Completions
+from proxy.protocol.routes import COMPLETIONS
 from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.tokens.order import Order
 from proxy.store.view import View
@@ -87,7 +87,7 @@ class ContextLengths:
 
 class TokenInference(Inference):
     def __init__(self, parts: Parts, contexts: ContextLengths) -> None:
-        super().__init__(Completions("/v1/completions"), parts)
+        super().__init__(COMPLETIONS, parts)
         self._contexts = contexts
 
     async def _prepare(self, request: Request) -> tuple[Request, AnswerFor]:
@@ -98,5 +98,6 @@ class TokenInference(Inference):
             context = await self._contexts.of(order.model, request.headers)
             limit = max(1, context - len(order.token_ids))
         completion = request._replace(body=order.completion(request.body, limit))
-        continuation = self._relay.config.continuation
-        return completion, lambda each: TokenAnswer(each, order.hidden_ids, continuation)
+        # Not the order itself, whose ids take much memory.
+        hidden_ids, continuation = order.hidden_ids, self._relay.config.continuation
+        return completion, lambda each: TokenAnswer(each, hidden_ids, continuation)

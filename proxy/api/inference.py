@@ -7,20 +7,25 @@ from typing import TYPE_CHECKING, NamedTuple
 from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
-from proxy.api.intake import Intake, Room
+from proxy.api.intake import Intake
+from proxy.api.isolation import isolated
 from proxy.api.stored import StoredResponses
-from proxy.api.tenancy import with_model, with_salt
+from proxy.api.tenancy import check_allowed, with_model
+from proxy.config.tenants import Tenant
 from proxy.core.aliases import Json
+from proxy.core.memory import Room
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
 from proxy.protocol.shortcut import EXTENSION
 from proxy.relay.answer import Answer
-from proxy.relay.choices import Choices, can_fan_out
+from proxy.relay.billing import Billing
+from proxy.relay.choices import Choices, must_fan_out
 from proxy.relay.client import Client, ClientGone
 from proxy.relay.exchange import Exchange, answer_for
-from proxy.relay.hints import own_request_id, read_hints
+from proxy.relay.hints import id_prefix, own_request_id, read_hints
 from proxy.relay.legs import Relay
+from proxy.scheduler.account import Account
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
 
@@ -34,6 +39,7 @@ class Parts(NamedTuple):
     relay: Relay
     auth: Auth
     intake: Intake
+    billing: Billing
     recorder: Recorder
     stored: StoredResponses
     tracer: "Tracer | None"
@@ -45,7 +51,8 @@ AnswerFor = Callable[[Request], Answer]
 class Inference:
     def __init__(self, route: Route, parts: Parts) -> None:
         self._route = route
-        self._relay, self._auth, self._intake, self._recorder, self._stored, self._tracer = parts
+        self._relay, self._auth, self._intake, self._billing = parts[:4]
+        self._recorder, self._stored, self._tracer = parts[4:]
         self._is_trusted = not parts.relay.settings.untrusted_clients
         self._has_backend_key = bool(parts.relay.settings.backend_api_key)
 
@@ -56,28 +63,37 @@ class Inference:
         trace = Trace(own_id or given_id, scope["path"], bool(own_id), self._is_trusted)
         client = Client(receive, send, scope.get("extensions", {}).get(EXTENSION))
         answer: Answer | None = None
+        account: Account | None = None
         room = Room()
         trace.traceparent = headers.get(b"traceparent", b"")
         if self._tracer:
             trace.spans = self._tracer.begin(headers)
             trace.traceparent = trace.spans.traceparent
         try:
-            request = await self._read(scope, headers, client, room, trace)
-            request, answer_for = await self._prepare(request)
-            if can_fan_out(request, self._relay):
+            tenant = self._auth.check_inference(scope["headers"])
+            asked = await self._read(scope, headers, tenant, client, room, trace)
+            request, answer_for = await self._prepare(asked)
+            if tenant:
+                request = self._as_tenants(request, tenant, trace)
+                account = self._billing.open(request, tenant)
+            if must_fan_out(request, self._relay, account):
                 answer = choices = Choices(request, answer_for)
-                await client.while_connected(choices.run(self._relay, client, trace))
+                serving = choices.run(self._relay, client, trace, account)
             else:
                 answer = answer_for(request)
-                await client.while_connected(Exchange(self._relay, answer, client, trace).run())
+                serving = Exchange(self._relay, answer, client, trace, account).run()
+            self._intake.follow(room, client, answer, asked.body)
+            await client.while_connected(serving)
             trace.finish("degraded" if trace.is_degraded else "ok")
         except ClientGone:
             trace.finish("disconnected")
         except Failure as failure:
             await self._report(failure, answer, client, trace)
         finally:
-            self._intake.resize(room, 0)
+            self._intake.leave(room, client)
             trace.end(answer.count_tokens() if answer else 0, bool(answer and answer.whole))
+            if account and answer:
+                self._billing.close(account, answer, trace)
             trace.log(client.status)
             self._recorder.record(trace, client.status)
             if trace.spans:
@@ -98,39 +114,51 @@ class Inference:
         }
 
     async def _read(
-        self, scope: Scope, headers: dict[bytes, bytes], client: Client, room: Room, trace: Trace
+        self,
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        tenant: Tenant | None,
+        client: Client,
+        room: Room,
+        trace: Trace,
     ) -> Request:
         from_client, view = scope["headers"], self._relay.scheduler.view
-        tenant = self._auth.check_inference(from_client)
         trace.tenant = tenant.name if tenant else None
         # Before the upload, during which a key could be revoked, and so no longer be known as ours.
         for_engine = self._auth.for_engine(from_client)
-        form_type = headers.get(b"content-type", b"") if self._route.takes_form else None
-        body = await self._intake.read(client, headers.get(b"content-length", b""), room, form_type)
+        body = await self._intake.read(client, headers, self._route, room, trace.tenant)
         trace.model = trace.served_model = body.get("model", None, str)
+        if tenant:
+            check_allowed(body, tenant, view)  # first, or another refusal could give a model away
         hints = read_hints(headers, body, view, self._is_trusted, tenant)
         if self._route.stores_answers:
             body = await self._stored.prepare(body, hints, for_engine)
         for_engine.append((b"content-type", body.content_type))
         if tenant or view.config.aliases:
             body = with_model(body, tenant, hints, view)
-            body = with_salt(body, tenant) if tenant else body
             trace.served_model = body.get("model", None, str)
         if tenant or not self._is_trusted:  # or the engines would put it before other people's
             body = body.changed(without=("priority",))
             for_engine = [each for each in for_engine if each[0] != b"x-vllm-priority"]
         return Request(self._route, scope["query_string"], for_engine, body, hints=hints)
 
+    def _as_tenants(self, request: Request, tenant: Tenant, trace: Trace) -> Request:
+        view, route = self._relay.scheduler.view, self._route
+        trace.id_prefix = b"" if trace.is_id_ours else id_prefix(tenant.name)
+        if tenant.isolate_cache and route.runs_model and not route.generates:
+            trace.unsalted_on = view.ignoring_salt(route.path)
+        return isolated(request, tenant, view)
+
     async def _prepare(self, request: Request) -> tuple[Request, AnswerFor]:
         """The request as engines know it, and what makes an answer to it or to one choice."""
-        return request, functools.partial(answer_for, config=self._relay.config)
+        return request, functools.partial(answer_for, relay=self._relay)
 
     async def _report(
         self, failure: Failure, answer: Answer | None, client: Client, trace: Trace
     ) -> None:
         if answer and client.status:
             trace.finish("broken", failure.cause)
-            await client.end(self._route.error_events(failure, answer.last_sent))
+            await client.end(self._route.error_events(failure, answer.opening, answer.last_sent))
         else:
             trace.is_turned_away = failure.fault is Fault.NO_ROOM
             trace.is_refused = failure.fault is Fault.REFUSED

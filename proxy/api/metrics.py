@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from proxy.api.auth import Auth, passes
 from proxy.api.errors import is_on
 from proxy.api.latency import latency_families
 from proxy.api.usage import usage_families
@@ -46,6 +47,7 @@ class Metrics:
         workers: Workers,
         client: httpx.AsyncClient,
         settings: Settings,
+        auth: Auth,
     ) -> None:
         self.tasks = Tasks()
         self._scheduler = scheduler
@@ -55,10 +57,12 @@ class Metrics:
         self._workers = workers
         self._client = client
         self._settings = settings
+        self._auth = auth
         self._merging: asyncio.Task[list[bytes]] | None = None
         self._failing: set[str] = set()
 
     async def metrics(self, request: Request) -> Response:
+        self._auth.check_names(request)
         engines = await self._engines() if is_on(request, "engines", default=True) else []
         tally = await self._workers.total()
         fleet = await self._membership.snapshot()
@@ -70,7 +74,8 @@ class Metrics:
         )
         shared = await expose(_fleet_families(fleet, verdict, labels, queue_size))
         shared += await expose(latency_families(self._scheduler, fleet, labels))
-        shared += await expose(await usage_families(self._usage))
+        if passes(self._auth.check_status, request):
+            shared += await expose(await usage_families(self._usage))
         return _Parts(own + shared + engines)
 
     async def _engines(self) -> list[bytes]:

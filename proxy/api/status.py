@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
-from proxy.api.auth import Auth
+from proxy.api.auth import Auth, passes
 from proxy.api.config import settings_in_force
 from proxy.api.errors import is_on
 from proxy.api.latency import describe_models, describe_speed
@@ -84,6 +84,8 @@ class Status:
             return Response()
         total = len(backends) + len(unplaced)
         lines = [f"{total - len(unready)}/{total} ready"]
+        if not passes(self._auth.check_names, request):
+            return PlainTextResponse(lines[0] + "\n", 500)
         lines += [f"{name}: {state}" for name, state in unready]
         if not unready:
             lines.append(f"no {'prefill' if 'decode' in serving else 'decode'} backend")
@@ -91,6 +93,7 @@ class Status:
         return PlainTextResponse("\n".join(lines) + "\n", 500)
 
     async def list_endpoints(self, request: Request) -> Response:
+        self._auth.check_names(request)
         fleet = await self._membership.snapshot()
         nodes = {f"{role}_nodes": list(map(_node, members(fleet, role))) for role in ROLES}
         return JSONResponse(_degradation(fleet) | nodes)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import urllib.parse
 
 import httpx
 from starlette.requests import Request
@@ -13,7 +12,7 @@ from proxy.api.direct import pass_through
 from proxy.api.errors import response_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
-from proxy.protocol.body import Body
+from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
 from proxy.relay import response_ids
@@ -22,6 +21,7 @@ from proxy.store.view import View
 # For an id that its client chose, or whose backend has been registered anew since.
 MAX_ENGINES_ASKED = 64
 MAX_ID_CHARACTERS = 500
+MIN_ID_CHARACTERS = 16  # among tenants, since SGLang aborts all ids that begin with a given one
 
 
 class StoredResponses:
@@ -38,7 +38,9 @@ class StoredResponses:
             holder = await self._holder_of(response_id, tenant.name if tenant else None, headers)
             if not holder:
                 raise _not_found(response_id)
-            path = _path_of(response_id) + ("/cancel" if request.method == "POST" else "")
+            path = response_ids.path_of(response_id) + (
+                "/cancel" if request.method == "POST" else ""
+            )
             return await pass_through(self._client, request, holder, path, headers, self._view)
         except Failure as failure:
             return response_of(failure.reply)
@@ -48,8 +50,9 @@ class StoredResponses:
         if (previous := body.get("previous_response_id", None, str)) is not None:
             holder = await self._holder_of(previous, hints.tenant, headers)
             model = body.get("model", None, str)
-            names = self._view.config.aliases.get(model or "", [model])
-            if holder and model and holder.models and set(names).isdisjoint(holder.models):
+            if holder and holder.models and model in self._view.config.aliases:
+                hints.model = await self._model_of(previous, holder, headers)
+            elif holder and model and holder.models and model not in holder.models:
                 message = "previous_response_id names a response of another model"
                 raise Failure(Fault.REJECTED, 400, message)
             if holder and "decode" not in hints.pinned:
@@ -60,7 +63,8 @@ class StoredResponses:
             message = "a tenant with max-inflight or tokens-per-minute cannot use background"
             raise Failure(Fault.REJECTED, 400, message)
         chosen = body.get("request_id", None, str)
-        is_allowed = chosen and response_ids.belongs_to(chosen, hints.tenant)
+        is_long_enough = chosen and (not tenant or len(chosen) >= MIN_ID_CHARACTERS)
+        is_allowed = chosen and is_long_enough and response_ids.belongs_to(chosen, hints.tenant)
         return body if is_allowed else body.changed(without=("request_id",))
 
     async def _holder_of(
@@ -73,20 +77,24 @@ class StoredResponses:
             return backends[address]
         engines = [b for b in backends.values() if b.role != "prefill" and b.health == "up"]
         asked = engines[:MAX_ENGINES_ASKED]
-        answers = await asyncio.gather(*(self._has(b, response_id, headers) for b in asked))
-        return next((each for each, has_it in zip(asked, answers, strict=True) if has_it), None)
+        answers = await asyncio.gather(*(self._fetch(b, response_id, headers) for b in asked))
+        return next((each for each, found in zip(asked, answers, strict=True) if found), None)
 
-    async def _has(self, backend: Backend, response_id: str, headers: Headers) -> bool:
+    async def _model_of(self, response_id: str, holder: Backend, headers: Headers) -> str:
+        """A conversation stays on its model, also once an alias has moved on to another."""
+        if len(holder.models) == 1:
+            return holder.base_model
+        fields: Fields = decode_or({}, await self._fetch(holder, response_id, headers), Fields)
+        model = decode_or("", fields.get("model"), str)
+        return model if model in holder.models else ""
+
+    async def _fetch(self, backend: Backend, response_id: str, headers: Headers) -> bytes | None:
         with contextlib.suppress(TimeoutError, httpx.HTTPError):
             async with asyncio.timeout(self._view.config.probe_timeout):
-                url = backend.url + _path_of(response_id)
-                return (await self._client.get(url, headers=headers)).is_success
-        return False
-
-
-def _path_of(response_id: str) -> str:
-    """Dots too, or the id `..` would lead to another route."""
-    return "/v1/responses/" + urllib.parse.quote(response_id, safe="").replace(".", "%2E")
+                url = backend.url + response_ids.path_of(response_id)
+                reply = await self._client.get(url, headers=headers)
+                return reply.content if reply.is_success else None
+        return None
 
 
 def _not_found(response_id: str) -> Failure:

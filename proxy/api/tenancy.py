@@ -5,42 +5,54 @@ import os
 
 import xxhash
 
-from proxy.config.tenants import Tenant, hash_of
+from proxy.config.tenants import Tenant
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
 from proxy.relay.hints import model_of
 from proxy.store.view import View
 
+_GROWING = frozenset(("messages", "input", "prompt", "token_ids"))  # a rerank has no later turn
+
+
+def check_allowed(body: Body, tenant: Tenant, view: View) -> None:
+    """Raises the same 404 for a model that the tenant may not name as for one that is not there."""
+    if not (allowed := tenant.models):
+        return
+    name: str | None = body.get("model", None, str)
+    is_known = name in view.config.aliases or _is_known(body, view)
+    if not (name in allowed and is_known) and (name or len(allowed) > 1):
+        raise _unknown(name, tenant)
+    # SGLang's other way to name an adapter, or one for each prompt.
+    if body.is_set("lora_path"):
+        given: str | list[str | None] = body.get("lora_path", "?", str | list[str | None])
+        for adapter in filter(None, [given] if isinstance(given, str) else given):
+            if adapter not in allowed and f"{name}:{adapter}" not in allowed:
+                raise _unknown(adapter, tenant)
+
 
 def with_model(body: Body, tenant: Tenant | None, hints: Hints, view: View) -> Body:
     """Names the model that is to answer, so that retries and continuations stay on it."""
     name: str | None = body.get("model", None, str)
-    allowed = tenant.models if tenant else ()
-    if allowed and not name and len(allowed) == 1:
-        name, body = allowed[0], body.changed(model=allowed[0])
+    if tenant and not name and len(tenant.models) == 1:
+        name, body = tenant.models[0], body.changed(model=tenant.models[0])
     if name and (members := view.config.aliases.get(name)):
-        body = body.changed(model=_member_for(members, body, hints, view))
-    if allowed and not (name in allowed and _is_known(body, view)):
-        message = f"the model `{(name or '')[:200]}` does not exist; use {', '.join(allowed)}"
-        raise Failure(Fault.REJECTED, 404, message, "unknown model")
+        body = body.changed(model=hints.model or _member_for(members, body, hints, view))
+    if tenant and tenant.models and not _is_known(body, view):
+        raise _unknown(name, tenant)
     return body
 
 
-def with_salt(body: Body, tenant: Tenant) -> Body:
-    """Every salt is hashed with its owner, so that no client can give another tenant's."""
-    own = body.setting("cache_salt")
-    if not (own or tenant.isolate_cache):
-        return body
-    owner = tenant.name.encode() if tenant.isolate_cache else b""
-    return body.changed(cache_salt=hash_of(b"%s\n%s" % (owner, own))[-32:])
+def _unknown(name: str | None, tenant: Tenant) -> Failure:
+    message = f"the model `{(name or '')[:200]}` does not exist; use {', '.join(tenant.models)}"
+    return Failure(Fault.REJECTED, 404, message, "unknown model")
 
 
 def _is_known(body: Body, view: View) -> bool:
     try:
         model_of(body, view)
-    except Failure as failure:
-        return failure.status != 404  # whose message would list the other tenants' models
+    except Failure as failure:  # whose message would list the other tenants' models
+        return failure.fault is not Fault.REJECTED
     return True
 
 
@@ -50,11 +62,11 @@ def _member_for(members: dict[str, float], body: Body, hints: Hints, view: View)
     candidates = [model for model in weighted if model in view.serving_models] or weighted
     if decoder := view.backends.get((hints.pinned or hints.wanted).get("decode", "")):
         its_own = [model for model in candidates if model in decoder.models]
-        # A stored response keeps its conversation on its model, also after a rollback.
         if not its_own and hints.pinned and (pinned := members.keys() & decoder.models):
             return min(pinned)
         candidates = its_own or candidates
-    identity = (hints.session or "").encode() or body.prompt.prefixes.opening or os.urandom(8)
+    opening = b"" if _GROWING.isdisjoint(body.fields) else body.prompt.prefixes.opening
+    identity = (hints.session or "").encode() or opening or os.urandom(8)
 
     def draw(model: str) -> float:
         chance = (xxhash.xxh32_intdigest(identity + model.encode()) + 0.5) / 2**32

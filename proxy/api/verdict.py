@@ -29,6 +29,8 @@ Code = Literal[
     "discovery-fails",
     "flags-disagree",
     "config-refused",
+    "cache-shared",
+    "loop-crashed",
     "set-up-wrongly",
 ]
 
@@ -87,6 +89,12 @@ def judge(
         problems.append(Problem("flags-disagree", "warning", "flags disagree", text))
     for text in sorted({each.config_problem for each in outcomes} - {""}):
         problems.append(Problem("config-refused", "warning", "config refused", text))
+    if paths := sorted({path for each in outcomes for path in each.unsalted}):
+        text = f"the engines ignore cache_salt on {named(paths)}, so tenants share any cache there"
+        problems.append(Problem("cache-shared", "warning", "cache shared", text))
+    if loops := sorted({name for each in outcomes for name in each.crashed}):
+        text = f"{named(loops)} crashed and was started again, which is a bug; see the log"
+        problems.append(Problem("loop-crashed", "warning", "loop crashed", text))
     problems.sort(key=lambda each: each.level != "critical")
     if problems and (is_awake or problems[0].level == "critical"):
         return Verdict(problems[0].level, problems[0].headline, problems)

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 
 from proxy.config.flags import flags_of, number
 from proxy.config.fleet import FleetConfig
@@ -43,6 +43,7 @@ class Applied(msgspec.Struct, frozen=True):
     rules: str = "{}"  # the part that Lua reads, under the names of FleetConfig.stored
     file: str = ""  # a hash of the --config file that was applied last
     earlier_files: str = ""  # those of the 20 before it
+    is_closed: bool = False  # callers need a key, even though it may have none left
 
     @classmethod
     def of(cls, document: object, file: str = "") -> "Applied":
@@ -52,7 +53,8 @@ class Applied(msgspec.Struct, frozen=True):
         if len(text) > MAX_CONFIG_BYTES:
             raise ConfigError(f"the config is over {MAX_CONFIG_BYTES} bytes")
         rules = msgspec.json.encode(FleetConfig.stored_changes(values))
-        return cls(config=text.decode(), rules=rules.decode(), file=file)
+        has_keys = any(tenant.keys for tenant in values["tenants"].values())
+        return cls(config=text.decode(), rules=rules.decode(), file=file, is_closed=has_keys)
 
     @property
     def document(self) -> Json:
@@ -61,6 +63,15 @@ class Applied(msgspec.Struct, frozen=True):
     @property
     def has_keys(self) -> bool:
         return any(each.get("keys") for each in self.document.get("tenants", {}).values())
+
+    def with_keys_among(self, other: "Applied") -> "Applied":
+        """Without the keys that the other does not give to the same tenant."""
+        document, others = self.document, other.document.get("tenants", {})
+        for name, tenant in document.get("tenants", {}).items():
+            if "keys" in tenant:
+                valid = others.get(name, {}).get("keys", ())
+                tenant["keys"] = [each for each in tenant["keys"] if each in valid]
+        return msgspec.structs.replace(self, config=msgspec.json.encode(document).decode())
 
 
 def read_file(path: str) -> bytes:
@@ -76,14 +87,19 @@ def read_file(path: str) -> bytes:
 
 def parse_yaml(data: bytes) -> object:
     try:
-        return YAML(typ="safe", pure=True).load(data)
+        document = YAML(typ="safe", pure=True).load(data)
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         is_repeat = isinstance(error, DuplicateKeyError)
         problem = "a name is given twice" if is_repeat else _without_values(error.problem)
         raise ConfigError(f"line {mark.line + 1}, column {mark.column + 1}: {problem}") from None
-    except (YAMLError, ValueError, TypeError, RecursionError):
-        raise ConfigError("it is not YAML or JSON in UTF-8") from None
+    except Exception:  # a tag's constructor raises whatever it runs into, as `!!bool maybe` does
+        raise ConfigError(
+            "it is not YAML or JSON in UTF-8, or a value does not fit its tag"
+        ) from None
+    if document is None:  # as a failed `render > fleet.yaml` leaves it
+        raise ConfigError("it is empty; to apply no settings at all, write {}")
+    return document
 
 
 def check(document: object) -> Json:

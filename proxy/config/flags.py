@@ -60,7 +60,7 @@ def flag(
     other_variable: str | None = None,
 ) -> Any:
     """Declares a field. A tuple default makes it a list, and False makes it a switch."""
-    parse = switch if default is False else parse
+    parse = switch if isinstance(default, bool) else parse
     spec = Flag(help, parse, isinstance(default, tuple), alias, other_variable)
     return dataclasses.field(default=default, repr=not secret, metadata={"flag": spec})
 

@@ -180,7 +180,7 @@ class Settings:
     )
     max_body_size: int = flag(64 * 1024**2, "bytes in a request body", size)
     body_timeout: float = flag(30, "seconds that an upload may stall", seconds())
-    body_memory: int = flag(512 * 1024**2, "bytes for all open bodies of over 1 MiB", size)
+    body_memory: int = flag(512 * 1024**2, "bytes for all that open requests hold", size)
 
     shutdown_delay: float = flag(2, "seconds of accepting requests after SIGTERM", seconds(0))
     shutdown_grace: float = flag(120, "seconds for open requests to finish then", seconds(0))
@@ -191,6 +191,9 @@ class Settings:
         None, "header that names the tenant, behind a gateway that sets it", _header_name
     )
     admin_key: str | None = flag(None, "bearer key for admin routes", secret_key, secret=True)
+    status_key: str | None = flag(
+        None, "bearer key that may only read /metrics, /status and /ui", secret_key, secret=True
+    )
     backend_api_key: str | None = flag(
         None,
         "bearer key sent to engines (default: OPENAI_API_KEY)",

@@ -63,4 +63,4 @@ class Tenant:
     max_inflight: int | None = flag(None, "requests on engines at once", whole_number(1))
     requests_per_minute: int | None = flag(None, "its rate", whole_number(1))
     tokens_per_minute: int | None = flag(None, "of prompts and answers", whole_number(1, 10**12))
-    isolate_cache: bool = flag(False, "share no cached prefix with other tenants")
+    isolate_cache: bool = flag(True, "share no cached prefix with other tenants")

@@ -15,6 +15,7 @@ class Ascend(Nixl):
         "NixlConnector",
     )
     decoders_can_prefill = decoders_survive_prefill = False
+    decoders_evict = True
 
     def check_params(self, params: Params) -> None:
         if params.get("do_remote_prefill") != Raw(b"true"):

@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from typing import Any, ClassVar, Protocol
 
 import httpx
+from msgspec import Raw
 from starlette.routing import Route
 
 from proxy.config.settings import Settings
@@ -12,6 +13,7 @@ from proxy.core.aliases import Headers
 from proxy.core.placement import Charge
 from proxy.protocol.body import Body
 from proxy.protocol.request import Request
+from proxy.protocol.routes.base import Obstacle
 
 Params = dict[str, Any]  # what a decoder needs to find its KV
 
@@ -22,8 +24,11 @@ class Legs(Protocol):
     @property
     def decoder(self) -> Charge: ...
 
-    async def prefill(self, body: Body, headers: Headers) -> Params:
-        """Returns once the prefiller has answered, with the parameters in its answer."""
+    async def prefill(self, body: Body, headers: Headers, params: Params | None = None) -> Params:
+        """Returns once the prefiller has answered, with the parameters in its answer.
+
+        For a prefiller that gives none, `params` stand in, provided that it has kept its KV.
+        """
 
     async def decode(
         self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
@@ -41,6 +46,7 @@ class Connector:
     decoders_can_prefill: ClassVar[bool] = True
     decoders_survive_prefill: ClassVar[bool] = True  # one that cannot may just refuse it
     survives_cancelled_prefill: ClassVar[bool] = True
+    decoders_evict: ClassVar[bool] = False  # short of memory, they end answers as if whole
     streams_chat_ids: ClassVar[bool] = True
     pairs_by_request_id: ClassVar[bool] = False  # so that no id may ever be sent twice
 
@@ -60,9 +66,12 @@ class Connector:
         """Calls both legs, in the order that the engines need."""
         raise NotImplementedError
 
-    def can_split(self, request: Request) -> bool:
-        """Whether one transfer can serve the request."""
-        return request.route.can_split(request.body)
+    def obstacle(self, request: Request) -> Obstacle | None:
+        """Why one transfer cannot serve the request, if it cannot."""
+        found = [each for each in self._obstacles(request) if each]
+        if request.body.prompt.may_differ:
+            found.append(Obstacle("a prompt that each engine completes itself", is_certain=False))
+        return max(found, key=lambda each: each.is_certain, default=None)
 
     def check_params(self, params: Params) -> None:
         """Raises Failure if a prefiller's parameters must not be sent to a decoder."""
@@ -79,20 +88,22 @@ class Connector:
             model="pd-proxy-releases-blocks", prompt="x", max_tokens=1, kv_transfer_params=params
         )
 
+    def _obstacles(self, request: Request) -> list[Obstacle | None]:
+        return [request.route.obstacle(request.body), request.route.vllm_obstacle(request.body)]
+
     def _one_token_body(self, request: Request, given: Params | None = None, **params: Any) -> Body:
         params |= (given or {}) | {"do_remote_decode": True, "do_remote_prefill": False}
         # The ids of a long prompt are large, and only a continuation checks them.
         unwanted = () if request.prompt_ids else ("return_token_ids",)
-        return request.body.changed(
+        return request.route.one_token(request.body).changed(
             without=("stream_options", *unwanted),
             stream=False,
             kv_transfer_params=_with_prompt_ids(request, params),
-            **request.route.one_token(request.body),
         )
 
 
 def _with_prompt_ids(request: Request, params: Params) -> Params:
     """A chat has no field for token ids, but vLLM takes them from among the parameters."""
     if request.prompt_ids and "messages" in request.body.fields:
-        return params | {"prompt_token_ids": request.prompt_ids}
+        return params | {"prompt_token_ids": Raw(request.prompt_ids)}
     return params

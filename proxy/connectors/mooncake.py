@@ -48,7 +48,11 @@ class Mooncake(Connector):
             "remote_bootstrap_addr": bootstrap,
         }
         body = self._one_token_body(request, transfer_id=transfer_id)
-        await legs.decode(params, legs.prefill(body, [*others, (RANK, rank.encode())]))
+        headers = [*others, (RANK, rank.encode())]
+        if request.route.can_forbid_early_end:
+            await legs.decode(params, legs.prefill(body, headers))
+        else:  # a decoder that waited for KV which the prefiller has dropped would keep its blocks
+            await legs.decode(await legs.prefill(body, headers, params))
 
     async def _engines_by_rank(self, bootstrap: str) -> dict[str, _Engine]:
         now = time.monotonic()

@@ -4,6 +4,10 @@ from proxy.connectors.base import Connector, Legs, Params
 from proxy.core.placement import Charge
 from proxy.protocol.body import Body
 from proxy.protocol.request import Request
+from proxy.protocol.routes.base import Obstacle
+
+MAX_LOGPROBS = 128  # more do not fit a transfer's buffer, and raise in the prefiller's scheduler
+_OF_THE_PROMPT = ("return_hidden_states", "return_routed_experts")  # which stay on the prefiller
 
 
 class Sglang(Connector):
@@ -12,11 +16,6 @@ class Sglang(Connector):
     engine_connectors = ("SGLang",)
     decoders_can_prefill = False
     streams_chat_ids = False
-
-    def can_split(self, request: Request) -> bool:
-        # Its Anthropic route drops the bootstrap fields.
-        route = request.route
-        return route.path != "/v1/messages" and route.can_split(request.body, batches=True)
 
     async def handshake(self, legs: Legs, request: Request, prefiller: Charge) -> None:
         host, port = self._settings.bootstrap_of(prefiller.backend)
@@ -31,11 +30,21 @@ class Sglang(Connector):
 
     def decode_body(self, request: Request, params: Params) -> Body:
         # A client's own would send the decoder to any host, or into another request's room.
-        theirs = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+        theirs = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank")
         return request.body.changed(without=theirs).changed(**params)
 
     def release_body(self, params: Params) -> None:
         """A prefiller answers only once the decoder has its KV, so it never holds any after."""
+
+    def _obstacles(self, request: Request) -> list[Obstacle | None]:
+        route, body = request.route, request.body
+        found = [route.obstacle(body, batches=True)]
+        if route.path == "/v1/messages":  # older releases drop the bootstrap fields there
+            found.append(Obstacle("/v1/messages on SGLang"))
+        found += [Obstacle(f"`{name}`") for name in _OF_THE_PROMPT if body.is_set(name)]
+        if max(body.get(name, 0, int) for name in ("logprobs", "top_logprobs")) > MAX_LOGPROBS:
+            found.append(Obstacle(f"over {MAX_LOGPROBS} logprobs of a token"))
+        return found
 
 
 def _room_on(prefiller: Charge) -> int:

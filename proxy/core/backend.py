@@ -1,5 +1,6 @@
 """An engine as the fleet knows it. docs/redis.md describes the stored record."""
 
+import re
 from typing import Literal, get_args
 
 import msgspec
@@ -37,6 +38,7 @@ class Setup(msgspec.Struct, frozen=True):
     kv_role: Role | Literal[""] = ""  # if it can take only one
     wants_key: bool = False  # it refuses the proxy's own calls
     never_pulls: bool = False  # it has been sent prefilled requests, and has never got any KV
+    release: str = ""  # its version
 
 
 class RankLoad(msgspec.Struct, frozen=True):
@@ -60,9 +62,18 @@ class Capabilities(msgspec.Struct, frozen=True):
     takes_adapter_after_base: bool = False  # as the model `base:adapter`
     paths: dict[str, str] = {}  # its own names for vLLM's routes
     ranks_path: str | None = None  # lists its ranks, where its metrics have only one node's
+    # The routes that ignore `cache_salt`, and the first release that does not, if there is one.
+    unsalted: dict[str, tuple[int, int] | None] = {}
 
 
-_VLLM = Capabilities()
+_AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_SCORES = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+_RELEASE = re.compile(r"v?(\d{1,4})\.(\d{1,4})\.\d")  # a build without tags says 0.1.dev
+
+_VLLM = Capabilities(
+    unsalted=dict.fromkeys(("/v2/embed", *_AUDIO))
+    | {"/v1/messages": (0, 27), "/generative_scoring": (0, 29)}
+)
 _CAPABILITIES_BY_OWNER = {
     "sglang": Capabilities(
         streams_chat_ids=False,
@@ -74,6 +85,7 @@ _CAPABILITIES_BY_OWNER = {
             "/v1/unload_lora_adapter": "/unload_lora_adapter",
         },
         ranks_path="/v1/loads",
+        unsalted=dict.fromkeys(("/v1/messages", "/v1/embeddings", *_SCORES, *_AUDIO)),
     )
 }
 
@@ -88,10 +100,11 @@ class Backend(msgspec.Struct, frozen=True):
     models: tuple[str, ...] = ()
     owned_by: str = ""  # in its model cards, which is how an engine names its kind
     context: int = 0  # the most tokens that a request may have, if its cards say
-    kv_connector: str = ""  # this and the next three are its Setup
+    kv_connector: str = ""  # this and the next four are its Setup
     kv_role: Role | Literal[""] = ""
     wants_key: bool = False
     never_pulls: bool = False
+    release: str = ""
     incarnation: str = ""
     group: str = ""
     weight: float = 1
@@ -115,11 +128,19 @@ class Backend(msgspec.Struct, frozen=True):
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.kv_connector, self.kv_role, self.wants_key, self.never_pulls)
+        return Setup(
+            self.kv_connector, self.kv_role, self.wants_key, self.never_pulls, self.release
+        )
 
     @property
     def capabilities(self) -> Capabilities:
         return _CAPABILITIES_BY_OWNER.get(self.owned_by, _VLLM)
+
+    def ignores_salt(self, path: str) -> bool:
+        if path not in (unsalted := self.capabilities.unsalted):
+            return False
+        mended, own = unsalted[path], _RELEASE.match(self.release)
+        return not mended or bool(own and (int(own[1]), int(own[2])) < mended)
 
 
 def progress_of(backend: Json) -> str:

@@ -46,6 +46,7 @@ class TenantTerms(msgspec.Struct, kw_only=True, omit_defaults=True):
     scope: str  # a hash of the base model
     tokens: int  # against its rate
     work: int  # against its share
+    slots: int = 1  # under its cap: one for each sequence
     share: float
     priority: int
     max_inflight: int | None = None
@@ -68,6 +69,7 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     failed: list[str] = []  # those, and what is reason enough for a session to move
     avoided: list[str] = []  # all those, and what to choose only when no other is left
     unpaired: dict[str, list[str]] = {}  # decoder -> prefillers to avoid together with it
+    avoided_ranks: list[str] = []  # as `address#number`; likewise chosen only as a last resort
     pinned: dict[Leg, str] = {}  # these or none
     wanted: dict[Leg, str] = {}  # these, while they serve
     wanted_ranks: dict[Leg, int] = {}  # within those
@@ -132,6 +134,7 @@ class Charge(msgspec.Struct, omit_defaults=True):
     rank: int | None = None  # if its engine has several data-parallel ranks
     ranks: int = 1
     tenant: str | None = None  # on the decode leg
+    slots: int = 1  # that it takes under its tenant's cap
     is_shared: bool = False  # it was charged against its tenant's share
 
     # Under the `latency` policy, as they were when it was placed:

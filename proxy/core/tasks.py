@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, Self
 
 logger = logging.getLogger(__name__)
+
+RESTART_SECONDS = 1
+CRASH_SHOWN_SECONDS = 300
 
 
 class Tasks:
     """Tasks that nobody awaits. A crash is logged, and leaving the block cancels the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_crash: Callable[[], None] | None = None) -> None:
+        self._on_crash = on_crash
         self._running: set[asyncio.Task[Any]] = set()
 
     def __len__(self) -> int:
@@ -34,6 +38,8 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and task.exception():
             logger.error("a background task crashed", exc_info=task.exception())
+            if self._on_crash:
+                self._on_crash()
 
     async def __aenter__(self) -> "Tasks":
         return self
@@ -44,6 +50,27 @@ class Tasks:
             for task in self._running:
                 task.cancel()
             await asyncio.wait(self._running, timeout=0.1)
+
+
+class Loops:
+    """A replica's background loops. One that crashes is started again, and the status says so."""
+
+    def __init__(self) -> None:
+        self._crashed: dict[str, float] = {}
+
+    async def keep(self, loop: Callable[[], Awaitable[None]]) -> None:
+        name = getattr(loop, "func", loop).__qualname__  # a partial has no name of its own
+        while True:
+            try:
+                return await loop()
+            except Exception:
+                logger.exception("%s crashed, and is started again", name)
+                self._crashed[name] = time.monotonic()
+                await asyncio.sleep(RESTART_SECONDS)
+
+    def crashed_lately(self) -> list[str]:
+        since = time.monotonic() - CRASH_SHOWN_SECONDS
+        return [name for name, when in self._crashed.items() if when > since]
 
 
 async def ticks(interval: float) -> AsyncIterator[float]:

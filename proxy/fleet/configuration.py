@@ -26,9 +26,15 @@ class Outdated(Exception):
     """The config has changed since the version that the caller knows."""
 
 
+class _Earlier(Exception):
+    """A replica has started with a file that a later one had replaced."""
+
+    def __init__(self, is_stale: bool) -> None:
+        self.is_stale = is_stale  # a live replica still has the later one
+
+
 class Configuration:
     def __init__(self, link: Link, heartbeat: Heartbeat, view: View, settings: Settings) -> None:
-        self.requires_key = settings.require_key or bool(settings.api_key)
         self.problem: str | None = None  # why the file is not in force
         self._link = link
         self._heartbeat = heartbeat
@@ -38,6 +44,7 @@ class Configuration:
         self._unsent: Applied | None = None
         self._is_forced = False
         self._first: Applied | None = None
+        self._is_superseded = False  # the first file is one that a later one has replaced
         if self._path:
             self._content, self._first = load(self._path)
             self._take(self._first)
@@ -51,10 +58,13 @@ class Configuration:
             caller=caller,
             version=version,
             is_forced=self._is_forced,
-            is_starting=new is self._first,
+            is_starting=bool(self._first and new.file and version is None),
+            is_repeat=self._is_superseded,
         )
-        if now in ("outdated", "superseded"):
+        if now == "outdated":
             raise Outdated
+        if now in ("superseded", "reverted"):
+            raise _Earlier(is_stale=now == "superseded")
         if isinstance(now, str):
             raise Refused(now)
         await self._heartbeat.beat()  # so that it outlives Redis before it is confirmed
@@ -75,36 +85,60 @@ class Configuration:
                 is_new = last_seen != self._content or (self._is_forced and not self._unsent)
                 if is_new and last_seen == before:  # or it may be half written
                     self._content = last_seen
-                    if not last_seen.strip():
-                        raise ConfigError("it is empty; to take all that is applied away, write {}")
                     self._take(await asyncio.to_thread(_applied_from, last_seen))
+                    self._first, self._is_superseded = None, False
             except ConfigError as problem:
                 self._is_forced, self._content = False, last_seen
                 self._note(f"{self._path} is not applied: {problem}")
 
     def _take(self, new: Applied) -> None:
-        self._unsent = new
-        self.requires_key |= new.has_keys
+        self._unsent, self._heartbeat.config_file = new, new.file
+        self._view.requires_key |= new.is_closed
 
     async def _send(self) -> None:
         if not (new := self._unsent):
             return
-        before = self._view.applied.version
+        before = self._view.applied
+        if before.is_closed or before.has_keys:
+            new = replace(new, is_closed=True)  # a file that was cut short must not open the fleet
         try:
-            version = await self.apply(new, f"{self._path} of {self._heartbeat.description}")
+            version, problem = await self._apply_file(new)
         except RedisUnavailable:
-            if self._view.applied.file != new.file:  # a revoked key must not wait for Redis
-                self._view.apply(replace(new, version=before))
-        except Outdated:  # or a host that was down could bring back a revoked key
-            self._unsent = None
-            self._note(f"{self._path} is older than the file in force; update it, or send SIGHUP")
+            if not self._first and before.file != new.file:  # a revoked key must not wait for Redis
+                self._view.apply(replace(new, version=before.version))
+        except Outdated:
+            pass  # it is tried again
         except Refused as refusal:
-            self._note(f"{self._path} is not applied yet: {refusal}")
+            self._note(f"{self._path} {refusal}")
         else:
             self._unsent, self._is_forced, self.problem = None, False, None
-            if version != before:
+            if problem:
+                self._note(problem)
+            if version != before.version:
                 fields = {"version": version, "caller": self._path}
                 logger.info("config change", extra={"fields": fields})
+
+    async def _apply_file(self, new: Applied) -> tuple[int, str | None]:
+        """Returns the version in force, and why that is not all of the file."""
+        caller = f"{self._path} of {self._heartbeat.description}"
+        try:
+            return await self.apply(new, caller), None
+        except Refused as refusal:
+            raise Refused(f"is not applied yet: {refusal}") from None
+        except _Earlier as earlier:
+            self._is_superseded = True
+            if earlier.is_stale:
+                raise Refused(
+                    "is older than the file in force; update it, or send SIGHUP"
+                ) from None
+        # It may be a change that was taken back, or a host that was down during one. Either way
+        # it may revoke keys, but it must not bring one back.
+        await self._heartbeat.beat()
+        in_force = self._view.applied
+        safe = new.with_keys_among(in_force)
+        problem = f"{self._path} has keys that a later file revoked; to restore them, send SIGHUP"
+        version = await self.apply(safe, caller, in_force.version)
+        return version, problem if safe != new else None
 
     def _note(self, problem: str) -> None:
         if problem != self.problem:

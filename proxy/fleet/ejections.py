@@ -27,7 +27,7 @@ class EjectionMonitor:
                 {name for name in backends if backends[name].state == "serving"}
             )
             self._offer_to_waiters()
-            self._report(self._outliers.causes())
+            self._report(self._outliers.causes() | self._scheduler.rank_health.causes())
 
     def _offer_to_waiters(self) -> None:
         """They remember whom they avoid, so a full queue alone would never try one again."""

@@ -30,6 +30,7 @@ Code = Literal[
     "unlike-contexts",
     "unserved-alias",
     "key-refused",
+    "salt-ignored",
     "no-kv-moved",
     "no-engines",
     "unreachable",

@@ -51,6 +51,7 @@ class HealthMonitor:
         self._replica = scheduler.replica
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
+        self._rank_health = scheduler.rank_health
         self._outliers = scheduler.outliers
         self._membership = membership
         self._ledger = scheduler.ledger
@@ -140,8 +141,9 @@ class HealthMonitor:
             address in self._passive_health.stalled or WEDGED in backend.failing.values()
         )
         can_generate = self._view.gate.state == "awake" and not backend.asleep
+        rank = self._rank_health.undoubted(address)
         try:
-            verdict = await self._prober.probe(backend, must_generate and can_generate)
+            verdict = await self._prober.probe(backend, must_generate and can_generate, rank)
             self._judge(address, history, verdict)
             if not verdict.problem or history.failures >= FAILURES_TO_GIVE_UP:
                 await self._membership.report_health(

@@ -107,6 +107,13 @@ def read_ranks(page: str) -> list[Reading]:
     return [_reading_of(ranks[number]) for number in sorted(ranks)]
 
 
+def read_rank(page: str, rank: int) -> Reading:
+    """SGLang labels a rank with its own number."""
+    if ranks := read_ranks(page):
+        return ranks[rank] if rank < len(ranks) else Reading()
+    return _reading_of([each for each in _samples_in(page) if each[1].get("dp_rank") == str(rank)])
+
+
 def read_loads(page: str) -> list[Reading]:
     """SGLang's list of its ranks. One that lacks a rank would leave it idle, and is not used."""
     loads = sorted(

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import httpx
 import msgspec
+from msgspec.structs import replace
 
 from proxy.core.backend import Backend, Reading, Setup
 from proxy.fleet import setup
 from proxy.fleet.cards import MAX_OWNER_CHARACTERS, read_cards
-from proxy.fleet.metrics import read_loads, read_page, read_ranks
+from proxy.fleet.metrics import read_loads, read_page, read_rank, read_ranks
 from proxy.protocol.body import decode_or
+from proxy.protocol.headers import RANK
 from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"
@@ -55,7 +57,10 @@ class Prober:
         self._last_alive = last_alive
         self._may_test_decoders = may_test_decoders
 
-    async def probe(self, backend: Backend, must_generate: bool) -> Verdict:
+    async def probe(
+        self, backend: Backend, must_generate: bool, rank: int | None = None
+    ) -> Verdict:
+        """An engine that must generate does so on `rank`, or else on one of its own choice."""
         if problem := await self._check_health(backend):
             return Verdict(problem)
         cards, refusal = await read_cards(
@@ -66,17 +71,23 @@ class Prober:
             models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
             kind = (cards[0].owned_by, cards[0].max_model_len) if cards else (None, None)
             verdict = Verdict(None, models, *kind)
-        if must_generate and not await self._generates(backend, verdict.models or backend.models):
+        listed = replace(backend, models=verdict.models or backend.models)
+        if must_generate and not await self._generates(listed, rank, watched=None):
             return Verdict(WEDGED)
         return verdict
+
+    async def generates(self, backend: Backend, rank: int) -> bool:
+        """For one rank, whatever the others do."""
+        return await self._generates(backend, rank, watched=rank)
 
     async def count_requests(self, backend: Backend) -> int | None:
         """How many requests the engine itself says it has, from anyone; None if it does not say."""
         reading = await self.read(backend)
         return None if reading.running is None else reading.running + (reading.waiting or 0)
 
-    async def read(self, backend: Backend) -> Reading:
-        return read_page(await self._text_at(backend, "/metrics"))
+    async def read(self, backend: Backend, rank: int | None = None) -> Reading:
+        page = await self._text_at(backend, "/metrics")
+        return read_page(page) if rank is None else read_rank(page, rank)
 
     async def read_with_ranks(self, backend: Backend) -> tuple[Reading, list[Reading] | None]:
         page = await self._text_at(backend, "/metrics")
@@ -87,9 +98,10 @@ class Prober:
         return read_page(page), ranks if 1 < len(ranks) <= MAX_RANKS else None
 
     async def read_setup(self, backend: Backend) -> Setup:
-        return setup.read_setup(await self._text_at(backend, setup.PATH))
+        found = setup.read_setup(await self._text_at(backend, setup.PATH))
+        return replace(found, release=await self._read_version(backend))
 
-    async def read_version(self, backend: Backend) -> str:
+    async def _read_version(self, backend: Backend) -> str:
         page = await self._text_at(backend, backend.capabilities.paths.get("/version", "/version"))
         return decode_or(_Version(), page.encode(), _Version).version[:MAX_OWNER_CHARACTERS]
 
@@ -123,41 +135,48 @@ class Prober:
             return None
         return f"/health answers {answer.status_code}"
 
-    async def _generates(self, backend: Backend, models: tuple[str, ...]) -> bool:
+    async def _generates(self, backend: Backend, rank: int | None, watched: int | None) -> bool:
         asking: _Asking
         if backend.role == "decode" and not self._may_test_decoders:
-            asking = self._until_idle(backend)
+            asking = self._until_idle(backend, watched)
         else:
-            body = {"prompt": "Hi", "max_tokens": 1} | ({"model": models[0]} if models else {})
-            asking = self._client.post(f"{backend.url}/v1/completions", json=body)
+            model = {"model": backend.base_model} if backend.models else {}
+            asking = self._client.post(
+                f"{backend.url}/v1/completions",
+                json={"prompt": "Hi", "max_tokens": 1, **model},
+                headers=[] if rank is None else [(RANK, b"%d" % rank)],
+            )
         try:
-            answer = await self._unless_busy(backend, asking, self._view.config.stall_timeout)
+            answer = await self._unless_busy(
+                backend, asking, self._view.config.stall_timeout, watched
+            )
         except (TimeoutError, httpx.HTTPError):
             return False
         # A refusal, for a missing key or for lack of room, says nothing against the engine.
         return answer is None or answer.status_code < 500 or answer.status_code == 503
 
-    async def _until_idle(self, backend: Backend) -> None:
-        while (await self.read(backend)).running:
+    async def _until_idle(self, backend: Backend, rank: int | None) -> None:
+        while (await self.read(backend, rank)).running:
             await asyncio.sleep(self._view.config.stall_timeout / READINGS_PER_WAIT)
 
     async def _unless_busy(
-        self, backend: Backend, asking: _Asking, seconds: float
+        self, backend: Backend, asking: _Asking, seconds: float, rank: int | None = None
     ) -> httpx.Response | None:
-        """The answer; or None if it takes too long on an engine that is working meanwhile."""
+        """The answer; or None if it takes too long on an engine or rank that works meanwhile."""
         began, counts = time.monotonic(), set()
 
         async def read_counters() -> None:
             while True:
                 await asyncio.sleep(seconds / READINGS_PER_WAIT)
-                counts.add((await self.read(backend)).tokens_seen)
+                counts.add((await self.read(backend, rank)).tokens_seen)
 
         reading = asyncio.create_task(read_counters())
         try:
             async with asyncio.timeout(seconds):
                 return await asking
         except TimeoutError:
-            if len(counts - {None}) > 1 or self._last_alive.get(backend.address, 0) > began:
+            has_answered = rank is None and self._last_alive.get(backend.address, 0) > began
+            if len(counts - {None}) > 1 or has_answered:
                 return None
             raise
         finally:

@@ -17,7 +17,10 @@ class BatchedTransport:
     def __init__(self, transport: asyncio.Transport) -> None:
         self.is_closing, self.get_extra_info = transport.is_closing, transport.get_extra_info
         self.pause_reading, self.resume_reading = transport.pause_reading, transport.resume_reading
-        self.abort = transport.abort
+        self.abort, self.set_write_buffer_limits = (
+            transport.abort,
+            transport.set_write_buffer_limits,
+        )
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._due = _due_by_loop.setdefault(self._loop, [])

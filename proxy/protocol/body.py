@@ -149,6 +149,9 @@ class Body:
             body.fields.pop(name, None)
         return body
 
+    def count_bytes(self) -> int:
+        return sum(map(len, self.fields.values()))
+
     def encode(self) -> bytes:
         return _encode(self.fields)
 
@@ -176,6 +179,15 @@ class Body:
             return [prompt, Raw(b'""')]  # several, whose text is all counted with the first
         items: list[Raw] = decode_or([], prompt, list[Raw])
         return items if items and memoryview(items[0])[0] in b'"[' else [prompt]
+
+    def count_prompts(self, name: str) -> int:
+        """Of too many to take apart, it counts the brackets or the quotes."""
+        count = len(self.prompts(name)) or 1
+        if count > 1 and self.is_crowded:
+            listed = bytes(self.fields[name])
+            if _has_countless_items(listed):
+                return max(count, listed.count(b"[") - 1, listed.count(b'"') // 2)
+        return count
 
     def _copy(self) -> "Body":
         return Body(self.fields.copy(), self.is_crowded)

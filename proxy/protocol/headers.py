@@ -10,6 +10,12 @@ _HOP_BY_HOP = frozenset(
 )
 # The relay scans the answer's bytes, so it must not be compressed.
 _NOT_TO_ENGINES = _HOP_BY_HOP | {b"host", b"expect", b"content-type", b"accept-encoding"}
+# SGLang can be set to take these over the fields that pair the legs and keep tenants apart.
+_NOT_TO_ENGINES |= {
+    b"x-override-" + name
+    for name in b"rid priority bootstrap-host bootstrap-port bootstrap-room conversation-id "
+    b"disagg-prefill-dp-rank".split()
+}
 _NOT_TO_CLIENTS = _HOP_BY_HOP | frozenset(
     b"date server cache-control x-accel-buffering x-prefill-backend x-decode-backend "
     # It is for --allowed-origins to say which pages may read an answer. vLLM lets all.

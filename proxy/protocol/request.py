@@ -1,4 +1,4 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -6,6 +6,8 @@ from proxy.core.aliases import Headers
 from proxy.core.placement import Leg, Targets
 from proxy.protocol.body import Body
 from proxy.protocol.routes.base import Route
+
+_SHARED = ("model", "cache_salt")
 
 
 class Hints(msgspec.Struct):
@@ -21,8 +23,9 @@ class Hints(msgspec.Struct):
     priority: int = 0
     targets: Targets = Targets()
     tenant: str | None = None
-    choices: int = 1  # of the request that this is the first of; see relay/choices.py
-    is_later_choice: bool = False
+    model: str | None = None  # of the stored response that it follows, whatever an alias says
+    unfit: frozenset[str] = frozenset()  # backends that must not get it
+    is_later_choice: bool = False  # see relay/choices.py
 
 
 class Request(NamedTuple):
@@ -32,11 +35,16 @@ class Request(NamedTuple):
     query: bytes
     headers: Headers
     body: Body
-    # The whole context of a continuation, which the engines must use as it is.
-    prompt_ids: list[int] | None = None
+    # The whole context of a continuation, which the engines must use as it is: a list in JSON.
+    prompt_ids: bytes | None = None
     hints: Hints = Hints()
 
     @property
     def target(self) -> bytes:
         path = self.route.path.encode()
         return b"%s?%s" % (path, self.query) if self.query else path
+
+    def aside(self, route: Route, **fields: Any) -> "Request":
+        """Another request to the same model, with the same key, and in the same cache."""
+        shared = {name: raw for name, raw in self.body.fields.items() if name in _SHARED}
+        return Request(route, b"", self.headers, Body(shared).changed(**fields))

@@ -18,6 +18,8 @@ from proxy.protocol.batching import BatchedTransport
 EXTENSION = "pd_proxy.shortcut"
 # What a slow client has yet to take. Below this its engine is not held up, and can finish.
 MAX_UNSENT_BYTES = 4 * 1024**2
+THROTTLED_BYTES = 16 * 1024  # in its place, while memory is short
+MAX_UNTAKEN_BYTES = 320 * 1024  # of a body that nobody reads: uvicorn's limit, and one more read
 MAX_HEAD_BYTES = 64 * 1024
 
 _CHUNK = b"%x\r\n%s\r\n"
@@ -28,11 +30,12 @@ _HEAD_TOO_LARGE = (
 
 
 class Shortcut:
-    __slots__ = ("_cycle", "_on_disconnect")
+    __slots__ = ("_cycle", "_is_throttled", "_on_disconnect", "is_discarding")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
         self._on_disconnect: Callable[[], None] | None = None
         self._cycle = cycle
+        self._is_throttled = self.is_discarding = False
 
     def call_on_disconnect(self, callback: Callable[[], None] | None) -> None:
         self._on_disconnect = callback
@@ -55,6 +58,20 @@ class Shortcut:
             return None
         body, cycle.body = cycle.body, bytearray()
         return body
+
+    def discard_body(self) -> bool:
+        """Drops it as it arrives. Returns whether the reply must wait for its end."""
+        self.is_discarding, self._cycle.body = True, bytearray()
+        return self._cycle.more_body and not self._cycle.keep_alive
+
+    def count_unsent(self) -> int:
+        return self._cycle.transport.get_write_buffer_size()
+
+    def throttle(self, is_on: bool) -> None:
+        if is_on != self._is_throttled and not self.is_disconnected:
+            self._is_throttled = is_on
+            limit = THROTTLED_BYTES if is_on else MAX_UNSENT_BYTES
+            self._cycle.transport.set_write_buffer_limits(limit)
 
     def try_to_write(self, data: bytes) -> bool:
         """Fails unless the headers are sent, and the client keeps up."""
@@ -90,7 +107,13 @@ class ShortcutProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_room = MAX_HEAD_BYTES
-        super().on_body(body)
+        if not self._shortcuts[-1].is_discarding:
+            super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        if self.cycle.response_complete:
+            self.cycle.body = bytearray()  # of a refused request, or it would last as long as we do
+        super().on_response_complete()
 
     def on_headers_complete(self) -> None:
         self._head_room = MAX_HEAD_BYTES

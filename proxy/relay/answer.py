@@ -16,7 +16,6 @@ from proxy.protocol.routes.base import Kind
 # Makes a side request through the whole relay, and gives its answer if it has one.
 Ask = Callable[[Request], Awaitable[Json | None]]
 
-_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
@@ -24,7 +23,12 @@ class _Used(msgspec.Struct):
     usage: Json | None = None
 
 
+class _Meta(msgspec.Struct):
+    billed_units: Json | None = None
+
+
 class _Event(_Used):
+    meta: _Meta | None = None  # Cohere's
     message: _Used | None = None
     response: _Used | None = None
 
@@ -43,14 +47,16 @@ class Answer:
         self.last_sent = b""
         self.is_complete = False
         self.whole: Reply | None = None  # if the client gets one reply rather than events
-        self.cached_tokens: int | None = None  # as the prefiller counted them
+        self.awaits_check = False  # the engine has ended it, but it may not be whole
+        self.usage: Json = {}  # all that the decoder has said of it so far
+        self.opening: Json = {}  # see Route.opening_of
+        self.cached_tokens: int | None = None  # as the first prefiller counted them
         self.has_token = False  # in the current attempt
         self.are_ids_ours = False  # the request asks for token ids, but its client did not
         self.is_usage_ours = False  # likewise, for the usage of a stream
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
         self._preamble = bytearray()
-        self._first_usage = self._last_usage = b""
         self._prefilled_tokens = self._events = 0
 
     @property
@@ -62,40 +68,42 @@ class Answer:
         return not self.has_output
 
     def count_tokens(self) -> int:
-        """Of the output. Where the engine has not said, each event counts as one."""
-        data = self.whole.body if self.whole else self._last_usage
-        usage = data.rfind(b'"usage"')
-        found = usage >= 0 and _OUTPUT_TOKENS.search(data, usage, usage + 500)
-        counted = int(found[1]) if found else 0
-        return counted if self.is_complete else max(counted, self._events)
+        """Of the output. Where the engine has not said, each event with output counts as one."""
+        counted = self.request.route.output_tokens(self.usage)
+        return counted if counted and self.is_complete else max(counted, self._events)
 
     def count_prompt(self) -> tuple[int, int]:
         """Its tokens, and the cached ones among them; 0 where no engine has said."""
-        usage: Json = {}
-        for data in (self._first_usage, self.whole.body if self.whole else self._last_usage):
-            usage |= {name: each for name, each in _usage_in(data).items() if each is not None}
         route = self.request.route
-        cached = route.cached_tokens(usage) if self.cached_tokens is None else self.cached_tokens
-        prompt = route.prompt_tokens(usage) or self._prefilled_tokens
+        # A decoder counts all the KV that it pulled as cached.
+        cached = self.cached_tokens if self._prefilled_tokens else route.cached_tokens(self.usage)
+        prompt = route.prompt_tokens(self.usage) or self._prefilled_tokens
         return prompt, max(0, min(cached or 0, prompt))
 
-    def check_prefill(self, answer: bytes, usage: Json) -> None:
-        self.cached_tokens = self.request.route.cached_tokens(usage)
-        self._prefilled_tokens = self.request.route.prompt_tokens(usage)
+    def count_bytes(self) -> int:
+        """Of the memory that it holds, beyond the client's own body."""
+        held = len(self.unsent) + len(self.last_sent) + len(self._preamble)
+        return held + (len(self.whole.body) if self.whole else 0)
+
+    def check_prefill(self, answer: bytes, tokens: int, cached: int | None) -> None:
+        # A later prefill finds in the cache what this request itself has put there.
+        if not self._prefilled_tokens:
+            self._prefilled_tokens, self.cached_tokens = tokens, cached
 
     def take_reply(self, reply: Reply) -> None:
         if self.request.route.has_sign(reply.body):
             self._kind_of(reply.body)
-        self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
+        self._complete_with(reply)
 
     def take_plain(self, events: bytes) -> bool:
         """Takes events that are known to be nothing but further tokens, and leaves any others."""
         return False
 
     def take_events(self, events: bytes) -> None:
+        mark = self.request.route.token_mark
         if self.has_token and not (self.request.route.has_sign(events) or b'_tokens"' in events):
             self.unsent += events
-            self._events += events.count(b"\n\n")
+            self._events += events.count(mark)
             return
         # Until the client has output, the request can be tried again. So a preamble is held
         # back: a decoder whose prefiller has died sends its role, and then an error.
@@ -103,10 +111,12 @@ class Answer:
             data = sse.data_of(event)
             kind = self._kind_of(data) if data else Kind.PREAMBLE
             if b'"usage"' in data:
-                self._first_usage, self._last_usage = self._first_usage or data, data
+                self._note_usage(data)
                 if self.is_usage_ours and _NO_CHOICES.search(data):
                     continue
-            self._events += kind is Kind.OUTPUT
+            self._events += kind is Kind.OUTPUT and mark in event
+            if kind is Kind.PREAMBLE and not self.has_output:
+                self.opening = self.request.route.opening_of(data) or self.opening
             corrected = self._corrected(data)
             self._preamble += event if corrected is data else sse.with_data(event, corrected)
             self.has_token |= kind is not Kind.PREAMBLE
@@ -118,6 +128,9 @@ class Answer:
                 break
         check_held(len(self._preamble))
 
+    async def check(self, ask: Ask, may_be_evicted: bool) -> None:
+        """Completes an answer that `awaits_check`, or raises Failure."""
+
     async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         """Prepares for another attempt, if there can be one."""
         self.has_token = False
@@ -125,6 +138,16 @@ class Answer:
         return (
             Recovery.START_AGAIN if failure.can_retry and not self.has_output else Recovery.GIVE_UP
         )
+
+    def _complete_with(self, reply: Reply) -> None:
+        self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
+        self._note_usage(reply.body)
+
+    def _note_usage(self, data: bytes) -> None:
+        event = decode_or(_Event(), data, _Event)
+        usage = (event.message or event.response or event).usage
+        usage = usage or (event.meta and event.meta.billed_units) or {}
+        self.usage |= {name: each for name, each in usage.items() if each is not None}
 
     def _kind_of(self, data: bytes) -> Kind:
         route = self.request.route
@@ -144,8 +167,3 @@ class Answer:
 def check_held(size: int) -> None:
     if size > sse.MAX_EVENT_BYTES:
         raise Failure(Fault.ERROR, 502, "the engine sent too much without any text")
-
-
-def _usage_in(data: bytes) -> Json:
-    event = decode_or(_Event(), data, _Event)
-    return (event.message or event.response or event).usage or {}

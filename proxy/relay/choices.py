@@ -2,16 +2,22 @@
 
 The first goes ahead. The others follow it to its prefiller once that has the prompt cached.
 Each is retried and continued by itself, and the client gets them as one engine would give them.
+
+A request with more sequences than its tenant's cap, from choices or from a list of prompts, is
+taken apart in the same way, so that they can take turns.
 """
 
 import asyncio
 import functools
+import math
+import time
 from collections.abc import Callable
 
 import msgspec
 from starlette.types import Message
 
 from proxy.core.aliases import Headers, Json
+from proxy.core.memory import REQUEST_BYTES
 from proxy.core.placement import Charge, Leg
 from proxy.core.tasks import Tasks
 from proxy.protocol import sse
@@ -23,9 +29,11 @@ from proxy.relay.client import Client
 from proxy.relay.exchange import Exchange
 from proxy.relay.hints import model_of
 from proxy.relay.legs import Relay
+from proxy.scheduler.account import Account
 from proxy.telemetry.trace import Trace
 
-MAX_CHOICES = 128  # a request for more goes whole to one backend
+MAX_CHOICES = 128  # a request for more goes whole to one backend, unless it is over a cap
+MAX_SEQUENCES = 2048  # of one that is
 MAX_WAITING = 16  # of one request's choices, in the queue or at a prefiller
 
 _REPLACED = frozenset(
@@ -34,18 +42,24 @@ _REPLACED = frozenset(
 )
 
 
-def can_fan_out(request: Request, relay: Relay) -> bool:
-    """Only where that keeps a prefill off a decoder. A mixed backend does all choices at once."""
-    if not 1 < request.route.count_choices(request.body) <= MAX_CHOICES:
+def must_fan_out(request: Request, relay: Relay, account: Account | None) -> bool:
+    """Where that keeps a tenant within its cap, or a prefill off a decoder. Raises Failure."""
+    route, body, cap = request.route, request.body, account and account.tenant.max_inflight
+    if account and cap and account.sequences > cap:
+        if route.can_take_apart(body) and account.sequences <= MAX_SEQUENCES:
+            return True
+        problem = f"generates {account.sequences} sequences at once, and its tenant may have {cap}"
+        raise Failure(Fault.REJECTED, 400, f"this request {problem}; send fewer at a time")
+    if not (1 < route.count_choices(body) <= MAX_CHOICES and route.count_prompts(body) == 1):
         return False
-    view, first = relay.scheduler.view, _choice_of(request, 0)
+    view = relay.scheduler.view
     pinned = view.backends.get(request.hints.pinned.get("decode", ""))
+    obstacle = route.can_take_apart(body) and relay.connector.obstacle(_choice_of(request, 0))
     return (
-        relay.connector.can_split(first)
-        and len(first.body.prompts()) <= 1
-        and any(view.serving("prefill", model_of(request.body, view)))
-        and request.body.prompt.tokens >= view.config.local_prefill_tokens
-        and not (pinned and pinned.role == "mixed")
+        (obstacle is None or bool(obstacle and not obstacle.is_certain))
+        and any(view.serving("prefill", model_of(body, view)))
+        and body.prompt.tokens >= view.config.local_prefill_tokens
+        and not (pinned and pinned.role == "mixed")  # which does all choices at once
     )
 
 
@@ -53,73 +67,94 @@ class Choices(Answer):
     def __init__(self, request: Request, answer_for: Callable[[Request], Answer]) -> None:
         super().__init__(request)
         self._answer_for = answer_for
+        self._count = request.route.count_sequences(request.body)
+        self._per_prompt = request.route.count_choices(request.body)
         self._answers: dict[int, Answer] = {}
+        self._exchanges: set[Exchange] = set()  # those under way
+        self._last_ended = -math.inf
         self._envelope: Json = {}  # what all events share: that of the first to come
         self._usages: dict[int, Json] = {}  # the events that have nothing else, by choice
         self._headers: Headers = []
         self._writing = asyncio.Lock()
 
     def count_prompt(self) -> tuple[int, int]:
-        return self._answers[0].count_prompt() if self._answers else (0, 0)
+        firsts = [each for index, each in self._answers.items() if index % self._per_prompt == 0]
+        counts = [(each.count_prompt(), each.asked.body.prompt.tokens) for each in firsts]
+        prompts = sum(told or estimate for (told, _), estimate in counts)
+        return prompts, sum(cached for (_, cached), _ in counts)
 
     def count_tokens(self) -> int:
         return sum(each.count_tokens() for each in self._answers.values())
 
-    async def run(self, relay: Relay, client: Client, trace: Trace) -> None:
+    def count_bytes(self) -> int:
+        answers = sum(each.count_bytes() for each in self._answers.values())
+        return super().count_bytes() + answers + REQUEST_BYTES * len(self._exchanges)
+
+    async def run(
+        self, relay: Relay, client: Client, trace: Trace, account: Account | None
+    ) -> None:
         """Answers the client, or raises the first Failure that ends a choice."""
-        self._relay, self._client, self._trace = relay, client, trace
+        self._relay, self._client, self._trace, self._account = relay, client, trace, account
         prefilled: asyncio.Future[Charge] = asyncio.get_running_loop().create_future()
 
         def on_prefilled(charge: Charge) -> None:
             if not prefilled.done():
                 prefilled.set_result(charge)
 
-        count = self.request.route.count_choices(self.request.body)
         turns = asyncio.Semaphore(max(1, min(MAX_WAITING, relay.config.queue_size // 4)))
 
         async def serve_later(index: int) -> Failure | None:
             await turns.acquire()
             end_turn = functools.cache(turns.release)  # so that it happens once
             try:
-                request, own = (
-                    _later_choice_of(self.request, index, prefilled),
-                    trace.for_choice(index),
+                first = (
+                    prefilled.result() if prefilled.done() and index < self._per_prompt else None
                 )
+                own = trace.for_part(b"%s-%d" % (trace.request_id, index))
+                request = _later_choice_of(self.request, index, first)
                 return await self._serve(request, index, own, lambda _: end_turn())
             finally:
                 end_turn()
 
         async with Tasks() as tasks:  # leaving it cancels the choices that are under way
             first = _choice_of(self.request, 0)
-            first = first._replace(hints=msgspec.structs.replace(first.hints, choices=count))
             serving = [tasks.start(self._serve(first, 0, trace, on_prefilled))]
             await asyncio.wait([serving[0], prefilled], return_when=asyncio.FIRST_COMPLETED)
             if serving[0].done() and (failure := serving[0].result()):
                 raise failure
-            serving += [tasks.start(serve_later(index)) for index in range(1, count)]
+            serving += [tasks.start(serve_later(index)) for index in range(1, self._count)]
             for each in asyncio.as_completed(serving):
                 if failure := await each:
                     raise failure
         await self._finish()
 
     async def _serve(
-        self,
-        request: Request,
-        index: int,
-        trace: Trace,
-        on_prefilled: Callable[[Charge], None] | None = None,
+        self, request: Request, index: int, trace: Trace, on_prefilled: Callable[[Charge], None]
     ) -> Failure | None:
         answer = self._answers[index] = self._answer_for(request)
         client = Client(asyncio.Future, functools.partial(self._take, index, answer, trace))
         try:
-            await Exchange(self._relay, answer, client, trace, on_prefilled=on_prefilled).run()
+            exchange = Exchange(self._relay, answer, client, trace, self._account)
+            exchange.placer.on_prefilled = on_prefilled
+            exchange.placer.is_behind_sibling = self._has_been_on_an_engine
+            self._exchanges.add(exchange)
+            try:
+                await exchange.run()
+            finally:
+                self._exchanges.remove(exchange)
         except Failure as failure:
             return failure
         finally:
             self._trace.take_in(trace)
+        self._last_ended = time.monotonic()
         trace.finish("ok")
         trace.end(answer.count_tokens(), bool(answer.whole))
         return None
+
+    def _has_been_on_an_engine(self) -> bool:
+        """Within the last --queue-timeout."""
+        lately = time.monotonic() - self._relay.config.queue_timeout
+        return self._last_ended > lately or any(each.placer.is_placed for each in self._exchanges)
 
     async def _take(self, index: int, answer: Answer, trace: Trace, message: Message) -> None:
         """Stands where the client's connection would, for one choice."""
@@ -164,8 +199,8 @@ class Choices(Answer):
     async def _finish(self) -> None:
         self.is_complete = True
         if self._client.status:
-            usages = [chunk for _, chunk in sorted(self._usages.items())]
-            usage = sse.event_of(msgspec.json.encode(_with_all_usage(usages))) if usages else b""
+            total = self._usages and _with_all_usage(self._usages, self._per_prompt)
+            usage = sse.event_of(msgspec.json.encode(total)) if total else b""
             await self._client.end(usage + sse.DONE_EVENT)
             return
         replies: list[Json] = [
@@ -175,7 +210,8 @@ class Choices(Answer):
         if not all(each.get("choices") for each in replies):
             raise Failure(Fault.ERROR, 502, "an engine's answer has no choice")
         choices = [each["choices"][0] | {"index": index} for index, each in enumerate(replies)]
-        body = msgspec.json.encode(_with_all_usage(replies) | {"choices": choices})
+        total = _with_all_usage(dict(enumerate(replies)), self._per_prompt)
+        body = msgspec.json.encode(total | {"choices": choices})
         self.whole = Reply(200, self._headers, body)
         await self._client.reply(self.whole, self._trace.headers())
 
@@ -184,28 +220,30 @@ def _choice_of(request: Request, index: int) -> Request:
     return request._replace(body=request.route.one_choice(request.body, index))
 
 
-def _later_choice_of(request: Request, index: int, prefilled: asyncio.Future[Charge]) -> Request:
+def _later_choice_of(request: Request, index: int, first: Charge | None) -> Request:
+    """`first` has its prompt cached. An answer can end before its prefiller's does."""
     hints = msgspec.structs.replace(request.hints, follows=None, reply=None, is_later_choice=True)
-    if prefilled.done():  # an answer can end before its prefiller's does
-        first = prefilled.result()
+    if first:
         leg: Leg = "prefill" if first.role == "prefill" else "decode"
         hints.wanted = hints.wanted | {leg: first.backend}
         hints.wanted_ranks = {} if first.rank is None else {leg: first.rank}
     return _choice_of(request, index)._replace(hints=hints)
 
 
-def _with_all_usage(replies: list[Json]) -> Json:
-    """The first of them. Its prompt counts once, and the output of all."""
-    usages = [each["usage"] for each in replies if each.get("usage")]
+def _with_all_usage(replies: dict[int, Json], per_prompt: int) -> Json:
+    """The first of them. Each prompt counts once, and the output of all choices."""
+    usages = {index: each["usage"] for index, each in sorted(replies.items()) if each.get("usage")}
     if not usages:
-        return replies[0]
-    total = usages[0] | _sums(usages, ["completion_tokens"])
-    total["total_tokens"] = total.get("prompt_tokens", 0) + total["completion_tokens"]
-    if details := total.get("completion_tokens_details"):
-        parts = [each.get("completion_tokens_details") or {} for each in usages]
-        counts = [name for name, value in details.items() if isinstance(value, int)]
-        total["completion_tokens_details"] = details | _sums(parts, counts)
-    return replies[0] | {"usage": total}
+        return replies[min(replies)]
+    prompts = [each for index, each in usages.items() if index % per_prompt == 0]
+    total: Json = dict(usages[min(usages)])
+    for kind, parts in (("prompt", prompts), ("completion", list(usages.values()))):
+        total |= _sums(parts, [f"{kind}_tokens"])
+        if details := total.get(name := f"{kind}_tokens_details"):
+            counts = [field for field, value in details.items() if isinstance(value, int)]
+            total[name] = details | _sums([each.get(name) or {} for each in parts], counts)
+    total["total_tokens"] = total["prompt_tokens"] + total["completion_tokens"]
+    return replies[min(replies)] | {"usage": total}
 
 
 def _sums(parts: list[Json], names: list[str]) -> Json:

@@ -1,13 +1,11 @@
 """One request's life: reserve, prefill, decode, go on elsewhere if need be, and release."""
 
 import asyncio
-from collections.abc import Callable
 
 from starlette.types import Message
 
-from proxy.config.fleet import FleetConfig
 from proxy.core.aliases import Json
-from proxy.core.placement import Charge, Leg
+from proxy.core.placement import Leg
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
@@ -15,6 +13,7 @@ from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Client
 from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
+from proxy.relay.evictions import CheckedResponse
 from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
 from proxy.relay.retries import RetryState
@@ -27,14 +26,17 @@ MAX_RETRY_DELAY_SECONDS = 30
 _ORDERED = (Fault.MOVED, Fault.PARKED)
 
 
-def answer_for(request: Request, config: FleetConfig) -> Answer:
+def answer_for(request: Request, relay: Relay) -> Answer:
     counted = request.route.with_usage(request.body) if request.hints.tenant else request.body
-    is_usage_ours = counted is not request.body
+    is_usage_ours, continuation = counted is not request.body, relay.config.continuation
     request = request._replace(body=counted) if is_usage_ours else request
-    if config.continuation == "never" or not can_continue(request):
+    answer: Answer
+    if request.route.hides_evictions and relay.connector.decoders_evict:
+        answer = CheckedResponse(request, relay.end_tokens)
+    elif continuation == "never" or not can_continue(request):
         answer = Answer(request)
     else:
-        answer = ContinuableAnswer(request, after_failures=config.continuation == "always")
+        answer = ContinuableAnswer(request, after_failures=continuation == "always")
         answer.are_ids_ours = not request.body.is_set("return_token_ids")
     answer.is_usage_ours = is_usage_ours
     return answer
@@ -47,18 +49,18 @@ class Exchange:
         answer: Answer,
         client: Client,
         trace: Trace,
+        account: Account | None = None,
         parent: Placer | None = None,
-        on_prefilled: Callable[[Charge], None] | None = None,
     ) -> None:
         self._relay = relay
         self._answer = answer
         self._client = client
         self._trace = trace
         self._is_subrequest = parent is not None  # asked on behalf of a request that will go on
-        self._placer = placer = Placer(
-            relay.scheduler, relay.connector, relay.watchdog, answer.request, parent
+        self.placer = placer = Placer(
+            relay.scheduler, relay.connector, relay.watchdog, answer.request, account, parent
         )
-        trace.forecast, placer.on_prefilled = placer.forecast, on_prefilled
+        trace.forecast = placer.forecast
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, client, trace)
         self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
@@ -76,19 +78,21 @@ class Exchange:
                 except Failure as failure:
                     if not (self._answer.is_complete or await self._recover(failure)):
                         raise
-            if self._placer.is_placed:
+            if self.placer.is_placed:
                 self._retry_state.answered()
+        except asyncio.CancelledError:
+            if self.placer.is_placed:
+                self._retry_state.abandoned()
+            raise
         finally:
             if keeping_alive:
                 keeping_alive.cancel()
             self._release(will_return=self._is_subrequest)
-            if self._placer.account and not self._is_subrequest:
-                self._settle(self._placer.account)
         if not self._client.is_answered:
             await self._stream.flush()
 
     async def _attempt(self) -> None:
-        placer, attempt = self._placer, Attempt()
+        placer, attempt = self.placer, Attempt()
         self._trace.attempts.append(attempt)
 
         self._trace.enter("queue")
@@ -107,19 +111,18 @@ class Exchange:
         )
         self._trace.is_degraded = placer.is_degraded
 
-        await self._legs.run()
-
-    def _settle(self, account: Account) -> None:
-        trace = self._trace
-        if trace.has_reached_an_engine:
-            prompt, cached = self._answer.count_prompt()
-            is_rejected = not (prompt or self._answer.has_token or trace.attempts[-1].cause is None)
-            trace.used_prompt = (prompt or (0 if is_rejected else trace.prompt_tokens), cached)
-        if settlement := account.settlement(*trace.used_prompt, self._answer.count_tokens()):
-            self._relay.scheduler.ledger.settle(settlement)
+        try:
+            await self._legs.run()
+        except Failure:
+            if not self._answer.awaits_check:  # or only the end of the connection was lost
+                raise
+        if self._answer.awaits_check:
+            self._retry_state.answered()
+            self._release(will_return=True)  # the check may need the slot
+            await self._answer.check(self._ask, may_be_evicted=placer.decoder.role == "decode")
 
     def _note_placement(self) -> None:
-        placer, trace = self._placer, self._trace
+        placer, trace = self.placer, self._trace
         if not self._answer.has_output:
             if not self._client.status:  # or the client has the id already
                 trace.tag(placer.tags)
@@ -136,15 +139,14 @@ class Exchange:
         request = self._answer.request
         if failure.fault is Fault.REFUSED and request.route.needs_one_engine(request.body):
             failure.fault = Fault.REJECTED
-        if attempt.decode and self._legs.is_refusal_of_our_ids(failure):
-            self._relay.scheduler.passive_health.refuse_ids.add(attempt.decode)
+        if attempt.decode and self._legs.may_do_without_ids(failure):
             return True
         leg: Leg = "prefill" if failure.is_prefillers else "decode"
-        is_free = backend and not self._placer.is_pinned(leg)
-        if backend and is_free and self._placer.avoidance.needs_longer_context(backend, failure):
+        is_free = backend and not self.placer.is_pinned(leg)
+        if backend and is_free and self.placer.avoidance.needs_longer_context(backend, failure):
             self._release(will_return=True)
             failure.fault = Fault.MOVED  # another backend will do, and this one is not at fault
-        if self._placer.is_placed:
+        if self.placer.is_placed:
             self._retry_state.failed(failure)
         if not self._legs.has_fresh_prefill:
             self._release(will_return=failure.can_retry)
@@ -168,7 +170,7 @@ class Exchange:
         return True
 
     def _may_retry(self, failure: Failure) -> bool:
-        placer = self._placer
+        placer = self.placer
         if self._fruitless_attempts == self._relay.config.max_retries:
             return False
         if failure.fault is Fault.REFUSED:
@@ -180,7 +182,7 @@ class Exchange:
         return placer.is_retry_free(failure) or self._relay.budget.spend()
 
     def _is_poison(self) -> bool:
-        return len(self._placer.avoidance.fallen) >= self._relay.config.max_engine_failures
+        return len(self.placer.avoidance.fallen) >= self._relay.config.max_engine_failures
 
     async def _ask(self, request: Request) -> Json | None:
         async def discard(message: Message) -> None:
@@ -189,10 +191,9 @@ class Exchange:
         if self._is_poison():
             return None
         answer, nobody = Answer(request), Client(asyncio.Future, discard)
-        trace = Trace(self._trace.request_id, "")
-        trace.spans = self._trace.spans
+        trace, placer = self._trace.for_part(self._trace.request_id), self.placer
         try:
-            await Exchange(self._relay, answer, nobody, trace, self._placer).run()
+            await Exchange(self._relay, answer, nobody, trace, placer.account, placer).run()
         except Failure:
             return None
         return decode_or(None, answer.whole.body, Json) if answer.whole else None
@@ -207,5 +208,5 @@ class Exchange:
     def _release(self, will_return: bool) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
         self._retry_state.end_attempt()
-        self._placer.release(will_return)
+        self.placer.release(will_return)
         self._legs.free_blocks()

@@ -6,18 +6,17 @@ import secrets
 import xxhash
 
 from proxy.config.flags import number
-from proxy.config.tenants import DEFAULT_TENANT, Tenant
+from proxy.config.tenants import DEFAULT_TENANT, Tenant, hash_of
 from proxy.core.address import parse_address
 from proxy.core.placement import ANY_RANK, Leg, Targets
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK
 from proxy.protocol.request import Hints
-from proxy.store.view import View
+from proxy.store.view import View, tag_of
 
 MAX_NAMED = 50
-
-
+NO_TAG = b"0" * 8
 MAX_PRIORITY = 10**15  # Redis keeps it as a double
 
 PIN_HEADERS: dict[Leg, bytes] = {
@@ -63,23 +62,34 @@ def own_request_id(given: bytes) -> bytes | None:
     return secrets.token_hex(12).encode() if not given or _REPLY_ID.match(given) else None
 
 
+def id_prefix(tenant: str | None) -> bytes:
+    """Engines pair legs, refuse repeats and abort by ids, so no two tenants may give the same."""
+    return b"%s-" % hash_of(tenant.encode())[-12:].encode() if tenant else b""
+
+
+def tag_for(tenant: str | None, address: str, view: View) -> bytes:
+    """Names a backend in a request's id, but only to the tenant whose request it is."""
+    if not (backend := view.backends.get(address)):
+        return NO_TAG
+    return tag_of(backend, owner) if (owner := _owner(tenant)) else view.tags[address]
+
+
 def read_hints(
     headers: dict[bytes, bytes], body: Body, view: View, is_trusted: bool, tenant: Tenant | None
 ) -> Hints:
     hints = Hints(targets=Targets(view.config.first_token_target, view.config.token_target))
-    owner = b""  # in every id, so that no tenant can reach another's
+    owner = _owner(tenant.name if tenant else None)
     if tenant:
         first_token, token = hints.targets
         hints.targets = Targets(
             tenant.first_token_target or first_token, tenant.token_target or token
         )
         hints.tenant = tenant.name
-        owner = b"" if tenant.name == DEFAULT_TENANT else b"%s\0" % tenant.name.encode()
     if session := headers.get(b"x-session-id"):
         # Two models have different backends, and would keep moving one binding.
         hints.session = _hashed(b"%s%s\n%s" % (owner, body.setting("model"), session))
     if request_id := headers.get(b"x-request-id"):
-        _read_request_id(request_id, owner, view, hints)
+        _read_request_id(request_id, view, hints)
     if (rank := headers.get(RANK)) is not None:
         hints.rank = int(rank) if rank.isdigit() and len(rank) < 9 else ANY_RANK
     if is_trusted:
@@ -101,13 +111,17 @@ def _target(name: bytes, headers: dict[bytes, bytes]) -> float | None:
         raise Failure(Fault.REJECTED, 400, message) from None
 
 
-def _read_request_id(request_id: bytes, owner: bytes, view: View, hints: Hints) -> None:
-    earlier = _REPLY_ID.match(request_id)
+def _read_request_id(request_id: bytes, view: View, hints: Hints) -> None:
+    earlier, tenant = _REPLY_ID.match(request_id), hints.tenant
+    owner = _owner(tenant)
     if not earlier:
-        hints.reply = _hashed(owner + request_id)
+        hints.reply = _hashed(owner + id_prefix(tenant) + request_id)
     elif tags := _TAGGED_ID.fullmatch(earlier[1]):
+        own = (
+            {tag_for(tenant, each, view): each for each in view.backends} if owner else view.tagged
+        )
         legs = zip(PIN_HEADERS, tags.groups(), strict=True)
-        hints.wanted = {leg: view.tagged[tag] for leg, tag in legs if tag in view.tagged}
+        hints.wanted = {leg: own[tag] for leg, tag in legs if tag in own}
     else:
         hints.follows = _hashed(owner + earlier[1])
 
@@ -132,6 +146,11 @@ def _pin(pinned: dict[Leg, str], leg: Leg, text: str, body: Body, view: View) ->
         backend.role == "mixed" and len(pinned) > 1
     ):
         raise refusal("a mixed backend does both legs, so the other header must name it too")
+
+
+def _owner(tenant: str | None) -> bytes:
+    """Goes into every hash of an id, so that no tenant can reach another's."""
+    return b"%s\0" % tenant.encode() if tenant and tenant != DEFAULT_TENANT else b""
 
 
 def _hashed(text: bytes) -> str:

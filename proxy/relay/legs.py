@@ -16,6 +16,7 @@ from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
 from proxy.core.placement import Charge
 from proxy.core.tasks import Tasks
+from proxy.fleet.progress import Progress
 from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
@@ -23,16 +24,22 @@ from proxy.protocol.headers import RANK, find
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
 from proxy.relay.engines import BlockReleaser, Call, Engines
+from proxy.relay.evictions import EndTokens
+from proxy.relay.hints import NO_TAG
 from proxy.relay.placer import Placer
 from proxy.relay.response_ids import new_id
 from proxy.relay.retries import RetryBudget, RetryState
 from proxy.relay.stream import EventStream
-from proxy.relay.watchdog import Watch, Watchdog
+from proxy.relay.watchdog import SWEEP_SECONDS, Watch, Watchdog
 from proxy.scheduler.scheduler import Scheduler
 from proxy.telemetry.trace import Trace
 
 # A prefiller reuses its blocks after 30 s, and a decoder would read them without complaint.
 HANDOFF_SECONDS = 15
+# A busy engine may have lost a silent request. It is given up once even so slow a model would
+# have reached its limit.
+SLOWEST_TOKEN_SECONDS = 0.1
+USUAL_OUTPUT_LIMIT = 32_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Relay:
     releaser: BlockReleaser
     budget: RetryBudget
     lasting_prefills: Tasks  # those that outlive their attempt, for at most --prefill-timeout
+    progress: Progress
+    end_tokens: EndTokens
 
     @property
     def config(self) -> FleetConfig:
@@ -97,6 +106,8 @@ class Legs:
         self._decoders_params: Params = {}  # where the decode does not wait for the prefill
         self._sent_at = 0.0
         self._is_decode_sent = self._asks_for_own_ids = False
+        self._refused_ids: set[str] = set()  # decoders, for this request
+        self._stand_in: Charge | None = None  # a prefiller that answers in its decoder's place
 
     @property
     def has_fresh_prefill(self) -> bool:
@@ -106,15 +117,16 @@ class Legs:
 
     @property
     def decoder(self) -> Charge:
-        return self._placer.decoder
+        return self._stand_in or self._placer.decoder
 
     async def run(self) -> None:
-        request_id = self._trace.request_id
+        request_id = self._trace.id_for_engines
         if self._relay.connector.pairs_by_request_id and not self._trace.is_id_new:
             request_id += b"-%s" % secrets.token_hex(8).encode()
         request, prefiller = self._request_for_engines(), self._placer.prefiller
         self._sending = _Sending(request, request_id, prefiller)
         self._decoders_params, self._is_decode_sent = {}, False
+        self._stand_in, self._stream.has_events = None, False
         if self._handoff:
             await self.decode(self._handoff.params)
         elif prefiller:
@@ -123,15 +135,16 @@ class Legs:
         else:
             self._sent_at = time.monotonic()
             await self.decode({})
+        self._learn_of_refusal()
 
-    async def prefill(self, body: Body, headers: Headers) -> Params:
+    async def prefill(self, body: Body, headers: Headers, params: Params | None = None) -> Params:
         if not self._has_outlived_its_attempt():
             if self._view.gate.state != "awake":
                 await self._check_gate()
             self._sent_at = time.monotonic()
         try:
             data = await self._send_prefill(body, headers)
-            return {} if self._has_outlived_its_attempt() else self._take_prefill(data)
+            return {} if self._has_outlived_its_attempt() else self._take_prefill(data, params)
         except Failure as failure:
             if self._has_outlived_its_attempt():
                 return {}
@@ -172,22 +185,33 @@ class Legs:
             self._relay.releaser.release(self._handoff.params, self._placer.model, request.headers)
         self._handoff = None
 
-    def is_refusal_of_our_ids(self, failure: Failure) -> bool:
-        """An engine that keeps its model cards from the probes shows its kind only this way."""
-        if not (self._asks_for_own_ids and failure.status == 400 and failure.engines_reply):
-            return False
-        return b"return_token_ids" in failure.engines_reply.body
+    def may_do_without_ids(self, failure: Failure) -> bool:
+        """Whether it may be our own `return_token_ids` that the decoder has refused."""
+        reply = failure.engines_reply if self._asks_for_own_ids and failure.status == 400 else None
+        if is_quoted := bool(reply and b"return_token_ids" in reply.body):
+            self._refused_ids.add(self.decoder.backend)
+        return is_quoted
+
+    def _learn_of_refusal(self) -> None:
+        """An engine that keeps its model cards from the probes shows its kind only this way.
+
+        Any 400 may quote the request, so a refusal counts only once it is answered without ids.
+        """
+        backend = self._refused_ids and self._view.backends.get(self.decoder.backend)
+        if backend and backend.address in self._refused_ids and not backend.owned_by:
+            self._relay.scheduler.passive_health.refuse_ids.add(backend.address)
 
     def _request_for_engines(self) -> Request:
         request, decoder = self._answer.request, self._placer.decoder
         if request.route.stores_answers and not request.body.is_set("request_id"):
-            response_id = new_id(self._placer.tag_of(decoder), request.hints.tenant)
+            response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints.tenant)
             return request._replace(body=request.body.changed(request_id=response_id))
         # SGLang refuses a streamed chat that asks for token ids.
         self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
         backend = self._view.backends.get(decoder.backend)
         if self._asks_for_own_ids and (
             (backend and not backend.capabilities.streams_chat_ids)
+            or decoder.backend in self._refused_ids
             or decoder.backend in self._relay.scheduler.passive_health.refuse_ids
             or not (decoder.role == "mixed" or self._relay.connector.streams_chat_ids)
         ):
@@ -214,7 +238,7 @@ class Legs:
         sending = self._lasting[asyncio.current_task()] if is_lasting else self._sending
         relay, (request, request_id, prefiller) = self._relay, sending
         assert prefiller
-        watch = relay.watchdog.watch(prefiller.backend, relay.config.prefill_timeout, "the prefill")
+        watch = relay.watchdog.watch(prefiller, relay.config.prefill_timeout, "the prefill")
         headers = _headers_for(prefiller, request_id, headers)
         span = self._trace.leg("prefill", prefiller, headers)
         with span as headers, watch, Call(relay.engines, prefiller.url) as call:
@@ -222,34 +246,39 @@ class Legs:
             data, is_stream = (await call.read()).body, call.is_stream
         return _usage_event(request, data) if is_stream else data
 
-    def _take_prefill(self, data: bytes) -> Params:
+    def _take_prefill(self, data: bytes, given: Params | None) -> Params:
         answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
         if answer is None:
             raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
+        route, connector = self._sending.request.route, self._relay.connector
         params = self._decoders_params or answer.kv_transfer_params or {}
-        if not self._is_decode_sent:
-            self._relay.connector.check_params(params)
+        has_dropped_kv = not params and route.has_ended_early(data)
+        if has_dropped_kv and not (connector.decoders_can_prefill or self._is_decode_sent):
+            self._stand_in = self._sending.prefiller  # the answer is most likely empty again
+        elif not self._is_decode_sent:
+            params = params if has_dropped_kv else params or given or {}
+            connector.check_params(params)
             expires = time.monotonic() + HANDOFF_SECONDS
             self._handoff = Handoff(self._answer.request, params, expires)
-        self._placer.prefilled(time.monotonic() - self._sent_at, self._cached_share(answer))
-        self._answer.check_prefill(data, answer.usage or {})
+
+        tokens, cached = route.prompt_tokens(answer.usage or {}), self._cached_tokens(answer)
+        share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
+        self._placer.prefilled(time.monotonic() - self._sent_at, share)
+        self._answer.check_prefill(data, tokens, cached)
         self._retry_state.prefilled()
         return params
 
-    def _cached_share(self, answer: _PrefillAnswer) -> float | None:
+    def _cached_tokens(self, answer: _PrefillAnswer) -> int | None:
         """NIXL's own count needs no flag on the engine, and that in the usage does."""
-        usage, params = answer.usage or {}, answer.kv_transfer_params or {}
-        cached = self._sending.request.route.cached_tokens(usage)
-        if cached is None:
-            cached = decode_or(None, params.get("remote_prefill_cached_tokens"), int)
-        total = self._sending.request.route.prompt_tokens(usage)
-        return min(1, max(0, cached) / total) if cached is not None and total else None
+        told = (answer.kv_transfer_params or {}).get("remote_prefill_cached_tokens")
+        cached = self._sending.request.route.cached_tokens(answer.usage or {})
+        return decode_or(None, told, int) if cached is None else cached
 
     async def _send_decode(self, params: Params, headers: Headers, watch: Watch) -> None:
         if self._view.gate.state != "awake":
             await self._check_gate()
         relay, request = self._relay, self._sending.request
-        with Call(relay.engines, self._placer.decoder.url) as call:
+        with Call(relay.engines, self.decoder.url) as call:
             await call.post(
                 request.target,
                 headers,
@@ -272,12 +301,28 @@ class Legs:
     def _watch_decoder(self, has_kv: bool) -> Watch:
         config, body = self._view.config, self._answer.request.body
         seconds = config.first_token_timeout if has_kv else config.prefill_timeout
-        watch = self._relay.watchdog.watch(self._placer.decoder.backend, seconds, "the first token")
+        watch = self._relay.watchdog.watch(self.decoder, seconds, "the first token")
         watch.can_move = lambda: self._answer.can_move() and self._placer.has_somewhere_to_go()
         # With its reasoning hidden, a model may be silent for as long as for a whole answer.
         if not (body.get("stream", False, bool) and body.get("include_reasoning", True, bool)):
             watch.seconds_left = watch.renewal = config.first_token_timeout
+        watch.extension = self._extension_of_silence
         return watch
+
+    def _extension_of_silence(self, extended: float) -> float:
+        """A parser may hold back a tool's whole argument, or reasoning, while the model goes on."""
+        request = self._answer.request
+        body, limit = request.body, request.route.output_limit(request.body) or USUAL_OUTPUT_LIMIT
+        is_parsed = body.is_set("tools", besides=b"[]") or not body.get(
+            "include_reasoning", True, bool
+        )
+        is_plausible = extended < limit * SLOWEST_TOKEN_SECONDS
+        if not (is_parsed and self._stream.has_events and is_plausible):
+            return 0
+        is_generating = self._relay.progress.is_generating(self.decoder)
+        if is_generating is None:
+            return SWEEP_SECONDS
+        return self._view.config.stall_timeout if is_generating else 0
 
     def _spend_handoff(self) -> None:
         self._handoff, self._is_decode_sent = None, True

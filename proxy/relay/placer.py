@@ -17,7 +17,8 @@ from proxy.core.placement import (
 )
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
-from proxy.relay.hints import model_of
+from proxy.protocol.routes.base import Obstacle
+from proxy.relay.hints import model_of, tag_for
 from proxy.relay.retries import Avoidance
 from proxy.relay.watchdog import Watch, Watchdog
 from proxy.scheduler.account import Account
@@ -27,12 +28,9 @@ from proxy.scheduler.ledger import Lease
 from proxy.scheduler.scheduler import Scheduler
 
 _QUEUE_TIMEOUT = (Fault.NO_ROOM, 503)
-_NO_TAG = b"0" * 8
 _NEEDS_MIXED = (
     "this request needs a mixed backend, and the fleet has none for it: the decoders cannot "
-    "prefill, and one KV transfer cannot serve several prompts, best_of, beam search, "
-    "prompt_embeds, the logprobs of a prompt, a stored response, embeddings and scores, "
-    "or /v1/messages on SGLang"
+    "prefill, and one KV transfer cannot serve %s"
 )
 
 
@@ -47,6 +45,7 @@ class Placer:
         connector: Connector,
         watchdog: Watchdog,
         request: Request,
+        account: Account | None = None,
         parent: "Placer | None" = None,
     ) -> None:
         view = self._view = scheduler.view
@@ -56,9 +55,6 @@ class Placer:
         self._scheduler = scheduler
         self._watchdog = watchdog
         self._hints = request.hints
-        can_split = connector.can_split(request)
-        # Without a model to go by, the KV of one model might be handed to another.
-        self._can_split = can_split and (self.model is not None or not view.has_unlike_engines)
         route = request.route
         self._rank = self._hints.rank if route.obeys_rank else ANY_RANK
         self._decoders_can_serve = not route.runs_model or (
@@ -67,17 +63,21 @@ class Placer:
             else connector.decoders_survive_prefill
         )
         self._allow_alone = connector.decoders_can_prefill and not view.config.require_prefiller
-        self._needs_mixed = not (self._can_split or self._decoders_can_serve)
+        self._obstacle = self._find_obstacle(connector, request)
+        self._needs_mixed = bool(self._obstacle) and not self._decoders_can_serve
         self.avoidance = Avoidance(scheduler, (self.model, request.route.path), self._needs_mixed)
         self._first = request
         self._base_model = view.base_models.get(self.model, "")
-        self.account: Account | None = None
+        self.account = account
         self.forecast: Forecast | None = None
         if view.predicts and route.generates and not parent:
             speeds, overload = scheduler.speeds, scheduler.overloads[self._hints.tenant or ""]
             self.forecast = Forecast(speeds, overload, self._base_model, self._hints.targets)
         if parent:
             self.avoidance.inherit(parent.avoidance)
+        self.avoidance.unfit.update(self._hints.unfit)
+        # While another of its request's choices is on an engine, it may be waiting for that one.
+        self.is_behind_sibling: Callable[[], bool] = lambda: False
         # Is told of the backend that has the prompt cached, or does the whole request.
         self.on_prefilled: Callable[[Charge], None] | None = None
         self._plan: Plan = "split"
@@ -96,22 +96,12 @@ class Placer:
     @property
     def tags(self) -> bytes:
         """By which a later request can ask for the same backends."""
-        return self.tag_of(self.prefiller) + self.tag_of(self.decoder)
-
-    def tag_of(self, charge: Charge | None) -> bytes:
-        return self._view.tags.get(charge.backend, _NO_TAG) if charge else _NO_TAG
+        addresses = (self.prefiller.backend if self.prefiller else "", self.decoder.backend)
+        return b"".join([tag_for(self._hints.tenant, each, self._view) for each in addresses])
 
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
         self.cost = cost_of(request, self._view.config)
         self._plan = self._choose_plan()
-        if (
-            self._hints.tenant
-            and not self.account
-            and (tenant := self._view.config.tenant_named(self._hints.tenant))
-        ):
-            limit = request.route.output_limit(request.body) if request.route.generates else 1
-            tokens = None if self._hints.is_later_choice else self.cost.tokens
-            self.account = Account(tenant, self._base_model, tokens, limit, self._hints.choices)
         # Rather than stake its last attempt on a prefiller that is ill, a request does without.
         may_give_up = is_last_attempt and self._allow_alone
         given_up = self.avoidance.ill_prefillers if may_give_up else set()
@@ -134,6 +124,7 @@ class Placer:
             assert self.account
             raise self.account.refusal(limited) from None
         except QueueFull:
+            self._note_charge()
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
         except Failure as failure:
             may_go_on = (
@@ -202,15 +193,29 @@ class Placer:
         while self._leases:
             self._leases.pop().release(will_return)
 
+    def _find_obstacle(self, connector: Connector, request: Request) -> Obstacle | None:
+        if self.model is None and self._view.has_unlike_engines:
+            # The KV of one model might be handed to another.
+            return Obstacle("a request without a model, among engines of several")
+        obstacle = connector.obstacle(request)
+        if obstacle and not (obstacle.is_certain or self._decoders_can_serve):
+            return obstacle if self._has_mixed_backend() else None
+        return obstacle
+
+    def _note_charge(self) -> None:
+        if self.account:
+            self.account.is_charged = True
+
     def _choose_plan(self) -> Plan:
-        if self._needs_mixed:
+        if self._obstacle and self._needs_mixed:
             pinned = self._view.backends.get(self._hints.pinned.get("decode", ""))
             if not self._has_mixed_backend() or (pinned and pinned.role != "mixed"):
-                raise Failure(Fault.REJECTED, 400, _NEEDS_MIXED, "it needs a mixed backend")
+                message = _NEEDS_MIXED % self._obstacle.cause
+                raise Failure(Fault.REJECTED, 400, message, "it needs a mixed backend")
             return "mixed"
         is_short = self.cost.tokens < self._view.config.local_prefill_tokens
         skips = is_short and self._decoders_can_serve and not self.is_pinned("prefill")
-        return "split" if self._can_split and not skips else "whole"
+        return "whole" if self._obstacle or skips else "split"
 
     def _has_mixed_backend(self) -> bool:
         """In any state, since one that is out of service may be back for a retry."""
@@ -222,6 +227,7 @@ class Placer:
 
     def _scheduling_request(self, plan: Plan, prefill_load: int) -> SchedulingRequest:
         hints, draw = self._hints, self._scheduler.weights.draw(self.model)
+        sequences = self._first.route.count_sequences(self._first.body) if self.account else 1
         return SchedulingRequest(
             plan=plan,
             model=self.model,
@@ -242,7 +248,7 @@ class Placer:
             follows=hints.follows,
             reply=hints.reply,
             priority=hints.priority,
-            tenant=self.account.terms if self.account else None,
+            tenant=self.account.terms(sequences) if self.account else None,
         )
 
     async def _take(
@@ -250,25 +256,30 @@ class Placer:
     ) -> bool:
         def still_suits(charges: Charges) -> bool:
             """A backend that has begun to fail has a slot for every waiter, one after another."""
-            known = scheduling.avoided
+            known, known_ranks = scheduling.avoided, scheduling.avoided_ranks
             self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
             newly_avoided = set(scheduling.avoided).difference(known)
-            # A replica of an older release takes the plan `mixed` for any decoder.
-            is_wrong = scheduling.plan == "mixed" and charges["decode"].role != "mixed"
-            return not is_wrong and newly_avoided.isdisjoint(
-                each.backend for each in charges.values()
+            newly_avoided |= set(scheduling.avoided_ranks).difference(known_ranks)
+            return all(
+                newly_avoided.isdisjoint((each.backend, f"{each.backend}#{each.rank}"))
+                for each in charges.values()
             )
 
         self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
         ledger = self._scheduler.ledger
-        if lease := await ledger.reserve(scheduling, self._watch_queue, still_suits):
+        lease = await ledger.reserve(scheduling, self._watch_queue, still_suits)
+        self._note_charge()
+        if lease:
             self._leases.append(lease)
             self.prefiller, self.decoder = self._leases[0].prefill, lease.decode
             self.was_admitted = True
         return lease is not None
 
     def _watch_queue(self, queued: Queued) -> Watch:
+        self._note_charge()
         watch, forecast = self._watchdog.watch_queue(), self.forecast
+        timeout = self._view.config.queue_timeout
+        watch.extension = lambda _: timeout if self.is_behind_sibling() else 0
         may_shed = self._view.config.shed and self._hints.targets.first_token
         is_new = not (self.was_admitted or self._hints.is_later_choice)
         if may_shed and forecast and queued.slack and is_new:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+import urllib.parse
 
 from proxy.config.tenants import DEFAULT_TENANT
 
@@ -23,6 +24,11 @@ def belongs_to(response_id: str, tenant: str | None) -> bool:
     if ours := _OURS.fullmatch(response_id):
         return ours[3] == _mark(ours[1], tenant)
     return tenant in (None, DEFAULT_TENANT)
+
+
+def path_of(response_id: str) -> str:
+    """Dots too, or the id `..` would lead to another route."""
+    return "/v1/responses/" + urllib.parse.quote(response_id, safe="").replace(".", "%2E")
 
 
 def _mark(secret: str, tenant: str | None) -> str:

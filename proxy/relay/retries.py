@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.core.backend import ROLES, Role
-from proxy.core.placement import Charge, Leg, SchedulingRequest
+from proxy.core.placement import ANY_RANK, Charge, Leg, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
@@ -46,8 +46,9 @@ class Avoidance:
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
+        self._rank_health = scheduler.rank_health
         self._needs_mixed = needs_mixed
-        self._too_short: set[str] = set()  # for its context, for certain
+        self.unfit: set[str] = set()  # for certain, as for too short a context
         self._maybe_too_short: set[str] = set()
 
     def inherit(self, parent: "Avoidance") -> None:
@@ -86,18 +87,24 @@ class Avoidance:
         if not 0 < backend.context < max((each.context for each in peers), default=0):
             return False
         backends = self._view.backends.values()
-        self._too_short |= {
-            each.address for each in backends if 0 < each.context <= backend.context
-        }
+        self.unfit |= {each.address for each in backends if 0 < each.context <= backend.context}
         return True
 
     def apply_to(
         self, scheduling: SchedulingRequest, given_up: set[str], is_last_attempt: bool
     ) -> None:
         passive_health, outliers = self._passive_health, self._outliers
-        excluded = given_up | passive_health.unreachable | self._too_short
+        excluded = given_up | passive_health.unreachable | self.unfit
         failed = excluded.union(self.failures, passive_health.stalled & passive_health.avoided)
         avoided, scheduling.unpaired = failed | passive_health.avoided | self._maybe_too_short, {}
+        if ranks := self._rank_health.avoided():
+            scheduling.avoided_ranks = [f"{address}#{rank}" for address, rank in ranks]
+            # An engine that chooses the rank itself takes a hung one for idle.
+            avoided |= {
+                address
+                for address, _ in ranks
+                if scheduling.rank == ANY_RANK or self._rank_health.undoubted(address) is None
+            }
         if outliers.ejections or self.failures:
             # A retry is not staked on a trial.
             for target in outliers.shunned(self.scope, allows_trials=not self.failures):
@@ -157,6 +164,8 @@ class RetryState:
         self._request = request
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
+        self._rank_health = scheduler.rank_health
+        self._view = scheduler.view
         self._avoidance = avoidance
         self._unconfirmed: list[_Unconfirmed] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -164,6 +173,7 @@ class RetryState:
     def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
         self._prefiller = prefiller.backend if prefiller else None
         self._decoder = decoder.backend
+        self._charges = {each.backend: each for each in (prefiller, decoder) if each}
         self._is_alone = not prefiller and decoder.role == "decode"
         self._began = self._leg_began = time.monotonic()
         self._has_prefilled = self._has_token = False
@@ -238,6 +248,13 @@ class RetryState:
         elif fault in _SIGNS_OF_ILLNESS:
             self._have_probed(fault, reporter, suspects)
 
+    def abandoned(self) -> None:
+        """Clients that leave before any timeout would otherwise keep a hung rank in use."""
+        waited = time.monotonic() - self._leg_began
+        if not self._has_token and waited > self._view.config.slow_first_token:
+            for charge in self._charges.values():
+                self._rank_health.doubt(charge, avoid=False)
+
     def end_attempt(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -251,6 +268,8 @@ class RetryState:
     def _have_probed(self, fault: Fault, reporter: str, suspects: list[str]) -> None:
         passive_health = self._passive_health
         passive_health.to_probe.update(suspects)
+        for address in suspects if fault is Fault.STALLED else ():
+            self._rank_health.doubt(self._charges[address], avoid=address == reporter)
         if fault in _SIGNS_OF_DEATH:
             self._avoidance.fallen.add(reporter)
         if (suspects[0] if fault is Fault.ERROR else reporter) == self._prefiller:

@@ -21,6 +21,7 @@ _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 class EventStream:
     def __init__(self, answer: Answer, client: Client, trace: Trace) -> None:
+        self.has_events = False  # from the current decoder, if only a preamble
         self._engines_headers = _EVENT_STREAM
         self._answer = answer
         self._request = answer.request  # as the client made it
@@ -63,11 +64,12 @@ class EventStream:
                 watch.seconds_left = stall_timeout
             else:
                 events = self._take_events(events)
+                self.has_events |= bool(events)
                 if not (events and answer.has_token):
-                    return not self._comments
+                    return not (self._comments or answer.awaits_check)
                 if b"data:" in events:  # other lines only show that its HTTP server is alive
                     watch.seconds_left = stall_timeout
-                if is_first or self._comments or answer.is_complete:
+                if is_first or self._comments or answer.is_complete or answer.awaits_check:
                     return False
                 if not answer.unsent:
                     return True
@@ -83,7 +85,7 @@ class EventStream:
                 on_first_token()
             seconds_left, watch.seconds_left = watch.seconds_left, NO_LIMIT
             await self.flush()  # a slow client is not a stalled engine
-            if answer.is_complete:
+            if answer.is_complete or answer.awaits_check:
                 watch.seconds_left = LINGER_SECONDS
                 await connection.read()
                 return

@@ -1,10 +1,12 @@
-"""The doctor's requests: one tiny completion through each pair, and whether its KV moved."""
+"""The doctor's tiny requests: whether each pair's KV moves, and whether caches keep to a salt."""
 
 import asyncio
+import contextlib
 import dataclasses
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import httpx
@@ -12,14 +14,15 @@ import msgspec
 from starlette.types import Message
 
 from proxy.connectors import connector_named
-from proxy.core.aliases import Headers
+from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend
 from proxy.core.placement import Leg
 from proxy.fleet.probe import Prober
 from proxy.protocol.body import Body, decode_or
 from proxy.protocol.errors import JSON_TYPE, Failure
 from proxy.protocol.request import Hints, Request
-from proxy.protocol.routes.completions import Completions
+from proxy.protocol.routes import COMPLETIONS, ROUTES
+from proxy.protocol.routes.base import Route
 from proxy.relay.answer import Answer
 from proxy.relay.client import Client
 from proxy.relay.exchange import Exchange
@@ -30,6 +33,18 @@ PROMPT_WORDS = 300  # over two of the largest blocks, since only whole ones may 
 TRIAL_SECONDS = 20
 COUNTER_SECONDS, POLL_SECONDS = 2, 0.1  # an engine's counters lag behind its answers
 DECODERS_AT_ONCE = 16
+
+
+def _chat(text: str) -> Json:
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 2}
+
+
+_ASKING: dict[str, Callable[[str], Json]] = {
+    "/v1/completions": lambda text: {"prompt": text, "max_tokens": 2},
+    "/v1/chat/completions": _chat,
+    "/v1/messages": _chat,
+    "/v1/responses": lambda text: {"input": text, "max_output_tokens": 2, "store": False},
+}
 
 
 class Pair(NamedTuple):
@@ -75,6 +90,21 @@ class Trials:
         async with other.running():
             return await self._run_all(pairs, dataclasses.replace(relay, connector=other))
 
+    async def find_unsalted(self, pair: Pair) -> list[str]:
+        """The routes on which a prompt is found in the cache under another salt."""
+        found = []
+        for route in (each for each in ROUTES if each.path in _ASKING):
+            fields, cached = _ASKING[route.path](_new_prompt(pair)), 0
+            with contextlib.suppress(Failure, TimeoutError):  # as for a route that it lacks
+                for _ in range(2):
+                    salt = secrets.token_hex(8)
+                    answer = self._answer_to(pair, route, cache_salt=salt, **fields)
+                    await self._exchange(answer, self._relay, _new_trace())
+                    cached = answer.count_prompt()[1]
+            if cached:
+                found.append(route.path)
+        return found
+
     async def _run_all(self, pairs: list[Pair], relay: Relay) -> list[Trial]:
         # One at a time on each decoder, or its counter would not tell whose KV has come.
         locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -100,21 +130,9 @@ class Trials:
         return trial
 
     async def _send(self, pair: Pair, relay: Relay, trial: Trial) -> None:
-        async def discard(message: Message) -> None:
-            pass
-
-        legs: dict[Leg, Backend | None] = {"prefill": pair.prefiller, "decode": pair.decoder}
-        hints = Hints(pinned={leg: each.address for leg, each in legs.items() if each})
-        words = min(PROMPT_WORDS, (pair.decoder.context or 2 * PROMPT_WORDS) // 2)
-        prompt = secrets.token_hex(4) + " the" * words  # which no cache has
-        body = Body({}).changed(model=pair.decoder.base_model, prompt=prompt, max_tokens=2)
-        answer = Answer(
-            Request(Completions("/v1/completions"), b"", self._headers, body, hints=hints)
-        )
-        trace = Trace(b"doctor-%s" % secrets.token_hex(8).encode(), "/doctor", is_id_ours=True)
+        answer = self._answer_to(pair, COMPLETIONS, prompt=_new_prompt(pair), max_tokens=2)
         try:
-            async with asyncio.timeout(TRIAL_SECONDS):
-                await Exchange(relay, answer, Client(asyncio.Future, discard), trace).run()
+            await self._exchange(answer, relay, trace := _new_trace())
         except TimeoutError:
             trial.problem = f"no answer within {TRIAL_SECONDS} s"
         except Failure as failure:
@@ -126,6 +144,19 @@ class Trials:
         if trial.problem and not trace.has_reached_an_engine:
             trial.problem, trial.skipped = None, "it had no room"
 
+    def _answer_to(self, pair: Pair, route: Route, **fields: object) -> Answer:
+        legs: dict[Leg, Backend | None] = {"prefill": pair.prefiller, "decode": pair.decoder}
+        hints = Hints(pinned={leg: each.address for leg, each in legs.items() if each})
+        body = Body({}).changed(without=(), model=pair.decoder.base_model, **fields)
+        return Answer(Request(route, b"", self._headers, body, hints=hints))
+
+    async def _exchange(self, answer: Answer, relay: Relay, trace: Trace) -> None:
+        async def discard(message: Message) -> None:
+            pass
+
+        async with asyncio.timeout(TRIAL_SECONDS):
+            await Exchange(relay, answer, Client(asyncio.Future, discard), trace).run()
+
     async def _has_pulled_since(self, decoder: Backend, before: int) -> bool:
         deadline = time.monotonic() + COUNTER_SECONDS
         while ((await self._prober.read(decoder)).tokens_pulled or 0) <= before:
@@ -133,3 +164,13 @@ class Trials:
                 return False
             await asyncio.sleep(POLL_SECONDS)
         return True
+
+
+def _new_prompt(pair: Pair) -> str:
+    """Which no cache has."""
+    words = min(PROMPT_WORDS, (pair.decoder.context or 2 * PROMPT_WORDS) // 2)
+    return secrets.token_hex(4) + " the" * words
+
+
+def _new_trace() -> Trace:
+    return Trace(b"doctor-%s" % secrets.token_hex(8).encode(), "/doctor", is_id_ours=True)

@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from proxy.core.placement import Charge
 from proxy.core.tasks import Interruption, ticks
 from proxy.protocol.errors import Failure, Fault
-from proxy.scheduler.outliers import PassiveHealth
-from proxy.store.view import View
+from proxy.scheduler.scheduler import Scheduler
 
 SWEEP_SECONDS = 0.1
 NO_LIMIT = math.inf
@@ -22,17 +22,24 @@ SILENCE_WHILE_UNREACHABLE_SECONDS = 5
 class Watch(Interruption):
     """A block that raises Failure once it is tripped."""
 
-    def __init__(self, watches: set["Watch"], backend: str, seconds: float, awaited: str) -> None:
-        self.backend = backend
+    def __init__(
+        self, watches: set["Watch"], charge: Charge | None, seconds: float, awaited: str
+    ) -> None:
+        self.charge = charge
+        self.backend = charge.backend if charge else ""
         self.seconds_left = seconds
         self.awaited = awaited
         # If set, running out of time only has the engine tested, and this much time added.
         self.renewal = 0.0
+        # When the time is up, it is told the seconds added since the last token, and gives those
+        # to add now. None of them ends the wait.
+        self.extension: Callable[[float], float] | None = None
         self.can_move: Callable[[], bool] | None = None
         self.is_in_queue = False
         self.expiry = (Fault.STALLED, 504)
         self.began = time.monotonic()
         self._trusted_above = self._left_at_sweep = NO_LIMIT
+        self._extended = 0.0
         self._watches = watches
 
     @property
@@ -43,7 +50,15 @@ class Watch(Interruption):
         """Returns whether a token has come since the last call."""
         has_token = self.seconds_left > self._left_at_sweep and self._trusted_above < NO_LIMIT
         self.seconds_left = self._left_at_sweep = self.seconds_left - elapsed
+        if has_token:
+            self._extended = 0
         return has_token
+
+    def extend(self) -> bool:
+        if seconds := self.extension(self._extended) if self.extension else 0:
+            self.seconds_left = self._left_at_sweep = seconds
+            self._extended += seconds
+        return bool(seconds)
 
     def expect_tokens(self, seconds: float) -> None:
         """From here on, whoever gets an event sets `seconds_left` back to `seconds`."""
@@ -60,17 +75,18 @@ class Watch(Interruption):
 
 
 class Watchdog:
-    def __init__(self, view: View, passive_health: PassiveHealth) -> None:
-        self._view = view
-        self._passive_health = passive_health
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._view = scheduler.view
+        self._passive_health = scheduler.passive_health
+        self._rank_health = scheduler.rank_health
         self._watches: set[Watch] = set()
         self._is_cutting_off = False
 
-    def watch(self, backend: str, seconds: float, awaited: str) -> Watch:
-        return Watch(self._watches, backend, seconds, awaited)
+    def watch(self, charge: Charge | None, seconds: float, awaited: str) -> Watch:
+        return Watch(self._watches, charge, seconds, awaited)
 
     def watch_queue(self, awaited: str = "a free backend") -> Watch:
-        watch = self.watch("", self._view.config.queue_timeout, awaited)
+        watch = self.watch(None, self._view.config.queue_timeout, awaited)
         watch.is_in_queue, watch.expiry = True, (Fault.NO_ROOM, 503)
         return watch
 
@@ -112,13 +128,19 @@ class Watchdog:
     def _check(self, watch: Watch) -> Failure | None:
         if self._is_cutting_off:
             return Failure(Fault.SHUTDOWN, 503, "the proxy is shutting down")
-        if watch.seconds_left < -SWEEP_SECONDS:  # the first sweep takes too much off
+        # The first sweep takes too much off.
+        if watch.seconds_left < -SWEEP_SECONDS and not watch.extend():
             if not watch.renewal:
                 return Failure(*watch.expiry, f"timed out waiting for {watch.awaited}")
             watch.seconds_left = watch.renewal
             self._passive_health.test(watch.backend)
+            if watch.charge:
+                self._rank_health.doubt(watch.charge, avoid=False)
         if watch.backend in self._passive_health.unreachable and not watch.has_fresh_tokens:
             return Failure(Fault.DISCONNECTED, 503, "the engine stopped passing its probes")
+        is_hung = watch.charge and self._rank_health.is_hung(watch.charge)
+        if is_hung and not watch.has_fresh_tokens:
+            return Failure(Fault.STALLED, 504, "the engine's rank does not generate")
         if watch.backend in self._view.overdue and watch.can_move and watch.can_move():
             return Failure(Fault.MOVED, 503, "the backend's drain timed out")
         return None

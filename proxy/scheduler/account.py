@@ -1,60 +1,83 @@
-"""What one request is charged to its tenant: by a guess at first, and by its tokens in the end."""
+"""What one request is charged to its tenant: by a guess at first, and by its tokens in the end.
+
+A client's request has one account, however many choices, retries and continuations it takes.
+"""
 
 import math
+from typing import NamedTuple
 
 import xxhash
 
 from proxy.config.tenants import Tenant
 from proxy.core.placement import Charge, Limited, Settle, TenantTerms
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.scheduler.cost import OUTPUT_TOKENS
 
 OUTPUT_WORK = 4  # an answer's token takes an engine about as long as this many of a prompt's
 
 
+class Tokens(NamedTuple):
+    prompt: int = 0
+    cached: int = 0  # among those of the prompt
+    output: int = 0
+
+    @property
+    def work(self) -> int:
+        return self.prompt - self.cached + OUTPUT_WORK * self.output
+
+
 class Account:
-    def __init__(
-        self,
-        tenant: Tenant,
-        base_model: str,
-        tokens: int | None,
-        output_limit: int,
-        choices: int = 1,
-    ) -> None:
-        """Without `tokens`, the prompt has been paid for, and the output is charged at the end."""
-        self._pays_prompt = tokens is not None
-        output = min(output_limit or OUTPUT_TOKENS, OUTPUT_TOKENS)
-        self.terms = TenantTerms(
+    def __init__(self, tenant: Tenant, base_model: str, request: Request) -> None:
+        route, body = request.route, request.body
+        self.tenant = tenant
+        self.base_model = base_model
+        self.sequences = route.count_sequences(body)
+        # Redis has taken the guess from its rate. Until it says so, nothing may be given back.
+        self.is_charged = False
+        self._limit = route.output_limit(body) or math.inf
+        output = self.sequences * int(min(self._limit, OUTPUT_TOKENS))
+        self.guess = Tokens(body.prompt.tokens, 0, output) if route.runs_model else Tokens()
+        self._scope = xxhash.xxh32_hexdigest(base_model.encode())
+        self._shared_sequences = 0  # that were charged against its share
+
+    def terms(self, sequences: int) -> TenantTerms:
+        """For placing some of its sequences. Only the first placement takes from its rates."""
+        tenant = self.tenant
+        return TenantTerms(
             name=tenant.name,
-            scope=xxhash.xxh32_hexdigest(base_model.encode()),
-            tokens=0 if tokens is None else tokens + choices * output,
-            work=(tokens or 0) + OUTPUT_WORK * output,
+            scope=self._scope,
+            tokens=self.guess.prompt + self.guess.output,
+            work=self.guess.work * sequences // self.sequences,
+            slots=sequences,
             share=tenant.share,
             priority=tenant.priority,
             max_inflight=tenant.max_inflight,
             requests_per_minute=tenant.requests_per_minute,
             tokens_per_minute=tenant.tokens_per_minute,
         )
-        self.is_limited = False
-        self._is_shared = False
 
     def placed(self, decoder: Charge) -> None:
-        self._is_shared |= decoder.is_shared
+        self._shared_sequences += decoder.slots if decoder.is_shared else 0
 
-    def settlement(self, prompt: int, cached: int, output: int) -> Settle | None:
-        terms = self.terms
-        prompt, cached = (prompt, cached) if self._pays_prompt else (0, 0)
-        is_rated = terms.tokens_per_minute and not self.is_limited
-        tokens = prompt + output - terms.tokens if is_rated else 0
-        work = prompt - cached + OUTPUT_WORK * output - terms.work if self._is_shared else 0
-        return Settle(terms.name, terms.scope, tokens, work) if tokens or work else None
+    def unseen_output(self, steps: float) -> int:
+        """Of an answer that was given up after so many steps, before any of it had come."""
+        at_once = min(self.sequences, self.tenant.max_inflight or self.sequences)
+        most = self.sequences * self._limit
+        return max(self.guess.output, int(min(at_once * steps, most)))
+
+    def settlement(self, used: Tokens) -> Settle | None:
+        guess, is_rated = self.guess, self.tenant.tokens_per_minute and self.is_charged
+        tokens = used.prompt + used.output - guess.prompt - guess.output if is_rated else 0
+        work = (used.work - guess.work) * self._shared_sequences // self.sequences
+        return Settle(self.tenant.name, self._scope, tokens, work) if tokens or work else None
 
     def refusal(self, limited: Limited) -> Failure:
         """With the headers by which OpenAI's and Anthropic's clients know how long to wait."""
-        self.is_limited, terms = True, self.terms
-        limits = {"requests": terms.requests_per_minute, "tokens": terms.tokens_per_minute}
+        tenant = self.tenant
+        limits = {"requests": tenant.requests_per_minute, "tokens": tenant.tokens_per_minute}
         cause = f"over its {limited.rate}-per-minute of {limits[limited.rate]}"
-        failure = Failure(Fault.NO_ROOM, 429, f"tenant `{terms.name}` is {cause}")
+        failure = Failure(Fault.NO_ROOM, 429, f"tenant `{tenant.name}` is {cause}")
         failure.is_fleets_fault = False
         headers = {
             "retry-after": str(math.ceil(limited.wait_ms / 1000)),

@@ -17,7 +17,8 @@ class Cost(NamedTuple):
 
 
 def cost_of(request: Request, config: FleetConfig) -> Cost:
-    tokens = len(request.prompt_ids) if request.prompt_ids else request.body.prompt.tokens
+    ids = request.prompt_ids
+    tokens = ids.count(b",") + 1 if ids else request.body.prompt.tokens
     prefill = config.prefill_base_cost + config.prefill_token_cost * tokens
     return Cost(tokens, max(1, round(prefill)), tokens + OUTPUT_TOKENS)
 

@@ -1,6 +1,5 @@
 """Placement without Redis: the same rules, on the last view and this replica's own load."""
 
-import math
 from collections import Counter
 from typing import Literal
 
@@ -33,7 +32,7 @@ class Fallback:
         if not self.load[address] and not self._requests[address]:
             del self.load[address], self._requests[address]
         if charge.tenant:
-            self._inflight[charge.tenant] += sign
+            self._inflight[charge.tenant] += sign * charge.slots
             if not self._inflight[charge.tenant]:
                 del self._inflight[charge.tenant]
         if self._copied and address in self._copied:
@@ -43,9 +42,10 @@ class Fallback:
         view = self._view
         if not view.lets_in(request.is_resumed):
             return "wait"
-        terms = request.tenant
-        if terms and self._inflight[terms.name] >= (self._own_part(terms.max_inflight) or math.inf):
-            return "wait"
+        if terms := request.tenant:
+            own = replace(terms, max_inflight=self._own_part(terms.max_inflight))
+            if view.rules.exceeds_cap(own, self._inflight[terms.name]):
+                return "wait"
         self._update_copy()
         config = view.config.share_of(len(view.replicas))
         return view.rules.place(request, config, self._backends, self._turns)

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from proxy.config.settings import Settings
-from proxy.core.tasks import Tasks
+from proxy.core.tasks import Loops, Tasks
 from proxy.scheduler.forecast import Overload
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers, PassiveHealth
+from proxy.scheduler.ranks import RankHealth
 from proxy.scheduler.speeds import Speeds
 from proxy.scheduler.weights import Weights
 from proxy.store.endpoint import Endpoint
@@ -26,8 +27,10 @@ class Scheduler:
         endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
         self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
         self.view = View(settings)
+        self.loops = Loops()
         self.weights = Weights(self.view)
         self.passive_health = PassiveHealth()
+        self.rank_health = RankHealth()
         self.outliers = Outliers(self.passive_health.last_alive)
         self.speeds = Speeds(self.link, self.view)
         self.overloads: defaultdict[str, Overload] = defaultdict(Overload)  # by tenant
@@ -38,8 +41,8 @@ class Scheduler:
     async def running(self) -> AsyncIterator[None]:
         """Enters once the replica has joined, or has found Redis missing."""
         async with contextlib.aclosing(self.link.endpoint), Tasks() as tasks:
-            tasks.start(self.heartbeat.run())
-            tasks.start(self.speeds.run())
+            tasks.start(self.loops.keep(self.heartbeat.run))
+            tasks.start(self.loops.keep(self.speeds.run))
             await self.heartbeat.has_tried.wait()
             try:
                 yield

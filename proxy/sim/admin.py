@@ -11,7 +11,6 @@ from proxy.core.aliases import Json
 from proxy.sim.engine import Engine
 from proxy.sim.errors import EngineError, rejecting_bad_input
 
-VERSION = "0.32.0"
 _KV_CONNECTORS = {
     "nixl": "NixlConnector",
     "mooncake": "MooncakeConnector",
@@ -51,7 +50,7 @@ class Admin:
         return JSONResponse({"object": "list", "data": [card, *adapters]})
 
     async def _version(self, request: Request) -> Response:
-        return JSONResponse({"version": VERSION})
+        return JSONResponse({"version": self._settings.version})
 
     async def _info(self, request: Request) -> Response:
         connector, role = self._settings.connector, self._settings.role

@@ -28,6 +28,8 @@ class Ask(msgspec.Struct):
     ignore_eos: bool = False
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    allowed_token_ids: list[int] | None = None
+    truncate_prompt_tokens: int | None = None
     include_stop_str_in_output: bool = False
     echo: bool | None = False
     logprobs: bool | int | None = None
@@ -73,6 +75,12 @@ class Ask(msgspec.Struct):
         return str(tool.get("function", {}).get("name", "tool"))
 
     def prompts(self, settings: SimSettings) -> list[list[int]]:
+        """As on vLLM up to 0.31, -1 keeps what leaves room for the answer."""
+        kept = self.truncate_prompt_tokens or 0
+        kept = settings.max_model_len - (self.limit or 0) if kept < 0 else kept
+        return [each[-kept:] for each in self._whole_prompts(settings)]
+
+    def _whole_prompts(self, settings: SimSettings) -> list[list[int]]:
         if self.messages is not None:
             return [self._chat_prompt(self.messages, settings)]
         is_batch = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)

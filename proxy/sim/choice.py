@@ -27,7 +27,7 @@ class Choice:
     def __init__(self, index: int, prompt: list[int], ask: Ask) -> None:
         self.index = index
         self.prompt = prompt
-        self.generated = 0
+        self.ids: list[int] = []
         self.text = ""
         self.is_thinking = False
         self.is_calling = False
@@ -40,11 +40,15 @@ class Choice:
         self._undecoded = bytes_of(prompt) if is_inside else b""
 
     @property
+    def generated(self) -> int:
+        return len(self.ids)
+
+    @property
     def untaken_tokens(self) -> int:
         return len(self._delta.ids)
 
     def add(self, token: bytes) -> None:
-        self.generated += 1
+        self.ids.append(id_of(token))
         self._delta.ids.append(id_of(token))
         if token == EOS:
             self._delta.token_texts.append("<eos>")

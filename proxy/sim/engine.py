@@ -21,6 +21,7 @@ from proxy.sim.routes.answer import Answer
 from proxy.sim.settings import SimSettings
 from proxy.sim.sleep import Sleep
 from proxy.sim.store import Store
+from proxy.sim.tokens import EOS, bytes_of
 from proxy.sim.transfers import Transfers
 from proxy.upstream.transport import Transport
 
@@ -29,6 +30,7 @@ __all__ = ["Engine", "SimSettings"]
 # Each running request makes a decoding step this much longer.
 BATCH_SLOWDOWN = 0.01
 MAX_CHOICES = 128
+HELD_TOKEN_SECONDS = 0.02
 
 
 class Engine:
@@ -42,10 +44,16 @@ class Engine:
         self.transfers = Transfers(self.client, lambda peer: bool(self.faults.take_for_pull(peer)))
         self.is_dead = False
         self.running = 0
-        self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
-        self.generated_tokens = 0
         self.sleep = Sleep(lambda: self.running, self.clear_caches)
         self.connector = CONNECTORS[settings.connector](settings, self.ranks, self.transfers)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(rank.prompt_tokens for rank in self.ranks)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(rank.generated_tokens for rank in self.ranks)
 
     def clear_caches(self) -> None:
         for rank in self.ranks:
@@ -139,10 +147,9 @@ class Engine:
         prompt_kvs: list[model.Kv],
         next_step: Callable[[int], Awaitable[object]],
     ) -> AsyncIterator[Choice]:
-        ask = answer.ask
+        ask, rank = answer.ask, self.ranks[answer.rank]
         kvs = [kv for kv in prompt_kvs for _ in range(ask.n or 1)]
-        least = math.inf if ask.ignore_eos else ask.min_tokens
-        models = [model.generate(kv, least, ask.tool_use(self.settings)) for kv in kvs]
+        models = [self._tokens_after(kv, ask, fault) for kv in kvs]
         for choice, kv in zip(answer.choices, kvs, strict=True):
             choice.is_thinking = kv.is_thinking and ask.messages is not None
         for step in itertools.count():
@@ -151,17 +158,19 @@ class Engine:
                 return
             await next_step(step)
             await self.wait_out("freeze")
+            while self.faults.is_hung(answer.rank):
+                await asyncio.sleep(0.02)
             await self.sleep.until_awake()
-            is_evicted = fault and fault.after == step and await self._strike(fault)
+            is_evicted = fault and fault.after == step and await self._strike(fault, rank)
             abort_at = fault.after if fault and fault.kind == "abort" else None
             self._check_alive()
-            self.prompt_tokens += 0 if step else answer.prompt_tokens
+            rank.prompt_tokens += 0 if step else answer.prompt_tokens
             for choice in unfinished:
                 if is_evicted:
                     choice.finish("stop", "recomputed")
                 elif abort_at != 0:
                     choice.add(next(models[choice.index]))
-                    self.generated_tokens += 1
+                    rank.generated_tokens += 1
                 room = ask.limit or self.settings.max_model_len - len(choice.prompt)
                 if choice.generated == room:
                     choice.finish("length")
@@ -169,6 +178,14 @@ class Engine:
                     choice.finish("abort")
                 if choice.finish_reason or choice.untaken_tokens >= self.settings.tokens_per_event:
                     yield choice
+
+    def _tokens_after(self, kv: model.Kv, ask: Ask, fault: Fault | None) -> Iterator[bytes]:
+        least = math.inf if ask.ignore_eos else ask.min_tokens
+        if ask.allowed_token_ids:
+            return itertools.repeat(bytes_of(ask.allowed_token_ids[:1]))
+        if fault and fault.kind == "empty" and not least:
+            return iter([EOS])
+        return model.generate(kv, least, ask.tool_use(self.settings))
 
     def check_model(self, name: str | None) -> None:
         base, adapters = self.settings.model, self.adapters
@@ -182,7 +199,7 @@ class Engine:
         while self.faults.has(kind):
             await asyncio.sleep(0.02)
 
-    async def _strike(self, fault: Fault) -> bool:
+    async def _strike(self, fault: Fault, rank: Rank) -> bool:
         """Returns whether the request is evicted."""
         if fault.kind == "cut":
             raise Cut
@@ -194,6 +211,9 @@ class Engine:
             await asyncio.Event().wait()
         if fault.kind == "slow":
             await asyncio.sleep(fault.seconds)
+        for _ in range(round(fault.seconds / HELD_TOKEN_SECONDS) if fault.kind == "held" else 0):
+            await asyncio.sleep(HELD_TOKEN_SECONDS)
+            rank.generated_tokens += 1
         self.is_dead |= fault.kind == "die"
         return fault.kind == "evict"
 

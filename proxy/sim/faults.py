@@ -15,15 +15,18 @@ Kind = Literal[
     "error",
     "stall",
     "slow",
+    "held",
+    "empty",
     "evict",
     "abort",
     "untransferable",
     "die",
     "freeze",
     "slow_health",
+    "hung_rank",
 ]
 # These strike something other than a request, so the faults behind them need not wait.
-_OUT_OF_TURN = ("untransferable", "slow_health")
+_OUT_OF_TURN = ("untransferable", "slow_health", "hung_rank")
 
 
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +38,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     times: Annotated[int, msgspec.Meta(ge=1)] | None = 1  # requests; None is all of them
     seconds: Annotated[float, msgspec.Meta(ge=0)] = 1
     peer: str | None = None  # a prefiller's host:port; None is all of them
+    rank: int = 0
 
 
 class Faults:
@@ -43,6 +47,9 @@ class Faults:
 
     def has(self, kind: Kind) -> bool:
         return any(fault.kind == kind for fault in self._waiting)
+
+    def is_hung(self, rank: int) -> bool:
+        return any(fault.kind == "hung_rank" and fault.rank == rank for fault in self._waiting)
 
     def add(self, fault: Fault) -> None:
         self._waiting.append(fault)

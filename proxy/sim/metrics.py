@@ -48,11 +48,7 @@ def loads_of(engine: Engine) -> list[Json]:
 
 
 def _vllm(engine: Engine) -> Iterator[Sample]:
-    totals = {
-        "prompt_tokens_total": engine.prompt_tokens,
-        "generation_tokens_total": engine.generated_tokens,
-        "external_prefix_cache_hits_total": engine.transfers.pulled_tokens,
-    }
+    pulled = engine.transfers.pulled_tokens
     sizes = {
         "block_size": BLOCK_TOKENS,
         "kv_cache_size_tokens": _blocks(engine) * BLOCK_TOKENS,
@@ -68,8 +64,10 @@ def _vllm(engine: Engine) -> Iterator[Sample]:
             "num_preemptions_total": rank.batch.preemptions,
             "prefix_cache_queries_total": rank.cache.queried_tokens,
             "prefix_cache_hits_total": rank.cache.hit_tokens,
+            "prompt_tokens_total": rank.prompt_tokens,
+            "generation_tokens_total": rank.generated_tokens,
+            "external_prefix_cache_hits_total": len(range(number, pulled, len(engine.ranks))),
         }
-        figures |= {name: _share(total, number, engine) for name, total in totals.items()}
         yield "vllm:cache_config_info", labels | sizes, 1
         yield from ((f"vllm:{name}", labels, value) for name, value in figures.items())
 
@@ -86,8 +84,7 @@ def _sglang(engine: Engine) -> Iterator[Sample]:
             yield "sglang:num_running_reqs", labels | {"priority": priority}, rank.running
             yield "sglang:num_queue_reqs", labels | {"priority": priority}, 0
         yield "sglang:token_usage", labels, _usage(engine, rank)
-        generated = _share(engine.generated_tokens, number, engine)
-        yield "sglang:realtime_tokens_total", labels | {"mode": "decode"}, generated
+        yield "sglang:realtime_tokens_total", labels | {"mode": "decode"}, rank.generated_tokens
 
 
 def _blocks(engine: Engine) -> int:
@@ -99,7 +96,3 @@ def _usage(engine: Engine, rank: Rank) -> float:
     if engine.settings.kv_tokens:
         return min(1, rank.batch.used / engine.settings.kv_tokens)
     return min(1, rank.running / FULL_AT_REQUESTS)
-
-
-def _share(total: int, number: int, engine: Engine) -> int:
-    return len(range(number, total, len(engine.ranks)))

@@ -15,12 +15,15 @@ class Rank:
         self.cache = PrefixCache(settings.cache_blocks)
         self.batch = Batch(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
         self.running = 0
+        self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
+        self.generated_tokens = 0
         self._settings = settings
         self._queue_ends = 0.0
 
     async def prefill(self, answer: Answer) -> list[Kv]:
         """Prefills queue for the GPU's time, but not for their fixed part."""
-        salt, now = answer.ask.cache_salt, time.monotonic()
+        salt = None if self._settings.ignore_salt else answer.ask.cache_salt
+        now = time.monotonic()
         answer.cached_tokens = sum(self.cache.admit(ids, salt) for ids in answer.prompts)
         if self._settings.kv_tokens:
             answer.uncomputed_tokens = answer.prompt_tokens - answer.cached_tokens

@@ -44,6 +44,9 @@ class SimSettings:
     no_detokenize: bool = flag(False, "answer /detokenize with 404")
     no_server_info: bool = flag(False, "answer /server_info with 404, as outside vLLM's dev mode")
     no_store: bool = flag(False, "store no responses, as vLLM by default")
+    no_cached_usage: bool = flag(False, "leave cache hits out of the usage, as vLLM by default")
+    version: str = flag("0.32.0", "of vLLM; before 0.27, /v1/messages ignores cache_salt")
+    ignore_salt: bool = flag(False, "ignore cache_salt on every route")
     no_cached_param: bool = flag(False, "do not tell the decoder of the prefiller's cache hits")
 
     def __post_init__(self) -> None:

@@ -53,6 +53,7 @@ class Heartbeat:
         self.has_tried = asyncio.Event()
         self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
         self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
+        self.config_file = ""  # its hash; set by configuration.py
         self.reclaimed = 0  # dead replicas whose load this one has returned
         self._link = link
         self._leases = leases
@@ -77,7 +78,7 @@ class Heartbeat:
     async def run(self) -> None:
         while not self._is_leaving:
             try:
-                async with self._link.opened(), Tasks() as tasks:
+                async with self._link.opened(), Tasks(self._link.close_for_a_crash) as tasks:
                     await self.join()
                     tasks.start(self._settle_in())
                     tasks.start(self._beat_regularly())
@@ -102,22 +103,25 @@ class Heartbeat:
             "ttl": self._ttl,
             "description": self.description,
             "flags": self._flags,
+            "file": self.config_file,
             "config": msgspec.json.encode(view.flags_in_force).decode(),
             "applied": view.applied,
             "version": view.memory.version,
             "gate": view.gate,
         }
+        # Until then it has only its own file, whose version may be that of another's.
+        applied_version = view.applied.version if view.has_joined else 0
         *first, last = calls_of(
             [("replica", replica, 0)],
             parts_of_view(view, self._declared, self.pod_reports()),
             parts_of_waiters(self._left_in_redis),
             parts_of_leases(held, self._left_in_redis),
-            [("last", {"held": list(held), "applied_version": view.applied.version}, 0)],
+            [("last", {"held": list(held), "applied_version": applied_version}, 0)],
         )
         for call in first:
             self._link.send("join", format=FORMAT, **call)
         await self._update_view(await self._link.call("join", format=FORMAT, **last), is_join=True)
-        self._view.is_live = True
+        self._view.is_live = self._view.has_joined = True
         self.has_tried.set()
 
     async def beat(self) -> bool:

@@ -29,6 +29,8 @@ class Outcomes(msgspec.Struct, omit_defaults=True):
     silent: dict[str, int] = {}
     unstreamed: dict[str, int] = {}  # the same, of those that expect nothing before their end
     config_problem: str = ""  # why its --config file is not in force
+    unsalted: list[str] = []  # routes on which it served tenants without keeping caches apart
+    crashed: list[str] = []  # its background loops that had to be started again
     lost_replicas: int = 0  # whose load this one returned in the last LOST_REPLICA_SECONDS
 
 

@@ -131,6 +131,10 @@ class Link:
                 if reply and not reply.done():
                     reply.set_exception(type(problem)(str(problem)))
 
+    def close_for_a_crash(self) -> None:
+        """Of a task that serves this connection. The next one starts it anew."""
+        self.close(RedisUnavailable("a task of its connection crashed"))
+
     def note_error(self, text: str) -> ScriptError:
         """Counts an error in a script, unless it is Redis's refusal, which closes the link."""
         if _PASSING.search(text) or _LASTING.search(text):
@@ -167,7 +171,7 @@ class Link:
                 async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
                     connection = await self._connect(stack)
                     await self._prepare(connection)
-            tasks = await stack.enter_async_context(Tasks())
+            tasks = await stack.enter_async_context(Tasks(self.close_for_a_crash))
             stack.callback(self.close, RedisUnavailable("reconnecting"))
             self.generation += 1
             self._problem = None

@@ -79,6 +79,9 @@ class Rules:
         order, lane = self._rules.queue_position(self.table(request), self.table(config.stored))
         return order, lane
 
+    def exceeds_cap(self, terms: TenantTerms, inflight: int) -> bool:
+        return bool(terms.max_inflight and self._rules.exceeds_cap(self.table(terms), inflight))
+
     def take_from(self, bucket: Table, terms: TenantTerms) -> None:
         if refusal := self._rules.take_from(bucket, self.table(terms), time.monotonic() * 1e6):
             raise Limited(*refusal.values())

@@ -36,9 +36,10 @@ def backend_of(record: Record) -> Backend:
     return msgspec.convert(record | nested, Backend, strict=False)
 
 
-def tag_of(backend: Backend) -> bytes:
+def tag_of(backend: Backend, salt: bytes = b"") -> bytes:
     """Eight characters by which every replica, but no client, can tell the backend."""
-    return xxhash.xxh32_hexdigest(f"{backend.address} {backend.incarnation}".encode()).encode()
+    name = f"{backend.address} {backend.incarnation}".encode()
+    return xxhash.xxh32_hexdigest(salt + name).encode()
 
 
 Sleep = Literal["awake", "falling_asleep", "asleep"]
@@ -70,6 +71,8 @@ class View:
         # Until Redis has answered, the flags are all that is known.
         self.config = self._of_flags = settings.fleet
         self.applied = Applied()
+        # Once set it stays, so that taking the last key away shuts everybody out.
+        self.requires_key = settings.require_key or bool(settings.api_key)
         self._applied_values: Json = {}
         # Replaced with each change, so whoever derives something from it can tell by `is`.
         self.backends = {backend.address: backend for backend in settings.declared_backends()}
@@ -90,10 +93,11 @@ class View:
         self.tags: dict[str, bytes] = {}
         self.tagged: dict[bytes, str] = {}
         self.overdue: frozenset[str] = frozenset()
+        self._ignoring_salt: dict[str, frozenset[str]] = {}
         self.replicas: list[str] = []
         self.memory = Memory()
         # Whether the view follows Redis. Otherwise the replica is `degraded`.
-        self.is_live = False
+        self.is_live = self.has_joined = False
 
     @property
     def gate(self) -> Gate:
@@ -117,6 +121,13 @@ class View:
             is_eligible = backend.state == "serving" and backend.role == role
             if is_eligible and (model is None or model in backend.models):
                 yield backend
+
+    def ignoring_salt(self, path: str) -> frozenset[str]:
+        """The backends that cannot keep tenants' caches apart on a route."""
+        if path not in self._ignoring_salt:
+            found = (address for address, each in self.backends.items() if each.ignores_salt(path))
+            self._ignoring_salt[path] = frozenset(found)
+        return self._ignoring_salt[path]
 
     def may_return(self, model: str) -> bool:
         """For a model that no decoder lists: whether its decoders have merely left."""
@@ -167,6 +178,7 @@ class View:
         if applied.version >= self.applied.version:
             self.applied, self._applied_values = applied, values_of(applied.document)
             self.config = dataclasses.replace(self._of_flags, **self._applied_values)
+            self.requires_key |= applied.is_closed or bool(self.config.tenants_by_key)
 
     def assume_health(
         self,
@@ -201,7 +213,7 @@ class View:
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
         for address in before.keys() - self.backends.keys():
             self._note_departure(before[address])
-        members = self.backends.values()
+        members, self._ignoring_salt = self.backends.values(), {}
         # Most backends list the same models, of which there may be hundreds.
         prefilled = {each.models for each in members if each.role == "prefill"}
         decoded = {each.models for each in members if each.role != "prefill"}

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from proxy.store.usage import UsageBook
 from proxy.store.view import View
 from proxy.telemetry.tally import Histogram, Tally
 from proxy.telemetry.trace import ANSWERS, FAILURES, Trace
@@ -25,15 +24,15 @@ class Pulse(msgspec.Struct):
     refusals: int = 0
     abandoned: int = 0
     cause: str = ""  # of the latest failure
+    unsalted: str = ""  # the latest route on which a tenant's cache was not kept apart
     first_token: Histogram = msgspec.field(default_factory=Histogram)
 
 
 class Recorder:
-    def __init__(self, view: View, tally: Tally, usage: UsageBook) -> None:
+    def __init__(self, view: View, tally: Tally) -> None:
         self.tally = tally
         self.pulse = Pulse()
         self.notable: deque[dict[str, Any]] = deque(maxlen=MAX_UNREPORTED)
-        self.usage = usage
         self._view = view
 
     def record(self, trace: Trace, status: int) -> None:
@@ -48,8 +47,8 @@ class Recorder:
         if trace.cached_share is not None:
             tally.predicted_tokens += trace.prompt_tokens
             tally.predicted_hits += trace.prompt_tokens * trace.cached_share
-        if trace.tenant:
-            self._count_usage(trace, trace.tenant)
+        if trace.unsalted_on and outcome in ANSWERS and trace.decoder in trace.unsalted_on:
+            self.pulse.unsalted = trace.path
         for address in trace.erred:
             tally.of(address).errors += 1
 
@@ -68,17 +67,6 @@ class Recorder:
             reasons = {"slow": is_slow, "retried": is_retried, "failed": is_failed}
             why = [reason for reason, applies in reasons.items() if applies]
             self.notable.append({"time": round(time.time(), 3), "why": why} | trace.fields(status))
-
-    def _count_usage(self, trace: Trace, tenant: str) -> None:
-        model = trace.served_model if trace.served_model in self._view.models else ""
-        if trace.has_reached_an_engine:
-            prompt, cached = trace.used_prompt
-            tokens = {"prompt_tokens": prompt, "cached_tokens": cached}
-            self.usage.add(
-                tenant, model, requests=1, completion_tokens=trace.output_tokens, **tokens
-            )
-        elif trace.is_turned_away:
-            self.usage.add(tenant, model, refusals=1)
 
     def _count_times(self, trace: Trace) -> None:
         tally, seconds = self.tally, trace.seconds

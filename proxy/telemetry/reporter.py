@@ -57,8 +57,6 @@ class Reporter:
             counts = pulse.first_token.counts
             self._journal.report(pulse.requests, pulse.failures, counts, recorder.notable)
             recorder.notable.clear()
-        if view.is_live:
-            recorder.usage.report()
         self._pulses.append(pulse)
         self._journal.report_outcomes(self._outcomes())
 
@@ -73,5 +71,7 @@ class Reporter:
             silent=dict(self._count_silent(too_long, False)),
             unstreamed=dict(self._count_silent(too_long, True)),
             config_problem=self._config_problem() or "",
+            unsalted=sorted({each.unsalted for each in pulses} - {""}),
+            crashed=self._scheduler.loops.crashed_lately(),
             lost_replicas=self._reclaimed[-1] - self._reclaimed[0],
         )

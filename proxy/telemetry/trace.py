@@ -45,9 +45,11 @@ class Trace(msgspec.Struct, eq=False):
     path: str
     is_id_ours: bool = False
     names_backends: bool = True
+    id_prefix: bytes = b""  # keeps the ids that tenants choose apart on the engines
     model: str | None = None
     served_model: str | None = None  # another than `model`, for an alias
     tenant: str | None = None
+    unsalted_on: frozenset[str] = frozenset()  # backends that would not keep its cache apart
     used_prompt: tuple[int, int] = (0, 0)  # for a tenant: its tokens, and the cached ones
     is_turned_away: bool = False  # by a limit, or by the queue
     attempts: deque[Attempt] = msgspec.field(
@@ -94,10 +96,13 @@ class Trace(msgspec.Struct, eq=False):
         """Whether it is certain that no engine has seen it."""
         return self.is_id_ours and len(self.attempts) == 1
 
-    def for_choice(self, index: int) -> "Trace":
-        trace = Trace(b"%s-%d" % (self.request_id, index), self.path)
-        trace.spans = self.spans
-        return trace
+    @property
+    def id_for_engines(self) -> bytes:
+        return self.id_prefix + self.request_id
+
+    def for_part(self, request_id: bytes) -> "Trace":
+        """For a request that is made on behalf of this one."""
+        return Trace(request_id, self.path, id_prefix=self.id_prefix, spans=self.spans)
 
     def queue(self) -> contextlib.AbstractContextManager[None]:
         return self.spans.queue() if self.spans else _NO_SPAN

@@ -8,7 +8,7 @@ import pytest
 from proxy.config.applied import Applied, ConfigError, parse_yaml
 from proxy.config.tenants import hash_of
 from tests.support.basics import until
-from tests.support.cluster import PD_PROXY
+from tests.support.cluster import PD_PROXY, run
 from tests.support.requests import chat, traffic
 
 
@@ -93,19 +93,16 @@ async def test_a_restart_with_the_same_file_undoes_nothing_even_after_a_flush(fl
 
 
 async def test_the_file_revokes_a_key_without_redis(fleet, tmp_path):
-    async def status_for(key):
-        return (await fleet.ask(chat(), headers={"x-api-key": key})).status_code
-
     (file := tmp_path / "fleet.yaml").write_text("tenants: {a: {keys: [one, two]}}")
     await fleet.up(flags=f"--config {file}")
-    assert [await status_for(key) for key in ("one", "three")] == [200, 401]
+    assert [await status_for(fleet, key) for key in ("one", "three")] == [200, 401]
     fleet.redis.kill()
     file.write_text("tenants: {a: {keys: [two]}}")
     await until(lambda: len(fleet.replicas[0].scheduler.view.config.tenants_by_key) == 1)
-    assert [await status_for(key) for key in ("one", "two")] == [401, 200]
+    assert [await status_for(fleet, key) for key in ("one", "two")] == [401, 200]
     fleet.redis.start()
     await until(lambda: hash_of(b"two") in (fleet.redis.client.hget("pd:config", "config") or ""))
-    assert await status_for("one") == 401
+    assert await status_for(fleet, "one") == 401
 
 
 async def test_replicas_whose_flags_differ_are_a_warning_unless_it_is_overridden(fleet):
@@ -120,7 +117,7 @@ async def test_replicas_whose_flags_differ_are_a_warning_unless_it_is_overridden
 
 
 async def test_the_commands_and_sighup(cluster, tmp_path):
-    async def run(*words, status=0):
+    async def command(*words, status=0):
         process = cluster.spawn([PD_PROXY, *map(str, words)], {"PD_PROXY_URL": replica.url})
         assert await process.ended() == status, process.log
         return process.log
@@ -132,21 +129,21 @@ async def test_the_commands_and_sighup(cluster, tmp_path):
     engine = await cluster.engine()
     flags = ("--require-key", "--workers", "2", "--mixed", engine.address)
     replica = await cluster.replica("--config", str(own), *flags)
-    _, key, _, hashed = (await run("key")).split()
+    _, key, _, hashed = (await command("key")).split()
     (file := tmp_path / "new.yaml").write_text(f"tenants:\n  chat: {{keys: ['{hashed}']}}")
-    assert "- queue-size: 1" in await run("apply", file, "--dry-run")
+    assert "- queue-size: 1" in await command("apply", file, "--dry-run")
     assert await queue_size() == 1
-    assert f'+ tenants.chat.keys: ["{hashed}"]' in await run("apply", file)
-    assert "tenants.chat.keys" in await run("config")
+    assert f'+ tenants.chat.keys: ["{hashed}"]' in await command("apply", file)
+    assert "tenants.chat.keys" in await command("config")
     options = {"json": chat(), "headers": {"x-api-key": key}}
     assert (await cluster.http.post(f"{replica.url}/v1/chat/completions", **options)).is_success
 
     async def is_counted():
-        return "chat    sim" in await run("usage")
+        return "chat    sim" in await command("usage")
 
     await until(is_counted)
     file.write_text("shard: 1")
-    assert "unknown setting `shard`" in await run("apply", file, status=2)
+    assert "unknown setting `shard`" in await command("apply", file, status=2)
     replica.send_signal(signal.SIGHUP)
     await until(queue_size)
     assert replica.poll() is None
@@ -180,3 +177,112 @@ async def test_neither_an_older_nor_an_emptied_file_undoes_a_change(fleet, tmp_p
 def test_what_yaml_would_misread_is_refused(text):
     with pytest.raises(ConfigError, match=r"as a list|quotes"):
         Applied.of(parse_yaml(f"tenants: {text}".encode()))
+
+
+async def status_for(fleet, key=None, at=-1):
+    return (await fleet.ask(chat(), at, headers={"x-api-key": key} if key else {})).status_code
+
+
+async def restart_with(fleet, file, text):
+    await fleet.replicas.pop(0).stop()
+    file.write_text(text)
+    await fleet.replica(f"--config {file}")
+
+
+async def test_an_empty_file_neither_starts_a_replica_nor_is_applied(fleet, tmp_path):
+    await fleet.up(flags="--require-key")
+    await fleet.apply({"tenants": {"a": {"keys": ["one"]}}})
+    (file := tmp_path / "fleet.yaml").write_text("# rendered from a template\n")
+    for words in (["apply", str(file), "--url", fleet.replicas[0].url], ["--config", str(file)]):
+        finished = await run(*words)
+        assert (finished.returncode, "it is empty" in finished.stderr) == (2, True)
+    assert await status_for(fleet, "one") == 200
+
+
+@pytest.mark.parametrize("rest", ["tenants:", "tenants: {a: }", "queue-size: 5", "{}"])
+async def test_a_file_that_has_lost_its_keys_opens_no_replica(fleet, tmp_path, rest):
+    (file := tmp_path / "fleet.yaml").write_text("tenants: {a: {keys: [one]}}")
+    await fleet.up(flags=f"--config {file}")
+    for _ in range(2):
+        await restart_with(fleet, file, rest)
+        await until(lambda: not fleet.replicas[0].scheduler.view.config.tenants_by_key)
+        assert await status_for(fleet) == 401
+    await fleet.apply({})  # an operator's own command does
+    await restart_with(fleet, file, rest)
+    assert await status_for(fleet) == 200
+
+
+async def test_a_replica_without_the_file_asks_for_the_fleets_keys(fleet, tmp_path):
+    (file := tmp_path / "fleet.yaml").write_text("tenants: {a: {keys: [one]}}")
+    await fleet.up(flags=f"--config {file}")
+    await fleet.replica()
+    assert [await status_for(fleet, key) for key in (None, "two", "one")] == [401, 401, 200]
+
+
+async def test_a_rolling_restart_with_an_earlier_file_revokes_keys_and_restores_none(
+    fleet, tmp_path
+):
+    def keys_in_force():
+        return {len(each.scheduler.view.config.tenants_by_key) for each in fleet.replicas}
+
+    earlier = "tenants: {a: {keys: [kept, revoked]}}"
+    (file := tmp_path / "fleet.yaml").write_text(earlier)
+    await fleet.up(replicas=2, flags=f"--config {file}")
+    file.write_text("tenants: {a: {keys: [kept]}, guest: {keys: [guest, other]}}")
+    await until(lambda: keys_in_force() == {3})
+    for _ in range(2):
+        await restart_with(fleet, tmp_path / "new.yaml", earlier)
+    await until(lambda: keys_in_force() == {1})
+    assert [await status_for(fleet, key) for key in ("kept", "revoked", "guest")] == [200, 401, 401]
+    for each in fleet.replicas:
+        each.replica.configuration.reread()
+    await until(lambda: keys_in_force() == {2})
+
+
+async def test_a_wrong_tag_does_not_end_the_watching(fleet, tmp_path):
+    (file := tmp_path / "fleet.yaml").write_text("tenants: {a: {keys: [one, two]}}")
+    await fleet.up(flags=f"--config {file}")
+    file.write_text("shed: !!bool maybe")
+    await until(lambda: "tag" in (fleet.replicas[0].replica.configuration.problem or ""))
+    file.write_text("tenants: {a: {keys: [two]}}")
+    await until(lambda: len(fleet.replicas[0].scheduler.view.config.tenants_by_key) == 1)
+    assert await status_for(fleet, "one") == 401
+
+
+async def test_a_loop_that_crashes_is_started_again_and_shows(fleet, tmp_path, monkeypatch):
+    async def problems():
+        return json.dumps((await fleet.get("/status")).json()["verdict"]["problems"])
+
+    async def is_shown():
+        return "Configuration.watch crashed" in await problems()
+
+    (file := tmp_path / "fleet.yaml").write_text("queue-size: 1")
+    await fleet.up(flags=f"--config {file}")
+    with monkeypatch.context() as patch:
+        patch.setattr("proxy.fleet.configuration.read_file", lambda path: 1 / 0)
+        await until(is_shown)
+    file.write_text("queue-size: 2")
+    await until(lambda: in_force(fleet, "queue_size") == {2})
+
+
+async def test_a_crash_among_the_heartbeats_tasks_makes_the_replica_join_anew(fleet, monkeypatch):
+    await fleet.up()
+    scheduler = fleet.replicas[0].scheduler
+    before = scheduler.link.generation
+    with monkeypatch.context() as patch:
+        patch.setattr(scheduler.heartbeat, "beat", lambda: 1 / 0)
+        await until(lambda: scheduler.link.generation > before)
+    await until(lambda: scheduler.view.is_live)
+    await fleet.apply({"queue-size": 2})
+
+
+@pytest.mark.parametrize("flags", ["--require-key", "--api-key own"])
+async def test_a_replica_that_knows_no_keys_yet_calls_none_wrong(fleet, flags):
+    await fleet.up(flags=flags)
+    await fleet.apply({"tenants": {"a": {"keys": ["one"]}}})
+    fleet.redis.kill()
+    late = await fleet.replica(flags)
+    assert [await status_for(fleet, key) for key in ("one", "two", None)] == [503, 503, 401]
+    fleet.redis.start()
+    await until(lambda: late.scheduler.view.config.tenants)
+    assert [await status_for(fleet, key) for key in ("one", "two")] == [200, 401]

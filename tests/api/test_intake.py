@@ -1,10 +1,13 @@
 import asyncio
 import contextlib
+import json
 
 import pytest
+from starlette.responses import PlainTextResponse
 
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat
+from tests.support.tenants import key, with_tenants
 
 ROOM_FOR_ONE = "--max-body-size 3MiB --body-memory 3MiB"
 
@@ -40,7 +43,7 @@ async def test_the_wait_for_memory_ends_with_503(fleet):
     await fleet.hold(user="x" * 2 * 1024**2)
     response = await fleet.ask(large())
     assert response.status_code == 503
-    assert "memory for a large body" in response.json()["error"]["message"]
+    assert "memory for the request" in response.json()["error"]["message"]
 
 
 async def test_a_stalled_upload_gets_408_and_gives_its_memory_back(fleet):
@@ -81,3 +84,72 @@ async def test_an_endless_trailer_is_cut_off(fleet):
         writer.write(b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
         writer.write(b"2\r\n{}\r\n0\r\ntrailer: " + b"x" * 200_000)
         assert await asyncio.wait_for(reader.read(), 10) == b""
+
+
+def memory_of(fleet):
+    return fleet.replicas[0].replica.intake.memory
+
+
+@pytest.mark.parametrize("headers", [{}, {"connection": "close"}])
+async def test_bodies_of_any_size_share_the_budget_and_the_rest_get_503(fleet, headers):
+    await fleet.up(flags="--max-body-size 1MiB --body-memory 8MiB")
+    memory = memory_of(fleet)
+    free = memory.free
+    fleet.decoders[0].fail("freeze", times=None)
+    bodies = [chat(user="x" * 400_000) for _ in range(30)]
+    asking = [fleet.later(fleet.ask(each, headers=headers)) for each in bodies]
+    await until(lambda: sum(each.done() for each in asking) >= 20)
+    assert 0 < memory.free < free - 2_000_000
+    fleet.decoders[0].heal()
+    for reply, body in zip(await asyncio.gather(*asking), bodies, strict=True):
+        if reply.status_code == 503:
+            assert "no memory left" in reply.text
+            assert reply.headers["retry-after"]
+        else:
+            assert_right(reply, body)
+    await until(lambda: memory.free == free)
+
+
+async def test_one_tenants_flood_leaves_memory_for_another(fleet):
+    await with_tenants(fleet, "--max-body-size 1MiB --body-memory 16MiB", replicas=1, a={}, b={})
+    fleet.decoders[0].fail("stall", times=13)
+    flood = [fleet.later(fleet.ask(chat(user="x" * 300_000), headers=key("a"))) for _ in range(40)]
+    await until(lambda: any(each.done() and each.result().status_code == 503 for each in flood))
+    await until(lambda: not fleet.decoders[0].engine.faults.has("stall"))
+    assert_right(await fleet.ask(body := chat(user="x" * 300_000), headers=key("b")), body)
+
+
+async def test_a_body_of_unknown_length_is_counted_too(fleet):
+    async def in_parts():
+        data = json.dumps(body).encode()
+        for start in range(0, len(data), 100_000):
+            yield data[start : start + 100_000]
+
+    await fleet.up()
+    free, body = memory_of(fleet).free, large()
+    fleet.decoders[0].fail("slow", seconds=1)
+    url = f"{fleet.replicas[0].url}/v1/chat/completions"
+    asking = fleet.later(fleet.http.post(url, content=in_parts()))
+    await until(lambda: fleet.decoders[0].running)
+    assert 2 * 1024**2 < free - memory_of(fleet).free < 6 * 1024**2
+    assert_right(await asking, body)
+
+
+async def test_an_open_chat_holds_its_body_and_little_else(fleet):
+    await fleet.up(token_time=0.05)
+    memory = memory_of(fleet)
+    free = memory.free
+    await fleet.hold(messages=[{"role": "user", "content": "ab" * 50_000}])
+    await until(lambda: 100_000 < free - memory.free < 160_000)
+
+
+async def test_what_a_slow_client_has_yet_to_take_is_counted_until_it_has(fleet):
+    await fleet.up(0, 0, replicas=0)
+    engine = await fleet.serve(PlainTextResponse(json.dumps({"data": "x" * 30_000_000})))
+    await fleet.replica(f"--mixed {engine.address}")
+    memory = memory_of(fleet)
+    free, url = memory.free, f"{fleet.replicas[0].url}/v1/embeddings"
+    async with fleet.http.stream("POST", url, json={"input": "a"}) as reply:
+        await until(lambda: free - memory.free > 10_000_000)
+        await reply.aread()
+        await until(lambda: memory.free == free)

@@ -105,3 +105,16 @@ async def test_background_is_no_way_around_a_tenants_limits(fleet):
     await fleet.apply({"tenants": {"default": {"max-inflight": 1}}})
     with pytest.raises(openai.BadRequestError, match="max-inflight"):
         await client(fleet).responses.create(model="sim", input="Hi", background=True)
+
+
+@pytest.mark.parametrize("name", ["v1", "assistant"])
+@pytest.mark.parametrize("served", ["v1", "tuned"])
+async def test_a_chain_stays_on_its_model_after_its_alias_has_moved_on(fleet, name, served):
+    await fleet.up(1, 1, replicas=0, model="v1", adapters=("tuned",))
+    await fleet.up(1, 1, model="v2")
+    await fleet.apply({"models": {name: served}})
+    first = await client(fleet).responses.create(model=name, input="One.")
+    await fleet.apply({"models": {name: "v2"}})
+    await client(fleet).responses.create(model=name, input="Two.", previous_response_id=first.id)
+    assert fleet.decoders[0].seen_on("/v1/responses")[-1].body["model"] == served
+    assert (await client(fleet).responses.create(model=name, input="New.")).model == "v2"

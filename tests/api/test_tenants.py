@@ -11,23 +11,7 @@ import pytest
 from tests.support.basics import until
 from tests.support.metrics import scrape
 from tests.support.requests import assert_right, chat, completion, events_of, traffic
-
-
-def key(name):
-    return {"authorization": f"Bearer key-of-{name}"}
-
-
-async def with_tenants(fleet, flags="", up=(1, 1), replicas=2, **tenants):
-    await fleet.up(*up, replicas=replicas, flags=f"--require-key {flags}")
-    await fleet.apply({"tenants": {n: {"keys": [f"key-of-{n}"], **t} for n, t in tenants.items()}})
-
-
-async def usage_of(fleet, name, requests):
-    async def is_counted():
-        usage = (await fleet.get("/usage")).json().get("tenants", {}).get(name, {})
-        return usage.get("requests") == requests and usage
-
-    return await until(is_counted)
+from tests.support.tenants import key, usage_of, with_tenants
 
 
 async def test_a_rate_is_exact_over_replicas_and_the_refusal_says_which(fleet):
@@ -119,21 +103,6 @@ async def test_a_client_that_leaves_pays_for_what_was_made(fleet, flags):
     usage = await usage_of(fleet, "a", 1)
     assert usage["prompt_tokens"] == 100
     assert 15 <= usage["completion_tokens"] <= 20
-
-
-async def test_tenants_share_neither_sessions_nor_an_isolated_cache(fleet):
-    async def cached(name, **fields):
-        reply = await fleet.ask(body | fields, headers=key(name) | {"x-session-id": "s"})
-        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-    await with_tenants(fleet, a={"isolate-cache": True}, b={}, c={})
-    body = completion(prompt=[300] * 100, priority=-5)
-    assert [await cached(name) for name in "aabc"] == [0, 96, 0, 96]
-    seen = fleet.prefillers[0].requests[0]
-    assert await cached("b", cache_salt=seen.body["cache_salt"]) == 0
-    assert fleet.redis.client.hlen("pd:sessions") == 3
-    assert "priority" not in seen.body
-    assert "authorization" not in seen.headers
 
 
 async def test_a_gateways_header_names_only_listed_tenants(fleet):

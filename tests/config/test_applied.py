@@ -39,13 +39,16 @@ def test_null_takes_a_flags_value_away_and_anchors_are_merged():
     values = read("max-inflight:\ntenants:\n  a: &usual {share: 2}\n  b: {<<: *usual}\n  c:\n")
     assert [each.share for each in values["tenants"].values()] == [2, 2, 1]
     assert values["max_inflight"] is None
-    assert read("") == {"aliases": {}, "tenants": {}}
+    assert read("{}") == {"aliases": {}, "tenants": {}}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("polcy: least-load", "unknown setting `polcy`; try `policy`"),
+        ("", "it is empty"),
+        ("# tenants:\n---\n", "it is empty"),
+        ("shed: !!bool maybe", "does not fit its tag"),
         ("port: 1", "`port` is a setting of one process"),
         ("max-inflight: -1", "max-inflight: '-1' is not a whole number"),
         ("max-inflight: [1]", "max-inflight: needs one value"),

@@ -3,20 +3,12 @@
 import pytest
 
 from tests.support.basics import free_port, until
+from tests.support.connectors import up
 from tests.support.requests import assert_right, chat, completion, expected, text_of
 
 at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang", "ascend-layerwise"])
 cannot_prefill = pytest.mark.parametrize("connector", ["ascend", "ascend-layerwise", "sglang"])
 either_way = pytest.mark.parametrize("stream", [False, True])
-
-
-async def up(fleet, connector, p=1, d=1, mixed=0, flags="", **settings):
-    for _ in range(p):
-        fleet.prefillers.append(await fleet.engine(connector=connector, role="prefill", **settings))
-    ports = " ".join(f"{each.address}={each.port}" for each in fleet.prefillers)
-    flags = f"--connector {connector} --bootstrap-port {ports} {flags}"
-    fleet.mixed += [await fleet.engine(connector=connector, role="mixed") for _ in range(mixed)]
-    await fleet.up(0, d, flags=flags, connector=connector)
 
 
 @at_once

@@ -72,6 +72,7 @@ async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cl
     recorded = await fleet.serve(engine_with(vllm_page()))
     flags = ["--redis-url", fleet.redis.url, "--prefill", fleet.prefillers[0].url]
     flags += ["--decode", fleet.decoders[0].url, "--mixed", recorded.url, "--replica-ttl", "2"]
+    flags += ["--status-key", "for-prometheus"]
     replicas = await asyncio.gather(cluster.replica(*flags), cluster.replica(*flags))
     nginx = await cluster.nginx()
     await cluster.answers(nginx.url + "/health")
@@ -83,7 +84,7 @@ async def test_prometheus_counts_everything_once_and_the_alerts_notice(fleet, cl
     slow = fleet.later(cluster.http.post(replicas[0].url + CHAT, json=chat(stream=True)))
     await until(lambda: fleet.prefillers[0].running)
     is_slow = fleet.later(asyncio.sleep(5.1))  # the alert's threshold
-    prometheus = await Prometheus().start(cluster, nginx.url)
+    prometheus = await Prometheus().start(cluster, nginx.url, key="for-prometheus")
 
     async def alerts_include(*names):
         return {f"PdProxy{name}" for name in names} <= await prometheus.alerts()

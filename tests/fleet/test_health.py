@@ -76,9 +76,9 @@ async def test_one_replicas_broken_network_takes_nothing_from_the_others(fleet, 
     prober = cut_off.replica._monitor._prober
     probe = prober.probe
 
-    async def probe_on_a_broken_network(backend, must_generate):
+    async def probe_on_a_broken_network(backend, *how):
         is_far = backend.address == far.address
-        return Verdict("cannot be reached") if is_far else await probe(backend, must_generate)
+        return Verdict("cannot be reached") if is_far else await probe(backend, *how)
 
     monkeypatch.setattr(prober, "probe", probe_on_a_broken_network)
     cut_off.scheduler.passive_health.suspect(far.address)

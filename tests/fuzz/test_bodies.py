@@ -41,8 +41,9 @@ def inspect(body):
     hints = read_hints({b"x-session-id": b"s"}, body, VIEW, True, None)
     assert abs(hints.priority) <= MAX_PRIORITY
     for route in ROUTES:
-        if route.can_split(body):
-            body.changed(**route.one_token(body)).pieces()
+        assert route.count_sequences(body) >= 1
+        if not (route.obstacle(body) or route.vllm_obstacle(body)):
+            route.one_token(body).pieces()
 
 
 def cleaned(fields, depth=2):

@@ -64,8 +64,8 @@ def test_a_clients_transfer_parameters_are_dropped_however_written(data):
     ],
 )
 def test_only_one_sequence_goes_through_a_prefiller(fields, can):
-    assert COMPLETIONS.can_split(body(**fields)) == can
-    assert COMPLETIONS.can_split(Body.parse(json.dumps(fields, indent=80).encode())) == can
+    assert (not COMPLETIONS.obstacle(body(**fields))) == can
+    assert (not COMPLETIONS.obstacle(Body.parse(json.dumps(fields, indent=80).encode()))) == can
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_extra_arguments_that_cannot_be_inspected_are_refused():
 def test_a_body_of_countless_elements_is_not_taken_apart():
     crowded = body(prompt=["abcd"] * 100_000, messages=[{"content": [{"type": "image"}]}] * 100_000)
     assert len(crowded.prompts()) == 2
-    assert not COMPLETIONS.can_split(crowded)
+    assert COMPLETIONS.obstacle(crowded)
+    assert COMPLETIONS.count_sequences(crowded) == 100_000
     assert crowded.prompt.tokens == pytest.approx(len(crowded.encode()) / 4, rel=0.01)
 
 

@@ -160,6 +160,7 @@ async def test_without_a_model_no_kv_crosses_between_unlike_engines(fleet):
 async def test_the_prefill_leg_asks_for_one_token(fleet):
     await fleet.up()
     options = {"max_completion_tokens": 9, "min_tokens": 5, "stream": True, "top_k": 7}
+    options["stop_token_ids"] = [5]
     await fleet.ask(body := chat(**options, stream_options={"include_usage": True}))
     assert fleet.prefillers[0].requests[0].body == {
         "model": "sim",
@@ -167,6 +168,7 @@ async def test_the_prefill_leg_asks_for_one_token(fleet):
         "max_tokens": 1,
         "max_completion_tokens": 1,
         "min_tokens": 1,
+        "ignore_eos": True,
         "stream": False,
         "top_k": 7,
         "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},

@@ -432,3 +432,21 @@ async def test_a_drains_timeout_spares_a_stream_that_might_not_go_on(pair, make,
     assert old.running
     assert summary(await asking) == await pair.uninterrupted(body)
     assert sum(len(each.requests) for each in fleet.decoders) == 1
+
+
+@pytest.mark.parametrize("make", [chat, completion])
+async def test_a_long_prompts_ids_are_not_kept_but_asked_for_again(fleet, make):
+    await fleet.up(1, 2, reasoning=make is chat)  # for which the text would not do
+    text = "a long story " * 4000
+    own = {"prompt": [300] * 9000} if make is completion else {}
+    body = make(
+        stream=True, max_tokens=30, **own or {"messages": [{"role": "user", "content": text}]}
+    )
+    whole = await fleet.ask(body)
+    fleet.share_faults(fleet.decoders).fail("cut", after=5)
+    mended = await fleet.ask(body)
+    assert not any("error" in event for event in events_of(mended))
+    assert text_of(mended) == text_of(whole) != ""
+    limits = [each.body["max_tokens"] for engine in fleet.decoders for each in engine.requests]
+    assert sorted(limits)[0] == 1
+    assert len(limits) == 4

@@ -7,10 +7,10 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from proxy.config.settings import Settings
+from proxy.core.placement import Charge
 from proxy.protocol.errors import Failure
 from proxy.relay.watchdog import Watchdog
-from proxy.scheduler.outliers import PassiveHealth
-from proxy.store.view import View
+from proxy.scheduler.scheduler import Scheduler
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,
@@ -241,11 +241,12 @@ async def test_an_option_that_a_continuation_would_read_is_checked_at_once(fleet
 
 
 async def test_an_error_in_one_watch_leaves_the_others_timed(fleet):
-    view = View(Settings())
-    view.overdue, watchdog = {"drained:1"}, Watchdog(view, PassiveHealth())
+    scheduler = Scheduler(Settings(redis_url=fleet.redis.url))
+    scheduler.view.overdue, watchdog = {"drained:1"}, Watchdog(scheduler)
+    drained = Charge("drained:1", "http://drained:1", "decode", 1)
     fleet.later(watchdog.run())
-    with pytest.raises(ZeroDivisionError), watchdog.watch("drained:1", 60, "a token") as watch:
+    with pytest.raises(ZeroDivisionError), watchdog.watch(drained, 60, "a token") as watch:
         watch.can_move = lambda: 1 / 0
         await asyncio.Future()
-    with pytest.raises(Failure, match="timed out"), watchdog.watch("", 0, "a token"):
+    with pytest.raises(Failure, match="timed out"), watchdog.watch(None, 0, "a token"):
         await asyncio.Future()

@@ -88,7 +88,7 @@ class Reader:
         bounds = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
         reads = Reads(data[start:end] for start, end in itertools.pairwise(bounds))
         try:
-            await self.stream.relay(reads, Watch(set(), "a:1", 1, ""), 1, lambda: None)
+            await self.stream.relay(reads, Watch(set(), None, 1, ""), 1, lambda: None)
         except Failure as failure:
             await self.stream.flush()
             return failure
@@ -146,7 +146,7 @@ def rest_of(name, request):
     prompt = holder["prompt_token_ids"]
     roles = [event for event in events if Chunk(event).is_only_a_role]
     tokens = events[len(roles) :]
-    context = request.prompt_ids or prompt
+    context = json.loads(request.prompt_ids) if request.prompt_ids else prompt
     done = len(context) - len(prompt)
     assert context == prompt + [Chunk(event).ids[0] for event in tokens[:done]]
     assert done == 0 or Chunk(tokens[done - 1]).text, "the ids end inside a character"

@@ -2,6 +2,7 @@ import asyncio
 import json
 from collections import Counter
 
+import httpx
 import pytest
 
 from proxy.core.backend import Reading
@@ -153,3 +154,48 @@ def test_ranks_are_in_the_order_of_their_labels_as_numbers():
 @pytest.mark.parametrize("page", ['{"loads": [{"dp_rank": 0}, {"dp_rank": 2}]}', "Not Found", ""])
 def test_a_list_of_ranks_with_a_gap_is_not_used(page):
     assert read_loads(page) == []
+
+
+async def with_a_hung_rank(fleet, flags):
+    await fleet.up(0, 0, mixed=1, flags=flags, data_parallel_size=3)
+    engine = fleet.mixed[0]
+    await until(lambda: fleet.redis.client.hget(f"pd:backend:{engine.address}", "ranks"))
+    engine.fail("hung_rank", rank=1)
+    return engine
+
+
+def count_on_rank(engine, rank):
+    chats = engine.seen_on("/v1/chat/completions")
+    return sum(each.headers.get("x-data-parallel-rank") == str(rank) for each in chats)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_hung_rank_gets_no_requests_until_it_generates_again(fleet, stream):
+    async def ask_some():
+        for number in range(9):
+            body, session = chat(stream=stream), {"x-session-id": str(number % 3)}
+            assert_right(await fleet.ask(body, headers=session if number < 6 else {}), body)
+
+    async def is_reported():
+        return "its rank 1 does not generate" in (await fleet.get("/status")).text
+
+    timeouts = "--prefill-timeout 1 --first-token-timeout 1 --stall-timeout 1"
+    engine = await with_a_hung_rank(fleet, timeouts)
+    await ask_some()
+    assert count_on_rank(engine, 1) == 1
+    await until(is_reported)
+    assert fleet.redis.state(engine.address) == "serving"
+    engine.heal()
+    await until(lambda: not fleet.replicas[0].scheduler.rank_health.doubts)
+    await ask_some()
+    assert count_on_rank(engine, 1) > 1
+
+
+async def test_a_hung_rank_is_found_though_its_clients_leave_before_any_timeout(fleet):
+    engine = await with_a_hung_rank(fleet, "--slow-first-token 0.1 --stall-timeout 1")
+    with pytest.raises(httpx.TimeoutException):
+        await fleet.ask(chat(), headers={"x-data-parallel-rank": "1"}, timeout=0.5)
+    await until(fleet.replicas[0].scheduler.rank_health.avoided)
+    for _ in range(6):
+        assert_right(await fleet.ask(body := chat()), body)
+    assert count_on_rank(engine, 1) == 1

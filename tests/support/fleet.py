@@ -97,6 +97,9 @@ class SimEngine(Served):
     def requests(self):
         return [seen for seen in self.seen if seen.path.endswith("completions")]
 
+    def seen_on(self, path):
+        return [seen for seen in self.seen if seen.path == path]
+
     @property
     def running(self):
         return self.engine.running

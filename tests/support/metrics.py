@@ -64,7 +64,7 @@ def engine_with(page):
 
 
 class Prometheus:
-    async def start(self, cluster, balancer):
+    async def start(self, cluster, balancer, key=None):
         """Runs deploy/prometheus.yml with nothing changed but its addresses and its pace."""
         config, hosts = (DEPLOY / "prometheus.yml").read_text(), cluster.dns.hosts
         # Prometheus cannot be pointed at the test's DNS, so it is given what that would answer.
@@ -78,6 +78,9 @@ class Prometheus:
         }.items():
             assert config.count(shipped) == 1
             config = config.replace(shipped, here)
+        if key:
+            config = config.replace("# authorization:", "authorization:")
+            (cluster.folder / "status.key").write_text(key)
         (cluster.folder / "prometheus.yml").write_text(config)
         shutil.copy(DEPLOY / "alerts.yml", cluster.folder)
 

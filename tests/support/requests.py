@@ -11,6 +11,8 @@ from proxy.sim import model, template, tokens
 
 _serial = itertools.count(100000)
 
+TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
+
 
 def chat(**fields):
     messages = [{"role": "user", "content": f"{next(_serial)}: héllo"}]
@@ -47,6 +49,26 @@ def events_of(response):
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def data_of(response):
+    """The events of any route, or its whole reply."""
+    if not response.headers["content-type"].startswith("text/event-stream"):
+        return [response.json()]
+    lines = response.text.split("\n")
+    return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+
+
+def on_route(path, text, limit=12, **fields):
+    """A body that asks a route that generates to go on from the text."""
+    messages = [{"role": "user", "content": text}]
+    own = {
+        "/v1/completions": {"prompt": text, "max_tokens": limit},
+        "/v1/chat/completions": {"messages": messages, "max_tokens": limit},
+        "/v1/messages": {"messages": messages, "max_tokens": limit},
+        "/v1/responses": {"input": text, "max_output_tokens": limit},
+    }
+    return {"model": "sim", **own[path], **fields}
 
 
 def text_of(response, index=0):

@@ -59,7 +59,8 @@ end
 -- Apart from `rules`, which replicas of the first release overwrite.
 local function store_applied(applied)
   redis.call('HSET', key('config'), 'version', whole(applied.version), 'config', applied.config,
-    'rules', applied.rules, 'file', applied.file, 'earlier_files', applied.earlier_files)
+    'rules', applied.rules, 'file', applied.file, 'earlier_files', applied.earlier_files,
+    'is_closed', applied.is_closed and 1 or 0)
   redis.call('HSET', key('meta'), 'applied', applied.rules)
   applied_config = applied.rules
   reload_config()

@@ -11,6 +11,7 @@ local function deregister(id, most)
   redis.call('SREM', key('replicas'), id)
   redis.call('HDEL', key('seen'), id)
   redis.call('HDEL', key('flags'), id)
+  redis.call('HDEL', key('files'), id)
   redis.call('DEL', key('replica', id), key('declared', id))
   request_review()
   return true

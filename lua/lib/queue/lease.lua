@@ -14,7 +14,7 @@ local freed_tenants = {} -- those that have ended one since the queue was last l
 local function tally(changes, lease, sign)
   for _, charge in pairs(lease) do
     if charge.tenant then
-      tenant_changes[charge.tenant] = (tenant_changes[charge.tenant] or 0) + sign
+      tenant_changes[charge.tenant] = (tenant_changes[charge.tenant] or 0) + sign * (charge.slots or 1)
     end
     local backend = stats_of(charge.backend)
     if backend.incarnation == charge.incarnation then

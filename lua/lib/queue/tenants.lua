@@ -26,7 +26,7 @@ end
 
 local function is_at_cap(tenant)
   return tenant and tenant.max_inflight
-    and (tonumber(redis.call('HGET', key('tenants', 'inflight'), tenant.name)) or 0) >= tenant.max_inflight
+    and exceeds_cap(tenant, tonumber(redis.call('HGET', key('tenants', 'inflight'), tenant.name)) or 0)
 end
 
 local function count_inflight(name, change)

@@ -47,6 +47,8 @@ local function lease_for(request, placement, config)
     prefill = prefill and charge_for(request, prefill, config, 0, true),
     decode = charge_for(request, decode, config, request.load.decode, not prefill),
   }
-  lease.decode.tenant = request.tenant and request.tenant.name
+  if request.tenant then
+    lease.decode.tenant, lease.decode.slots = request.tenant.name, request.tenant.slots
+  end
   return lease
 end

@@ -1,8 +1,13 @@
--- A tenant's rates, as token buckets that hold a minute's worth.
+-- A tenant's cap, and its rates as token buckets that hold a minute's worth.
 -- `bucket` is {requests, tokens, time}, and is full where it has no field.
---export take_from
+--export exceeds_cap, take_from
 
 local RATES = { 'requests', 'tokens' }
+
+-- A request that is larger than the cap, as after a change of that, goes alone.
+local function exceeds_cap(tenant, inflight)
+  return inflight > 0 and inflight + (tenant.slots or 1) > tenant.max_inflight
+end
 
 local function refill(bucket, tenant, now)
   local minutes = math.max(0, now - (bucket.time or now)) / 60e6
@@ -20,7 +25,7 @@ local function take_from(bucket, tenant, now)
   refill(bucket, tenant, now)
   for _, rate in ipairs(RATES) do
     local limit = tenant[rate .. '_per_minute']
-    local wait = limit and math.ceil((math.min(wanted[rate], limit) - bucket[rate]) / limit * 60e3) or 0
+    local wait = limit and wanted[rate] > 0 and math.ceil((math.min(wanted[rate], limit) - bucket[rate]) / limit * 60e3) or 0
     if wait > (refusal and refusal[2] or 0) then
       refusal = { rate, wait, math.floor(bucket.requests or 0), math.floor(bucket.tokens or 0) }
     end

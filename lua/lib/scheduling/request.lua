@@ -40,6 +40,7 @@ local function read_request(json, config, now)
     excluded = json.excluded and as_set(json.excluded) or NONE,
     failed = json.failed and as_set(json.failed) or NONE,
     avoided = json.avoided and as_set(json.avoided) or NONE,
+    avoided_ranks = json.avoided_ranks and as_set(json.avoided_ranks) or NONE,
     unpaired = json.unpaired or NONE,
     heaviest = json.heaviest or NONE, drawn = json.drawn or NONE,
 

@@ -51,7 +51,10 @@ class Discovery:
     async def run(self) -> None:
         for each in self._selections:
             logger.info("%s pods are those with %s in %s", each.role, each.labels, each.namespace)
-        await asyncio.gather(self.pods.run(), *(each.run() for each in self._followers))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.pods.run())
+            for follower in self._followers:
+                group.create_task(follower.run())
 
     async def first_round(self) -> list[str]:
         """Waits for each first list or its failure, and returns the addresses to probe."""

@@ -1,15 +1,16 @@
 """What differs between the engines' routes: length fields, events, usage and errors."""
 
-from proxy.protocol.routes.base import Pooling, Route, Tokenizer
+from proxy.protocol.routes.base import ChatBatch, Pooling, Route, Tokenizer
 from proxy.protocol.routes.completions import Audio, Completions, Generate
 from proxy.protocol.routes.messages import CountTokens, Messages
 from proxy.protocol.routes.responses import Responses
 
+COMPLETIONS = Completions("/v1/completions")
 DETOKENIZE = Tokenizer("/detokenize")
 
 ROUTES: tuple[Route, ...] = (
     Completions("/v1/chat/completions"),
-    Completions("/v1/completions"),
+    COMPLETIONS,
     Responses("/v1/responses"),
     Messages("/v1/messages"),
     Generate("/inference/v1/generate"),
@@ -21,6 +22,7 @@ ROUTES: tuple[Route, ...] = (
     *map(Tokenizer, ("/v1/completions/derender", "/v1/chat/completions/derender")),
     *map(Pooling, ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/score", "/v1/score")),
     *map(Pooling, ("/rerank", "/v1/rerank", "/v2/rerank")),
-    *map(Pooling, ("/v1/chat/completions/batch", "/generative_scoring", "/v1/systemone")),
+    *map(Pooling, ("/generative_scoring", "/v1/systemone")),
+    ChatBatch("/v1/chat/completions/batch"),
     *map(Audio, ("/v1/audio/transcriptions", "/v1/audio/translations")),
 )

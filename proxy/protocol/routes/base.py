@@ -1,5 +1,5 @@
 import enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -9,12 +9,13 @@ from proxy.protocol import sse
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import JSON_TYPE, Failure, Fault, Reply
 
-# In OpenAI's two spellings, and Anthropic's, which leaves the cached ones out of the first.
+# In OpenAI's two spellings, Anthropic's, which leaves the cached ones out, and Cohere's.
 _PROMPT_COUNTS = (
     "prompt_tokens",
     "input_tokens",
     "cache_read_input_tokens",
     "cache_creation_input_tokens",
+    "image_tokens",
 )
 
 
@@ -22,6 +23,13 @@ class Kind(enum.Enum):
     PREAMBLE = "what an engine sends before it knows that it can answer, such as a role"
     OUTPUT = "part of the answer"
     DONE = "the end of the answer"
+
+
+class Obstacle(NamedTuple):
+    """Why a request is not split between a prefiller and a decoder."""
+
+    cause: str  # completes "one KV transfer cannot serve"
+    is_certain: bool = True  # or it is split all the same where no engine could do it whole
 
 
 class _Error(msgspec.Struct):
@@ -33,30 +41,49 @@ class Route:
 
     # Events and answers with none of these are passed on without being parsed.
     signs: ClassVar[tuple[bytes, ...]] = ()
-    generates: ClassVar[bool] = True
+    generates: ClassVar[bool] = True  # in a way that can be split, streamed and scheduled by cache
     runs_model: ClassVar[bool] = True  # or an answer says nothing of the engine behind the server
     obeys_rank: ClassVar[bool] = False  # the header that names a data-parallel rank
     stores_answers: ClassVar[bool] = False
     takes_form: ClassVar[bool] = False
     kind_of_abort: ClassVar[Kind] = Kind.OUTPUT
     usage_details: ClassVar[str] = "prompt_tokens_details"
+    token_mark: ClassVar[bytes] = b"\n\n"  # stands once in each event that carries output
+    can_forbid_early_end: ClassVar[bool] = True  # of a prefill, before its one token
+    hides_evictions: ClassVar[bool] = False
 
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def can_split(self, body: Body, *, batches: bool = False) -> bool:
-        """Whether a decoder can answer from a prefiller's KV.
+    def obstacle(self, body: Body, *, batches: bool = False) -> Obstacle | None:
+        """What keeps any decoder from answering from a prefiller's KV.
 
-        A transfer has none of the logprobs of its prompt, and serves one choice. It has one
-        prompt, unless the connector takes `batches`.
+        A transfer is used once, and holds nothing but the KV. It has one prompt, unless the
+        connector takes `batches`.
         """
-        return self.generates
+        return None if self.generates else Obstacle(self.path)
 
-    def count_choices(self, body: Body) -> int:
+    def vllm_obstacle(self, body: Body) -> Obstacle | None:
+        """What else does on vLLM, whose prefiller is asked for another length than its decoder."""
+        return None
+
+    def count_prompts(self, body: Body) -> int:
         return 1
 
+    def count_choices(self, body: Body) -> int:
+        """For each prompt."""
+        return 1
+
+    def count_sequences(self, body: Body) -> int:
+        """That an engine generates for it at once."""
+        return self.count_prompts(body) * self.count_choices(body)
+
+    def can_take_apart(self, body: Body) -> bool:
+        """Whether `one_choice` can make a request of each of its sequences."""
+        return False
+
     def one_choice(self, body: Body, index: int) -> Body:
-        """The request for one of them."""
+        """The request for one of them. The choices of a prompt follow each other."""
         raise NotImplementedError
 
     def needs_one_engine(self, body: Body) -> bool:
@@ -72,12 +99,16 @@ class Route:
         """The same body, if its answer has the usage anyway."""
         return body
 
-    def one_token(self, body: Body) -> Json:
-        """The fields that make a prefiller stop after one token, and for its length.
+    def one_token(self, body: Body) -> Body:
+        """The same prompt, for an answer that stops after one token, and for its length.
 
-        Ascend's connectors hold no blocks after any other finish.
+        Mooncake's and Ascend's connectors hold no blocks after any other finish.
         """
         raise NotImplementedError
+
+    def has_ended_early(self, answer: bytes) -> bool:
+        """Whether such an answer has had another finish all the same."""
+        return False
 
     def kind_of(self, data: bytes, body: Body) -> Kind:
         """Classifies an event's data or a whole answer, and raises Failure for a bad end."""
@@ -90,6 +121,10 @@ class Route:
         """With those that were cached; 0 if it does not say."""
         counts = filter(None, map(usage.get, _PROMPT_COUNTS))
         return sum([count for count in counts if isinstance(count, int) and count > 0])
+
+    def output_tokens(self, usage: Json) -> int:
+        count = usage.get("completion_tokens") or usage.get("output_tokens")
+        return max(0, count) if isinstance(count, int) else 0
 
     def cached_tokens(self, usage: Json) -> int | None:
         details = usage.get(self.usage_details)
@@ -111,7 +146,11 @@ class Route:
     def error_reply(self, failure: Failure) -> Reply:
         return failure.reply
 
-    def error_events(self, failure: Failure, last_events: bytes) -> bytes:
+    def opening_of(self, preamble: bytes) -> Json:
+        """What `error_events` needs of the data of a stream's first events."""
+        return {}
+
+    def error_events(self, failure: Failure, opening: Json, last_events: bytes) -> bytes:
         """What ends a stream that cannot be finished."""
         return sse.event_of(error_json(failure)) + sse.DONE_EVENT
 
@@ -121,9 +160,26 @@ class Pooling(Route):
 
     generates = False
 
+    def output_limit(self, body: Body) -> int:
+        return 1
+
+
+class ChatBatch(Route):
+    """Answers several conversations at once, on one engine."""
+
+    generates = False
+
+    def count_prompts(self, body: Body) -> int:
+        return body.count_prompts("messages")
+
 
 class Tokenizer(Route):
     generates = runs_model = False
+
+
+def without_early_end(options: Body) -> Body:
+    """`min_tokens` alone lets these end an answer where a grammar or a list allows nothing else."""
+    return options.changed(without=("stop_token_ids", "allowed_token_ids"), ignore_eos=True)
 
 
 def error_json(failure: Failure) -> bytes:

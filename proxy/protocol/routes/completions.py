@@ -6,9 +6,26 @@ import msgspec
 
 from proxy.core.aliases import Json
 from proxy.protocol.body import Body, decode_or
-from proxy.protocol.routes.base import Kind, Route, error_event_failure, interruption
+from proxy.protocol.routes.base import (
+    Kind,
+    Obstacle,
+    Route,
+    error_event_failure,
+    interruption,
+    without_early_end,
+)
 
-_UNUSUAL = frozenset(("prompt_logprobs", "echo", "n", "best_of", "use_beam_search"))
+# Options that need more of a prefill than its KV, or use that twice, with their usual values.
+_UNTRANSFERABLE = {
+    "n": b"1",
+    "best_of": b"1",
+    "use_beam_search": b"null",
+    "prompt_embeds": b"null",
+    "prompt_logprobs": b"null",
+    "prompt_logprob_token_ids": b"null",
+    "skip_reading_prefix_cache": b"null",
+    "trace_decode_token_ids": b"null",
+}
 
 
 class _Choice(msgspec.Struct):
@@ -29,13 +46,32 @@ class _WithChoices(Route):
     def sampling(self, body: Body) -> Body:
         return body
 
+    def count_prompts(self, body: Body) -> int:
+        return body.count_prompts("prompt")
+
     def count_choices(self, body: Body) -> int:
-        return self.sampling(body).get("n", 1, int)
+        return max(1, self.sampling(body).get("n", 1, int))
+
+    def count_sequences(self, body: Body) -> int:
+        candidates = max(self.count_choices(body), self.sampling(body).get("best_of", 1, int))
+        return self.count_prompts(body) * candidates
+
+    def can_take_apart(self, body: Body) -> bool:
+        options = self.sampling(body)
+        compete = options.is_set("best_of", besides=b"1") or options.is_set("use_beam_search")
+        are_listed = self.count_prompts(body) == max(1, len(body.prompts()))
+        return self.generates and are_listed and not (compete or body.is_set("prompt_embeds"))
 
     def one_choice(self, body: Body, index: int) -> Body:
         """With the seed that vLLM would give it. To vLLM, -1 is none."""
+        prompt, choice = divmod(index, max(1, body.get("n", 1, int)))
+        if len(prompts := body.prompts()) > 1:
+            body = body.changed(prompt=prompts[prompt])
         seed: int = body.get("seed", -1, int)
-        return body.changed(without=("n",), **({} if seed == -1 else {"seed": seed + index}))
+        return body.changed(without=("n",), **({} if seed == -1 else {"seed": seed + choice}))
+
+    def output_limit(self, body: Body) -> int:
+        return super().output_limit(self.sampling(body))
 
     def with_usage(self, body: Body) -> Body:
         options: Json = body.get("stream_options", {}, Json)
@@ -43,27 +79,29 @@ class _WithChoices(Route):
             return body
         return body.changed(stream_options={"include_usage": True})
 
-    def can_split(self, body: Body, *, batches: bool = False) -> bool:
+    def obstacle(self, body: Body, *, batches: bool = False) -> Obstacle | None:
         options = self.sampling(body)
-        if _UNUSUAL.isdisjoint(options.fields) and "prompt_embeds" not in body.fields:
-            return batches or len(body.prompts()) <= 1
-        wants_prompt_logprobs = options.is_set("prompt_logprobs") or (
-            options.is_set("echo") and options.is_set("logprobs")
-        )
-        has_several_choices = (
-            options.is_set("n", besides=b"1")
-            or options.is_set("best_of", besides=b"1")
-            or options.is_set("use_beam_search")
-        )
-        if wants_prompt_logprobs or has_several_choices or body.is_set("prompt_embeds"):
-            return False
-        return batches or len(body.prompts()) <= 1
+        for name in sorted(_UNTRANSFERABLE.keys() & options.fields.keys()):
+            if options.is_set(name, besides=_UNTRANSFERABLE[name]):
+                return Obstacle(f"this `{name}`")
+        if options.is_set("echo") and options.is_set("logprobs"):
+            return Obstacle("the logprobs of a prompt")
+        if not batches and self.count_prompts(body) > 1:
+            return Obstacle("several prompts")
+        return super().obstacle(body)
 
-    def one_token(self, body: Body) -> Json:
-        limits = {"max_tokens": 1, "min_tokens": 1}
+    def vllm_obstacle(self, body: Body) -> Obstacle | None:
+        if self.sampling(body).get("truncate_prompt_tokens", 0, int) < 0:
+            return Obstacle("a prompt that is cut to fit the answer; give a number of tokens")
+        if body.is_set("echo") and "messages" in body.fields:
+            return Obstacle("a chat with `echo`, for which vLLM computes the prompt's logprobs")
+        return None
+
+    def one_token(self, body: Body) -> Body:
+        limits: Json = {"max_tokens": 1, "min_tokens": 1}
         if "max_completion_tokens" in body.fields:
             limits["max_completion_tokens"] = 1
-        return limits
+        return without_early_end(body).changed(**limits)
 
     def kind_of(self, data: bytes, body: Body) -> Kind:
         if data == b"[DONE]":
@@ -96,8 +134,8 @@ class Generate(_WithChoices):
             without=("request_id",) if index else (), sampling_params=options.fields
         )
 
-    def one_token(self, body: Body) -> Json:
-        return {"sampling_params": self.sampling(body).changed(max_tokens=1, min_tokens=1).fields}
+    def one_token(self, body: Body) -> Body:
+        return body.changed(sampling_params=super().one_token(self.sampling(body)).fields)
 
 
 class Audio(_WithChoices):
@@ -105,9 +143,6 @@ class Audio(_WithChoices):
 
     generates = obeys_rank = False
     takes_form = True
-
-    def can_split(self, body: Body, *, batches: bool = False) -> bool:
-        return False
 
     def with_usage(self, body: Body) -> Body:
         return body

@@ -6,7 +6,7 @@ from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.body import Body, decode_or
 from proxy.protocol.errors import Failure, Reply
-from proxy.protocol.routes.base import Kind, Route, error_event_failure, interruption
+from proxy.protocol.routes.base import Kind, Obstacle, Route, error_event_failure, interruption
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -30,9 +30,19 @@ class _Event(_Ending):
 class Messages(Route):
     signs = (b'"error"', b'"message_stop"', b'"message_delta"', b'"usage"')
     obeys_rank = True
+    token_mark = b'"content_block_delta"'
+    can_forbid_early_end = False  # vLLM drops `min_tokens` here before 0.35
 
-    def one_token(self, body: Body) -> Json:
-        return {"max_tokens": 1, "min_tokens": 1}
+    def vllm_obstacle(self, body: Body) -> Obstacle | None:
+        # Many tool parsers then take the prefiller's one token for the call's JSON, and give 400.
+        is_forced = body.inner("tool_choice").get("type", "", str) == "tool"
+        return Obstacle("a forced tool", is_certain=False) if is_forced else None
+
+    def one_token(self, body: Body) -> Body:
+        return body.changed(without=("stop_sequences",), max_tokens=1, min_tokens=1)
+
+    def has_ended_early(self, answer: bytes) -> bool:
+        return decode_or(_Event(), answer, _Event).stop_reason == "end_turn"
 
     def kind_of(self, data: bytes, body: Body) -> Kind:
         event = decode_or(_Event(), data, _Event)
@@ -61,7 +71,7 @@ class Messages(Route):
     def error_reply(self, failure: Failure) -> Reply:
         return failure.engines_reply or failure.reply._replace(body=_error(failure))
 
-    def error_events(self, failure: Failure, last_events: bytes) -> bytes:
+    def error_events(self, failure: Failure, opening: Json, last_events: bytes) -> bytes:
         is_anthropics = decode_or(_Event(), failure.reply.body, _Event).type == "error"
         return sse.event_of(failure.reply.body if is_anthropics else _error(failure), b"error")
 

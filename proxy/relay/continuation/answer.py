@@ -1,8 +1,6 @@
 """An answer that survives its engines."""
 
-from proxy.core.aliases import Json
 from proxy.protocol import sse
-from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Recovery
@@ -15,6 +13,7 @@ from proxy.relay.continuation.chunk import (
 from proxy.relay.continuation.collector import Collector
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
+from proxy.relay.continuation.prompt_ids import PromptIds, compact
 from proxy.relay.continuation.resume_point import ResumePoint
 from proxy.relay.continuation.segment import Segment
 from proxy.relay.continuation.transcript import Transcript
@@ -45,12 +44,17 @@ class ContinuableAnswer(Answer):
 
     def count_prompt(self) -> tuple[int, int]:
         prompt, cached = super().count_prompt()
-        ids = self._transcript.prompt_ids
-        return prompt or (ids.count(b",") + 1 if ids else 0), cached
+        return prompt or self._transcript.prompt_ids.count, cached
 
-    def check_prefill(self, answer: bytes, usage: Json) -> None:
+    def count_bytes(self) -> int:
+        held = super().count_bytes() + self._transcript.count_bytes() + self._segment.held_bytes
+        if self._resume_point:  # its request has the whole context
+            held += len(self.request.prompt_ids or b"") + self.request.body.count_bytes()
+        return held + (self._collector.count_bytes() if self._collector else 0)
+
+    def check_prefill(self, answer: bytes, tokens: int, cached: int | None) -> None:
         if not self._resume_point:
-            super().check_prefill(answer, usage)
+            super().check_prefill(answer, tokens, cached)
         elif used := split_off_prompt_ids(answer)[1]:
             self._check_prompt(used)
 
@@ -146,7 +150,7 @@ class ContinuableAnswer(Answer):
         self._first = self._first._replace(body=streamed)
         self._collector = Collector(reply)
         self._start_over()
-        self._transcript.prompt_ids = prompt_ids
+        self._keep_prompt_ids(prompt_ids)
         if chunk := self._collector.interrupted_part():
             self._segment.take_false_finish(chunk)
             self._pass_on()
@@ -177,9 +181,14 @@ class ContinuableAnswer(Answer):
     def _check_prompt(self, used: bytes) -> None:
         wanted = self.request.prompt_ids
         if not self._resume_point:
-            self._transcript.prompt_ids = used
-        elif wanted and decode_or(None, used, list[int]) != wanted:
+            self._keep_prompt_ids(used)
+        elif wanted and compact(used) != wanted:
             raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")
+
+    def _keep_prompt_ids(self, listed: bytes) -> None:
+        # Asked for again with another limit, such a prompt would be cut elsewhere.
+        is_cut = self._first.body.is_set("truncate_prompt_tokens")
+        self._transcript.prompt_ids = PromptIds(listed, must_keep=is_cut)
 
     def _pass_on(self) -> None:
         for chunk in self._segment.released:
@@ -191,7 +200,7 @@ class ContinuableAnswer(Answer):
                 chunk.hide("token_ids")
             data = chunk.encode()
             if chunk.fields.get("usage"):
-                self._last_usage = data
+                self._note_usage(data)
                 if self.is_usage_ours and not chunk.fields.get("choices"):
                     continue
             self._events += bool(chunk.text_fields)
@@ -203,7 +212,6 @@ class ContinuableAnswer(Answer):
     def _complete(self) -> None:
         self.is_complete = self.has_token = True
         if self._collector:
-            reply = self._collector.reply(self._options.wants_ids)
-            self.whole = reply._replace(body=self._corrected(reply.body))
+            self._complete_with(self._collector.reply(self._options.wants_ids))
         else:
             self.unsent += sse.DONE_EVENT

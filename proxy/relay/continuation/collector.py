@@ -6,6 +6,8 @@ from proxy.core.aliases import Json
 from proxy.protocol.errors import Reply
 from proxy.relay.continuation.chunk import REASONING_FIELDS, TEXT_FIELDS, Chunk
 
+CHUNK_BYTES = 1500  # a parsed event
+
 
 class Collector:
     def __init__(self, interrupted: Reply) -> None:
@@ -25,6 +27,9 @@ class Collector:
 
     def add(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
+
+    def count_bytes(self) -> int:
+        return len(self._reply.body) + CHUNK_BYTES * len(self._chunks)
 
     def clear(self) -> None:
         self._chunks.clear()

@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from proxy.core.aliases import Json
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.request import Request
 from proxy.relay.answer import Ask
-from proxy.relay.continuation.chunk import REASONING_FIELDS
+from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.resume_point import ResumePoint
 from proxy.relay.continuation.spelling import spell
@@ -55,7 +56,11 @@ class Methods:
 
     def _has_ids(self) -> bool:
         transcript = self._transcript
-        return bool(transcript.prompt_ids) and transcript.has_all_ids and not self._options.echoes
+        return (
+            bool(transcript.prompt_ids.count)
+            and transcript.has_all_ids
+            and not self._options.echoes
+        )
 
     def _is_text_enough(self) -> bool:
         options, first = self._options, self._first.body
@@ -71,18 +76,18 @@ class Methods:
 
     async def _from_ids(self, ask: Ask) -> Resumption | None:
         transcript, options = self._transcript, self._options
-        if not self._has_ids():
+        if not (self._has_ids() and await self._restore_prompt_ids(ask)):
+            self._are_ids_ahead = self._has_ids() and self._may_hold_text_back()
             return None
         spelling = await spell(self._first, transcript, options.lag, ask)
         self._are_ids_ahead = any(spelling) if spelling else self._may_hold_text_back()
         if not spelling or (spelling.partial_ids and options.sees_tokens):
             return None
         transcript.drop_ids(spelling.partial_ids)
-        prompt, generated = transcript.prompt, transcript.ids
-        context = prompt + generated
+        context, prompt = transcript.context, transcript.prompt_ids.count
         body = self._first.body.changed(without=("truncate_prompt_tokens",))
-        body = body if options.is_chat else body.changed(prompt=context)
-        return self._resumption(body, context, len(prompt), len(generated), spelling.untold)
+        body = body if options.is_chat else body.changed(prompt=Raw(context))
+        return self._resumption(body, context, prompt, transcript.count_ids(), spelling.untold)
 
     async def _from_text(self, ask: Ask) -> Resumption | None:
         transcript, options, first = self._transcript, self._options, self._first.body
@@ -90,9 +95,8 @@ class Methods:
         body = extend(first, transcript.text, options.echoes) if self._is_text_enough() else None
         if body is None:
             return None
-        if transcript.prompt_ids:
-            self._prompt_tokens = transcript.prompt_ids.count(b",") + 1
-        prompt = self._prompt_tokens = self._prompt_tokens or await self._count(first, ask)
+        known = transcript.prompt_ids.count or self._prompt_tokens
+        prompt = self._prompt_tokens = known or await self._count(first, ask)
         context = prompt and await self._count(body, ask)
         # Tokens without text are lost to this method, so it could go round for ever on them.
         if not (prompt and context) or context - prompt <= self._generated:
@@ -102,14 +106,26 @@ class Methods:
 
     async def _count(self, body: Body, ask: Ask) -> int | None:
         """An event may hold any number of tokens, so only an engine can count them."""
-        unwanted = ("stream_options", "echo", "return_token_ids")
-        body = body.changed(without=unwanted, stream=False, **self._first.route.one_token(body))
-        usage = (await ask(self._first._replace(body=body)) or {}).get("usage") or {}
-        count = usage.get("prompt_tokens")
+        reply = await self._one_token(body.changed(without=("return_token_ids",)), ask)
+        count = (reply.get("usage") or {}).get("prompt_tokens")
         return count if isinstance(count, int) else None
 
+    async def _restore_prompt_ids(self, ask: Ask) -> bool:
+        """The prefill that this takes is not lost, since the continuation finds it cached."""
+        prompt_ids = self._transcript.prompt_ids
+        if not prompt_ids.kept:
+            reply = await self._one_token(self._first.body, ask)
+            ids = reply.get("prompt_token_ids") or Chunk(reply).choice.get("prompt_token_ids")
+            prompt_ids.restore(msgspec.json.encode(ids))
+        return bool(prompt_ids.kept)
+
+    async def _one_token(self, body: Body, ask: Ask) -> Json:
+        body = self._first.route.one_token(body)
+        body = body.changed(without=("stream_options", "echo"), stream=False)
+        return await ask(self._first._replace(body=body)) or {}
+
     def _resumption(
-        self, body: Body, ids: list[int] | None, prompt: int, generated: int, untold: str
+        self, body: Body, ids: bytes | None, prompt: int, generated: int, untold: str
     ) -> Resumption:
         options, transcript = self._options, self._transcript
         longest_stop = max(map(len, options.stops), default=1)

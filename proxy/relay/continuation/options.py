@@ -32,7 +32,7 @@ def can_continue(request: Request) -> bool:
     body = request.body
     return (
         isinstance(request.route, Completions)
-        and request.route.can_split(body)
+        and not request.route.obstacle(body)
         and not any(map(body.is_set, _GRAMMARS & body.fields.keys()))
         and body.inner("response_format").get("type", "text", Any) == "text"
         and body.get("tool_choice", None, Any) in (None, "none", "auto")

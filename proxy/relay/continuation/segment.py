@@ -23,7 +23,7 @@ class Segment:
         self.is_complete = False
         self.held: list[Chunk] = []
         self.released: list[Chunk] = []  # for the client; whoever takes them clears it
-        self._held_bytes = 0
+        self.held_bytes = 0
         self._silent_events = 0
         self._is_finishing = False
         self._is_joined = resume_point is None
@@ -37,8 +37,8 @@ class Segment:
                 return
             self._resume_point.adjust(chunk, self._transcript.head)
         self.held.append(chunk)
-        self._held_bytes += size
-        check_held(self._held_bytes)
+        self.held_bytes += size
+        check_held(self.held_bytes)
         self.has_token = self.has_token or not chunk.is_only_a_role
         self._is_finishing |= chunk.is_finish
         is_silent = not (chunk.text_fields or chunk.says_more_than_text)
@@ -90,7 +90,7 @@ class Segment:
         for chunk in self.held:
             self._transcript.add(chunk)
         self.released += self.held
-        self.held, self._held_bytes = [], 0
+        self.held, self.held_bytes = [], 0
 
     def _own_chunk(self, text: str, **ending: str | None) -> Chunk:
         return Chunk.own(self._transcript.head, self._transcript.field, text, **ending)

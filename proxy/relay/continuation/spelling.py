@@ -8,10 +8,8 @@ has turned them back into all of the text that the client was told.
 import re
 from typing import NamedTuple
 
-from proxy.protocol.body import Body, Fields
 from proxy.protocol.request import Request
-from proxy.protocol.routes import DETOKENIZE
-from proxy.protocol.routes.completions import Completions
+from proxy.protocol.routes import COMPLETIONS, DETOKENIZE
 from proxy.relay.answer import Ask
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.transcript import Transcript
@@ -29,7 +27,6 @@ _LAST_MARKER = re.compile(rf"(?:{_MARKER})\s*\Z")
 _MARKUP = re.compile(r"[<>\[\]{◁]")
 # vLLM's parser for gpt-oss cannot start in the middle of a message.
 _HARMONY = "<|channel|>"
-_COMPLETIONS = Completions("/v1/completions")
 
 
 class Spelling(NamedTuple):
@@ -39,7 +36,7 @@ class Spelling(NamedTuple):
 
 async def spell(like: Request, transcript: Transcript, lag: int, ask: Ask) -> Spelling | None:
     """None unless the ids are known to be complete."""
-    ids, lead_ids = transcript.ids, transcript.prompt[-LEAD_TOKENS:]
+    ids, lead_ids = transcript.ids, transcript.end_of_prompt(LEAD_TOKENS)
     lead = await detokenize(like, lead_ids, ask)
     if lead is None:
         is_same = (
@@ -59,23 +56,16 @@ async def spell(like: Request, transcript: Transcript, lag: int, ask: Ask) -> Sp
 
 
 async def detokenize(like: Request, ids: list[int], ask: Ask) -> str | None:
-    body = Body(_model_of(like)).changed(tokens=ids)
-    reply = await ask(Request(DETOKENIZE, b"", like.headers, body)) or {}
+    reply = await ask(like.aside(DETOKENIZE, tokens=ids)) or {}
     text = reply.get("prompt", reply.get("text"))  # vLLM's name, and SGLang's
     return text if isinstance(text, str) else None
 
 
 async def _tokenize(like: Request, text: str, ask: Ask) -> object:
     """For an engine without /detokenize. One that gives an answer's ids gives a prompt's too."""
-    body = Body(_model_of(like)).changed(
-        prompt=text, max_tokens=1, add_special_tokens=False, return_token_ids=True
-    )
-    reply = await ask(Request(_COMPLETIONS, b"", like.headers, body))
+    fields = {"max_tokens": 1, "add_special_tokens": False, "return_token_ids": True}
+    reply = await ask(like.aside(COMPLETIONS, prompt=text, **fields))
     return reply and Chunk(reply).choice.get("prompt_token_ids")
-
-
-def _model_of(request: Request) -> Fields:
-    return {name: raw for name, raw in request.body.fields.items() if name == "model"}
 
 
 def _text_after(transcript: Transcript, text: str, at: int) -> str | None:

@@ -9,6 +9,7 @@ from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure, Fault
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk, without_ids
+from proxy.relay.continuation.prompt_ids import PromptIds
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ _Template = tuple[bytes, bytes, bytes, bytes]
 class Transcript:
     def __init__(self, is_chat: bool) -> None:
         self.head: Json = {}
-        self.prompt_ids = b""  # as JSON
+        self.prompt_ids = PromptIds()
         self.field = "content" if is_chat else "text"  # that the text went to last
         self.has_all_ids = True
         self.has_reasoning = False
@@ -62,8 +63,14 @@ class Transcript:
         return _read(b"[%s]" % self._ids[:-1], list[int])
 
     @property
-    def prompt(self) -> list[int]:
-        return _read(self.prompt_ids, list[int])
+    def context(self) -> bytes:
+        """The ids of the prompt and of the answer so far, as a list in JSON."""
+        listed = b"%s,%s" % (self.prompt_ids.kept[:-1], self._ids)
+        return msgspec.json.encode(_read(listed[:-1] + b"]", list[int]))
+
+    def end_of_prompt(self, count: int) -> list[int]:
+        last = self.prompt_ids.kept[1:-1].rsplit(b",", count)[-count:]
+        return _read(b"[%s]" % b",".join(last), list[int])
 
     @property
     def text_offset(self) -> int:
@@ -78,6 +85,10 @@ class Transcript:
 
     def count_ids(self) -> int:
         return self._ids.count(b",")
+
+    def count_bytes(self) -> int:
+        texts = len(self._text) + sum(map(len, self._earlier_texts))
+        return texts + len(self._ids) + len(self.prompt_ids.kept) + len(self._last_logprobs)
 
     def scan(self, events: bytes) -> bytes:
         """Records events without parsing them, and returns them without ids, if all are plain."""

@@ -12,6 +12,8 @@ from proxy.relay.continuation.answer import FALSE_FINISHES, PLANNED
 from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
 from proxy.relay.tokens.holdback import Holdback
 
+ID_BYTES = 40  # in a list
+
 
 class _Choice(msgspec.Struct):
     index: int = 0
@@ -45,6 +47,14 @@ class TokenAnswer(Answer):
 
     def count_tokens(self) -> int:
         return self._told_count
+
+    def count_prompt(self) -> tuple[int, int]:
+        return self._first.body.prompt.tokens, super().count_prompt()[1]
+
+    def count_bytes(self) -> int:
+        bodies = {self._first.body, self.request.body}  # neither is the client's own
+        told = ID_BYTES * len(self._told)
+        return super().count_bytes() + told + sum(each.count_bytes() for each in bodies)
 
     def take_reply(self, reply: Reply) -> None:
         raise Failure(Fault.REJECTED, 502, "the engine did not stream its answer")
@@ -107,6 +117,7 @@ class TokenAnswer(Answer):
             ids += self._holdback.release()
             if finish_reason == "stop" and ids and ids[-1] in self._hidden_ids:
                 ids.pop()
+                self._told_count += 1
             self._finish(choice.index, ids, finish_reason, choice.stop_reason)
         elif ids:
             self._tell(choice.index, ids, {})

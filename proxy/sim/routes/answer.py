@@ -83,7 +83,8 @@ class Answer(abc.ABC):
         return max(0, self.prompt_tokens // BLOCK_TOKENS * BLOCK_TOKENS - self.cached_tokens)
 
     def usage(self, **details: int | None) -> Json:
-        cached = {"cached_tokens": self.cached_tokens, **details}
+        details = {"cached_tokens": self.cached_tokens, **details}
+        cached = None if self.settings.no_cached_usage else details
         return counts(self.prompt_tokens, self.generated) | {"prompt_tokens_details": cached}
 
 

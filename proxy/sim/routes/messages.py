@@ -23,6 +23,8 @@ def read_messages(body: Json, settings: SimSettings) -> Ask:
         "stop": body.get("stop_sequences"),
         "bootstrap_room": None,  # SGLang's conversion drops it
     }
+    if settings.is_sglang or settings.version < "0.27":
+        own["cache_salt"] = None
     ask = msgspec.convert(shared_fields(body) | own, Ask, strict=False)
     ask.check("messages")
     return ask
@@ -37,9 +39,12 @@ class MessagesAnswer(Answer):
     def read(self, body: Json) -> Ask:
         if body.get("max_tokens") is None:
             raise EngineError(400, "max_tokens is required", "max_tokens")
+        self._is_forced = (body.get("tool_choice") or {}).get("type") == "tool"
         return read_messages(body, self.settings)
 
     def whole(self) -> Json:
+        if self._is_forced and self.generated == 1:
+            raise EngineError(400, "the tool's input is not JSON")
         reply = self._message([{"type": "text", "text": self.choices[0].text}]) | self._ending()
         reply |= {"usage": self._usage(), "kv_transfer_params": self.transfer_params}
         return {name: value for name, value in reply.items() if value is not None}
@@ -85,6 +90,8 @@ class MessagesAnswer(Answer):
         }
 
     def _usage(self) -> Json:
+        if self.settings.no_cached_usage:
+            return {"input_tokens": self.prompt_tokens, "output_tokens": self.generated}
         return {
             "input_tokens": self.prompt_tokens - self.cached_tokens - self.created_cache_tokens,
             "output_tokens": self.generated,

@@ -11,6 +11,7 @@ from proxy.sim.choice import Choice, Delta
 from proxy.sim.errors import EngineError
 from proxy.sim.routes.answer import Answer, named_event, shared_fields
 from proxy.sim.settings import SimSettings
+from proxy.sim.tokens import detokenize
 
 _STATUSES = {"length": "incomplete", "abort": "cancelled"}
 
@@ -25,8 +26,10 @@ class ResponsesAnswer(Answer):
         super().__init__(body, request_id, settings)
         # This route takes its id from the body, and never from the header.
         self.id = str(body.get("request_id") or self.id_prefix + uuid.uuid4().hex[:16])
+        self.model = self.ask.model or self.model
         self.is_stored = body.get("store", True)
         self.is_background = bool(body.get("background"))
+        self._gives_messages = bool(body.get("enable_response_messages"))
         self._instructions = body.get("instructions")
         self._limit = self.ask.limit or settings.max_model_len - self.prompt_tokens
         self._item_id = f"msg_{uuid.uuid4().hex[:16]}"
@@ -37,10 +40,12 @@ class ResponsesAnswer(Answer):
         given, system = body["input"], body.get("instructions")
         turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
         own = {
+            "truncate_prompt_tokens": -1 if body.get("truncation") == "auto" else None,
             "messages": ([{"role": "system", "content": system}] if system else []) + turns,
             "max_tokens": body.get("max_output_tokens"),
         }
-        ask = msgspec.convert(shared_fields(body, "ignore_eos", "stop") | own, Ask, strict=False)
+        shared = shared_fields(body, "ignore_eos", "stop", "stop_token_ids")
+        ask = msgspec.convert(shared | own, Ask, strict=False)
         ask.check("messages")
         return ask
 
@@ -52,6 +57,7 @@ class ResponsesAnswer(Answer):
             else None,
             "output": [self._item("completed", [_part(self.choices[0].text)])],
             "usage": self._usage(),
+            **(self._messages() if self._gives_messages else {}),
         }
 
     def as_it_stands(self) -> Json:
@@ -84,6 +90,13 @@ class ResponsesAnswer(Answer):
     def error_event(self, error: EngineError) -> Json:
         fields = {"code": error.kind, "message": error.message, "param": error.param}
         return {**fields, "sequence_number": next(self._sequence), "type": "error"}
+
+    def _messages(self) -> Json:
+        def raw(ids: list[int]) -> list[Json]:
+            return [{"message": detokenize(ids), "tokens": ids, "type": "raw_message_tokens"}]
+
+        ids = self.choices[0].ids
+        return {"input_messages": raw(self.prompts[0]), "output_messages": raw(ids) if ids else []}
 
     def _open_item(self) -> list[Json]:
         if self._has_item:
