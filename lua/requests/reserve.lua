@@ -44,6 +44,10 @@ local function awaited_by_newcomer(id, request, placement)
   if not has_queue() then
     return nil
   end
+  local cap = request.tenant and request.tenant.max_inflight and not request.is_resumed and TENANT .. request.tenant.name
+  if cap and not is_unsettled and redis.call('EXISTS', queue_key(is_ordered, 'awaiting', cap)) == 1 then
+    return cap -- or single sequences would starve a request that needs several slots
+  end
   local own = request.may_hold and listing_of(true, lane_of(request), order(request, config), due_for(request, replica, id))
   return is_unsettled and ANY or awaited_by_earlier(request, placement, own)
 end

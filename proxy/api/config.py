@@ -74,7 +74,7 @@ class ConfigRoutes:
         if new.has_keys and not self._view.requires_key:
             why = "keys need replicas with --require-key, or one that knew none would be open"
             raise AdminError(400, f"tenants: {why}")
-        return new
+        return new.closed_like(self._view.applied) if "tenants" in new.document else new
 
     def _reply(self, applied: Applied) -> Response:
         reply = {"version": applied.version, "config": applied.document}

@@ -12,13 +12,15 @@ from starlette.responses import Response, StreamingResponse
 
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
-from proxy.api.tenancy import check_allowed, with_model
-from proxy.core.aliases import Headers
+from proxy.api.tenancy import with_allowed_model, with_model
+from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend
 from proxy.protocol import headers as header_rules
+from proxy.protocol import sse
 from proxy.protocol.body import Body
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
+from proxy.protocol.routes.base import Route
 from proxy.relay.hints import model_of
 from proxy.store.view import View
 
@@ -53,7 +55,7 @@ class EngineFacts:
         is_any = request.scope["path"] == "/version" and not name  # engines of any model will do
         body = Body({}).changed(model=name)
         if tenant and not is_any:
-            check_allowed(body, tenant, view)
+            body = with_allowed_model(body, tenant, view)
         model = None if is_any else model_of(with_model(body, tenant, Hints(), view), view)
         return [*view.serving("decode", model), *view.serving("mixed", model)]
 
@@ -65,8 +67,12 @@ async def pass_through(
     path: str,
     headers: Headers,
     view: View,
+    route: Route | None = None,
 ) -> Response:
-    """Sends a request without a body, and streams the answer back. Raises Failure."""
+    """Sends a request without a body, and streams the answer back. Raises Failure.
+
+    If that is a stream of the route's events and breaks, it ends with the route's error.
+    """
     url = httpx.URL(engine.url, raw_path=b"%s?%s" % (path.encode(), request.scope["query_string"]))
     sent = client.build_request(request.method, url, headers=headers)
     # vLLM never ends the replay of a cancelled response.
@@ -80,8 +86,10 @@ async def pass_through(
         raise Failure(Fault.STALLED, 504, "the engine did not answer") from None
 
     async def parts() -> AsyncIterator[bytes]:
+        is_stream = answer.headers.get("content-type", "").startswith("text/event-stream")
+        raw = answer.aiter_raw()
         async with contextlib.aclosing(answer):
-            async for part in answer.aiter_raw():
+            async for part in _ending_rightly(raw, route) if route and is_stream else raw:
                 yield part
 
     response = StreamingResponse(
@@ -90,3 +98,15 @@ async def pass_through(
     lowered = [(name.lower(), value) for name, value in answer.headers.raw]
     response.raw_headers += [*header_rules.for_client(lowered), (b"x-accel-buffering", b"no")]
     return response
+
+
+async def _ending_rightly(parts: AsyncIterator[bytes], route: Route) -> AsyncIterator[bytes]:
+    framer, last = sse.Framer(), b""
+    opening: Json = {}
+    try:
+        async for part in parts:
+            if events := framer.feed(part):
+                opening = opening or route.opening_of(sse.data_of(next(sse.split_events(events))))
+                yield (last := events)
+    except httpx.TransportError as error:
+        yield route.error_events(Failure.of_transport(error), opening, last)

@@ -10,7 +10,7 @@ from proxy.api.auth import Auth
 from proxy.api.intake import Intake
 from proxy.api.isolation import isolated
 from proxy.api.stored import StoredResponses
-from proxy.api.tenancy import check_allowed, with_model
+from proxy.api.tenancy import with_allowed_model, with_model
 from proxy.config.tenants import Tenant
 from proxy.core.aliases import Json
 from proxy.core.memory import Room
@@ -20,7 +20,7 @@ from proxy.protocol.routes.base import Route
 from proxy.protocol.shortcut import EXTENSION
 from proxy.relay.answer import Answer
 from proxy.relay.billing import Billing
-from proxy.relay.choices import Choices, must_fan_out
+from proxy.relay.choices import MAX_CHOICES, Choices, must_fan_out
 from proxy.relay.client import Client, ClientGone
 from proxy.relay.exchange import Exchange, answer_for
 from proxy.relay.hints import id_prefix, own_request_id, read_hints
@@ -71,18 +71,21 @@ class Inference:
             trace.traceparent = trace.spans.traceparent
         try:
             tenant = self._auth.check_inference(scope["headers"])
-            asked = await self._read(scope, headers, tenant, client, room, trace)
-            request, answer_for = await self._prepare(asked)
+            request = await self._read(scope, headers, tenant, client, room, trace)
+            request, answer_for = await self._prepare(request)
             if tenant:
                 request = self._as_tenants(request, tenant, trace)
                 account = self._billing.open(request, tenant)
             if must_fan_out(request, self._relay, account):
+                at_once = (tenant and tenant.max_inflight) or MAX_CHOICES
+                count = request.route.count_sequences(request.body)
+                self._intake.add_choices(room, min(count, at_once))
                 answer = choices = Choices(request, answer_for)
                 serving = choices.run(self._relay, client, trace, account)
             else:
                 answer = answer_for(request)
                 serving = Exchange(self._relay, answer, client, trace, account).run()
-            self._intake.follow(room, client, answer, asked.body)
+            self._intake.follow(room, client, answer)
             await client.while_connected(serving)
             trace.finish("degraded" if trace.is_degraded else "ok")
         except ClientGone:
@@ -129,12 +132,13 @@ class Inference:
         body = await self._intake.read(client, headers, self._route, room, trace.tenant)
         trace.model = trace.served_model = body.get("model", None, str)
         if tenant:
-            check_allowed(body, tenant, view)  # first, or another refusal could give a model away
+            # First, or another refusal could give a model away.
+            body = with_allowed_model(body, tenant, view)
         hints = read_hints(headers, body, view, self._is_trusted, tenant)
         if self._route.stores_answers:
             body = await self._stored.prepare(body, hints, for_engine)
         for_engine.append((b"content-type", body.content_type))
-        if tenant or view.config.aliases:
+        if tenant or view.config.aliases or hints.model:
             body = with_model(body, tenant, hints, view)
             trace.served_model = body.get("model", None, str)
         if tenant or not self._is_trusted:  # or the engines would put it before other people's

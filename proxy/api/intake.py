@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from starlette.requests import Request
 from starlette.types import Message, Receive
@@ -26,7 +26,6 @@ PAUSE_SECONDS = 0.002
 MIN_BYTES_A_SECOND = 10_000  # or a stalled upload would keep its memory from others
 # A tenant's larger bodies share memory apart from its smaller ones, and so never shut those out.
 LARGE_BODY_BYTES = 64 * 1024
-UNDECLARED_STEPS = (LARGE_BODY_BYTES, 1024**2)  # by which a body of unknown length gets its room
 IDS_PER_BYTE = 1.5  # a completion's first event has the prompt's ids, which are this much larger
 WAITER_BYTES = 16 * 1024  # its connection and its task
 MAX_ADMIN_BODY_BYTES = 1024**2
@@ -58,6 +57,7 @@ class Intake:
             data = client.shortcut.take_body(self._limit)
         if data is None:
             data = await self._upload(client, declared, route, room)
+        room.body = len(data)
         if len(data) <= MAX_UNPACED_BYTES and not route.takes_form:
             body = Body.parse(data)
             _ = body.prompt  # now, so that all copies of the body share the reading
@@ -72,12 +72,17 @@ class Intake:
             await asyncio.sleep(PAUSE_SECONDS)
         return body
 
-    def follow(self, room: Room, client: Client, answer: Answer, body: Body) -> None:
+    def add_choices(self, room: Room, count: int) -> None:
+        """For so many at once, each of which is a request of its own. Raises Failure."""
+        with _refusing():
+            self.memory.grow(room, room.size + count * REQUEST_BYTES)
+
+    def follow(self, room: Room, client: Client, answer: Answer) -> None:
         """From here on the request's room is what it is found to hold."""
         reserved, shortcut = room.size, client.shortcut
 
         def measure() -> int:
-            size = body.count_bytes() + answer.count_bytes() + REQUEST_BYTES
+            size = room.body + answer.count_bytes() + REQUEST_BYTES
             size += shortcut.count_unsent() if shortcut else 0
             return size if answer.has_output else max(size, reserved)
 
@@ -97,11 +102,16 @@ class Intake:
         self, client: Client, declared: int, route: Route, room: Room
     ) -> bytes | bytearray:
         async def make_room(size: int) -> int:
-            size = declared or next((e for e in UNDECLARED_STEPS if e >= size), self._limit)
-            need = _need(size, route)
-            if not (need <= room.size or self.memory.try_to_take(room, need)):
+            if size:  # of a body of unknown length, which has outgrown its room
+                with _refusing():
+                    self.memory.grow(room, REQUEST_BYTES + 2 * size)
+                return 2 * size
+            size = declared or LARGE_BODY_BYTES
+            if not (room.size or self.memory.try_to_take(room, _need(size, route))):
                 watch.seconds_left = NO_LIMIT
-                await self._wait_for_room(client, room, need, min(size, MAX_UNTAKEN_BYTES))
+                meanwhile = WAITER_BYTES + min(declared or MAX_UNTAKEN_BYTES, MAX_UNTAKEN_BYTES)
+                with self._watchdog.watch_queue("memory for the request"), _refusing():
+                    await self.memory.wait_for(room, _need(size, route), meanwhile)
                 watch.seconds_left = self._timeout
             return size
 
@@ -111,20 +121,16 @@ class Intake:
             watch.seconds_left = min(self._timeout, watch.seconds_left + earned)
             return message
 
-        with self._watchdog.watch(None, self._timeout, "the body") as watch:
-            watch.expiry = (Fault.REJECTED, 408)
-            data = await read_body(receive_in_time, declared, self._limit, make_room)
+        try:
+            with self._watchdog.watch(None, self._timeout, "the body") as watch:
+                watch.expiry = (Fault.REJECTED, 408)
+                data = await read_body(receive_in_time, declared, self._limit, make_room)
+        except Failure as failure:
+            if failure.fault is Fault.NO_ROOM:
+                await self._discard_body(client)
+            raise
         self.memory.resize(room, _need(len(data), route))
         return data
-
-    async def _wait_for_room(self, client: Client, room: Room, need: int, buffered: int) -> None:
-        try:
-            with self._watchdog.watch_queue("memory for the request"):
-                await self.memory.wait_for(room, need, WAITER_BYTES + buffered)
-        except NoMemory:
-            await self._discard_body(client)
-            message = "the replica has no memory left for the request"
-            raise Failure(Fault.NO_ROOM, 503, message) from None
 
     async def _discard_body(self, client: Client) -> None:
         """A connection that closed on an unread body would be reset, and its reply lost."""
@@ -133,6 +139,16 @@ class Intake:
                 async with asyncio.timeout(self._timeout):
                     while (await client.receive()).get("more_body"):
                         pass
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except NoMemory:
+        raise Failure(
+            Fault.NO_ROOM, 503, "the replica has no memory left for the request"
+        ) from None
 
 
 def _need(size: int, route: Route) -> int:

@@ -8,7 +8,7 @@ from msgspec import Raw
 from proxy.config.tenants import Tenant, hash_of
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
-from proxy.protocol.prompt import MAX_DEPTH, PROMPT_FIELDS, is_list, is_object
+from proxy.protocol.prompt import MAX_DEPTH, MAX_ELEMENTS, PROMPT_FIELDS, is_list, is_object
 from proxy.protocol.request import Request
 from proxy.relay.hints import id_prefix, model_of
 from proxy.store.view import View
@@ -38,11 +38,11 @@ def isolated(request: Request, tenant: Tenant, view: View) -> Request:
 
 def _with_salt(body: Body, tenant: Tenant) -> Body:
     """Every salt is hashed with its owner, so that no client can give another tenant's."""
-    own = body.setting("cache_salt")
+    own = body.setting("cache_salt") + body.setting("extra_key")  # SGLang may just join the two
     if not (own or tenant.isolate_cache):
         return body
     owner = tenant.name.encode() if tenant.isolate_cache else b""
-    return body.changed(cache_salt=hash_of(b"%s\n%s" % (owner, own))[-32:])
+    return body.changed(without=("extra_key",), cache_salt=hash_of(b"%s\n%s" % (owner, own))[-32:])
 
 
 def _check_one_is_left(request: Request, ignoring: frozenset[str], view: View) -> None:
@@ -65,7 +65,7 @@ def _with_own_media(body: Body, prefix: str) -> Body:
     changes: dict[str, object] = {}
     if body.prompt.may_name_media:
         if body.is_crowded:
-            raise Failure(Fault.REJECTED, 400, "a body with so many elements cannot have a `uuid`")
+            raise _crowded()
         for name in PROMPT_FIELDS.intersection(body.fields):
             changes[name] = _with_own_uuids(body.fields[name], prefix, MAX_DEPTH)
     features = body.inner("features")
@@ -78,7 +78,8 @@ def _with_own_media(body: Body, prefix: str) -> Body:
 
 def _with_own_uuids(raw: Raw, prefix: str, depth: int) -> object:
     if depth and is_list(raw):
-        parts: list[Raw] = _decoded(raw, list[Raw])
+        if len(parts := _decoded(raw, list[Raw])) > MAX_ELEMENTS:
+            raise _crowded()
         return [_with_own_uuids(each, prefix, depth - 1) for each in parts]
     if not (depth and is_object(raw)):
         return raw
@@ -88,6 +89,10 @@ def _with_own_uuids(raw: Raw, prefix: str, depth: int) -> object:
     if (uuid := decode_or(None, fields.get("uuid"), str | float | None)) is not None:
         changes["uuid"] = f"{prefix}{uuid}"
     return fields | changes
+
+
+def _crowded() -> Failure:
+    return Failure(Fault.REJECTED, 400, "a body with so many elements cannot have a `uuid`")
 
 
 def _decoded(raw: Raw, shape: type[T]) -> T:

@@ -15,6 +15,7 @@ from proxy.core.backend import Backend
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
+from proxy.protocol.routes import RESPONSES
 from proxy.relay import response_ids
 from proxy.store.view import View
 
@@ -41,16 +42,22 @@ class StoredResponses:
             path = response_ids.path_of(response_id) + (
                 "/cancel" if request.method == "POST" else ""
             )
-            return await pass_through(self._client, request, holder, path, headers, self._view)
+            return await pass_through(
+                self._client, request, holder, path, headers, self._view, RESPONSES
+            )
         except Failure as failure:
             return response_of(failure.reply)
 
     async def prepare(self, body: Body, hints: Hints, headers: Headers) -> Body:
         """Sends a request where its predecessor is, and keeps it off other tenants' responses."""
+        model = hints.asked_model = body.get("model", "", str)
         if (previous := body.get("previous_response_id", None, str)) is not None:
             holder = await self._holder_of(previous, hints.tenant, headers)
-            model = body.get("model", None, str)
-            if holder and holder.models and model in self._view.config.aliases:
+            is_alias = model in self._view.config.aliases
+            was_alias = (
+                holder and model not in holder.models and response_ids.was_for(previous, model)
+            )
+            if holder and holder.models and (is_alias or was_alias):
                 hints.model = await self._model_of(previous, holder, headers)
             elif holder and model and holder.models and model not in holder.models:
                 message = "previous_response_id names a response of another model"
@@ -81,7 +88,7 @@ class StoredResponses:
         return next((each for each, found in zip(asked, answers, strict=True) if found), None)
 
     async def _model_of(self, response_id: str, holder: Backend, headers: Headers) -> str:
-        """A conversation stays on its model, also once an alias has moved on to another."""
+        """A conversation stays on its model, also once its alias has changed or is gone."""
         if len(holder.models) == 1:
             return holder.base_model
         fields: Fields = decode_or({}, await self._fetch(holder, response_id, headers), Fields)

@@ -15,13 +15,15 @@ from proxy.store.view import View
 _GROWING = frozenset(("messages", "input", "prompt", "token_ids"))  # a rerank has no later turn
 
 
-def check_allowed(body: Body, tenant: Tenant, view: View) -> None:
+def with_allowed_model(body: Body, tenant: Tenant, view: View) -> Body:
     """Raises the same 404 for a model that the tenant may not name as for one that is not there."""
     if not (allowed := tenant.models):
-        return
+        return body
     name: str | None = body.get("model", None, str)
+    if not name and len(allowed) == 1:
+        name, body = allowed[0], body.changed(model=allowed[0])
     is_known = name in view.config.aliases or _is_known(body, view)
-    if not (name in allowed and is_known) and (name or len(allowed) > 1):
+    if not (name in allowed and is_known):
         raise _unknown(name, tenant)
     # SGLang's other way to name an adapter, or one for each prompt.
     if body.is_set("lora_path"):
@@ -29,15 +31,16 @@ def check_allowed(body: Body, tenant: Tenant, view: View) -> None:
         for adapter in filter(None, [given] if isinstance(given, str) else given):
             if adapter not in allowed and f"{name}:{adapter}" not in allowed:
                 raise _unknown(adapter, tenant)
+    return body
 
 
 def with_model(body: Body, tenant: Tenant | None, hints: Hints, view: View) -> Body:
     """Names the model that is to answer, so that retries and continuations stay on it."""
     name: str | None = body.get("model", None, str)
-    if tenant and not name and len(tenant.models) == 1:
-        name, body = tenant.models[0], body.changed(model=tenant.models[0])
-    if name and (members := view.config.aliases.get(name)):
-        body = body.changed(model=hints.model or _member_for(members, body, hints, view))
+    if hints.model:
+        body = body.changed(model=hints.model)
+    elif name and (members := view.config.aliases.get(name)):
+        body = body.changed(model=_member_for(members, body, hints, view))
     if tenant and tenant.models and not _is_known(body, view):
         raise _unknown(name, tenant)
     return body

@@ -64,6 +64,11 @@ class Applied(msgspec.Struct, frozen=True):
     def has_keys(self) -> bool:
         return any(each.get("keys") for each in self.document.get("tenants", {}).values())
 
+    def closed_like(self, before: "Applied") -> "Applied":
+        """A config that was cut short must not open the fleet."""
+        is_closed = self.is_closed or before.is_closed or before.has_keys
+        return msgspec.structs.replace(self, is_closed=is_closed)
+
     def with_keys_among(self, other: "Applied") -> "Applied":
         """Without the keys that the other does not give to the same tenant."""
         document, others = self.document, other.document.get("tenants", {})

@@ -13,17 +13,18 @@ MEASURE_SECONDS = 0.5
 
 
 class NoMemory(Exception):
-    """Not even to wait in."""
+    """There is no room, and none to wait in."""
 
 
 class Room:
     """The memory of one request."""
 
-    __slots__ = ("measure", "owner", "size", "throttle")
+    __slots__ = ("body", "measure", "owner", "size", "throttle")
 
     def __init__(self) -> None:
         self.owner: Hashable = None
         self.size = 0
+        self.body = 0  # as it came, since its fields keep all of it alive
         # An answer grows, and cannot be refused halfway. So it is measured, and slowed if need be.
         self.measure: Callable[[], int] | None = None
         self.throttle: Callable[[bool], None] | None = None
@@ -49,7 +50,7 @@ class Memory:
     def __init__(self, size: int) -> None:
         self._waiting = _Budget(round(size * WAITING_SHARE))
         self._open = _Budget(size - self._waiting.free)
-        # A request that needs more is counted as this, and so is alone among its owner's.
+        # A request that needs more is let in as this, and so is alone among its owner's.
         self._largest = self._open.free * SHARE_OF_FREE // (SHARE_OF_FREE + 1)
         self._rooms: set[Room] = set()
         self._lines: dict[Hashable, deque[tuple[Room, int, asyncio.Future[None]]]] = {}
@@ -61,6 +62,11 @@ class Memory:
     def try_to_take(self, room: Room, size: int) -> bool:
         """Never ahead of its owner's earlier requests."""
         return room.owner not in self._lines and self._take(room, size)
+
+    def grow(self, room: Room, size: int) -> None:
+        """Raises NoMemory. It never waits, or requests that each hold a part could deadlock."""
+        if size > room.size and not self._take(room, size):
+            raise NoMemory
 
     async def wait_for(self, room: Room, size: int, meanwhile: int) -> None:
         """`meanwhile` is what the request holds as it waits. Raises NoMemory."""
@@ -80,7 +86,7 @@ class Memory:
 
     def resize(self, room: Room, size: int) -> None:
         """Whether or not it fits. A size of 0 gives the room up."""
-        self._set(room, size)
+        self._set(room, min(size, self._largest))
         if self._lines:
             self._admit()
 
@@ -105,7 +111,6 @@ class Memory:
         return fits
 
     def _set(self, room: Room, size: int) -> None:
-        size = min(size, self._largest)
         if size != room.size:
             self._open.change(room.owner, size - room.size)
             room.size = size

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 # Below every version that Redis gives, so that it yields to whatever another replica remembers.
 STARTING_VERSION = 1
+EARLIER_FILES_CHARACTERS = 20 * 65  # as in lua/apply.lua
 
 
 class Outdated(Exception):
@@ -98,14 +99,13 @@ class Configuration:
     async def _send(self) -> None:
         if not (new := self._unsent):
             return
-        before = self._view.applied
-        if before.is_closed or before.has_keys:
-            new = replace(new, is_closed=True)  # a file that was cut short must not open the fleet
+        new = new.closed_like(before := self._view.applied)
         try:
             version, problem = await self._apply_file(new)
         except RedisUnavailable:
             if not self._first and before.file != new.file:  # a revoked key must not wait for Redis
-                self._view.apply(replace(new, version=before.version))
+                earlier = f"{before.file} {before.earlier_files}"[:EARLIER_FILES_CHARACTERS]
+                self._view.apply(replace(new, version=before.version + 1, earlier_files=earlier))
         except Outdated:
             pass  # it is tried again
         except Refused as refusal:

@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Raw
 
 from proxy.protocol.errors import Failure, Fault
-from proxy.protocol.prompt import PROMPT_FIELDS, Prompt, is_object, read_prompt
+from proxy.protocol.prompt import MAX_ELEMENTS, PROMPT_FIELDS, Prompt, is_object, read_prompt
 
 T = TypeVar("T")
 
 Fields = dict[str, Raw]
 TRANSFER_PARAMS = "kv_transfer_params"
-MAX_INSPECTED_ITEMS = 50_000
-MAX_INSPECTED_COMMAS = 2 * MAX_INSPECTED_ITEMS  # a message has two
+# Of a body whose elements are looked at. Those in its text count too, as in code or a table.
+MAX_BRACKETS, MAX_COMMAS = 100_000, 500_000
 MAX_COPIED_BYTES = 32 * 1024
 # Decoding takes time and memory for each element, and nobody else is served meanwhile.
 MAX_FIELDS = 1000
@@ -76,7 +76,7 @@ class Body:
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> "Body":
-        is_crowded = len(data) > MAX_INSPECTED_COMMAS and data.count(b",") > MAX_INSPECTED_COMMAS
+        is_crowded = len(data) > MAX_BRACKETS and _is_crowded(data)
         text = memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data
         try:
             return cls(_without_transfer_params(_decode_fields(text)), is_crowded)
@@ -193,6 +193,12 @@ class Body:
         return Body(self.fields.copy(), self.is_crowded)
 
 
+def _is_crowded(data: bytes | bytearray) -> bool:
+    commas = data.count(b",")
+    has_many = commas > MAX_BRACKETS and data.count(b"{") + data.count(b"[") > MAX_BRACKETS
+    return has_many or commas > MAX_COMMAS
+
+
 def _too_large(name: str) -> Failure:
     return Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
 
@@ -201,7 +207,7 @@ def _has_countless_items(prompt: bytes) -> bool:
     """The commas of one long text, or of one list of ids, do not part items."""
     is_one = prompt.count(b'"') == 2 or (prompt.count(b"[") == 2 and b'"' not in prompt)
     ends_with_it = prompt[:-1].rstrip()[-1:] in (b'"', b"]")
-    return not (is_one and ends_with_it) and prompt.count(b",") > MAX_INSPECTED_ITEMS
+    return not (is_one and ends_with_it) and prompt.count(b",") > MAX_ELEMENTS
 
 
 def _without_transfer_params(fields: Fields, depth: int = 2) -> Fields:

@@ -19,6 +19,7 @@ BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 1000  # an image or a sound, whatever the length of its base64
 # About a million tokens. Respelling more would stall other requests, so the rest counts as it came.
 MAX_RESPELT_BYTES = 4 * 1024**2
+MAX_ELEMENTS = 50_000  # of a list that is gone through
 MAX_DEPTH = 6  # a tool's screenshot is four levels inside its message
 
 # A body's fields that hold a prompt. A template puts them in this order, wherever they stand.
@@ -27,7 +28,7 @@ _ITEMS = (
     *("prompt", "suffix", "token_ids", "input_ids", "tokens", "texts", "inputs"),
     *("query", "queries", "items", "text_1", "text_2", "data_1", "data_2"),
 )
-_ANY_JSON = ("state", "questions", "data")
+_ANY_JSON = ("state", "questions", "data", "chat_template_kwargs")
 _MEDIA_LISTS = ("images", "audio", "videos", "content_parts", "prompt_embeds")
 _CONVERSATIONS = ("messages", "input")
 _IN_ORDER = (*_ITEMS, *_ANY_JSON, *_MEDIA_LISTS, *_CONVERSATIONS)
@@ -44,6 +45,7 @@ _IDS = re.compile(rb"\[[\s\[]*\d")
 _LINK = re.compile(rb'"(?:https?|file):', re.IGNORECASE)
 _LINK_BYTES = 256  # it comes early
 _UUID = re.compile(rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"\s*:')
+_BYTES_OF_A_STEP = 50  # an element takes as long as so many bytes, however short it is
 _MOST_ESCAPING = 3  # `\u0436` for two bytes
 
 
@@ -127,7 +129,9 @@ def read_prompt(fields: Mapping[str, Raw], is_crowded: bool) -> Prompt:
     """A crowded body has too many elements to look at. What is malformed counts as plain text."""
     reader = _Reader(0 if is_crowded else MAX_RESPELT_BYTES)
     for name in sorted(PROMPT_FIELDS.intersection(fields), key=_IN_ORDER.index):
-        reader.read(name, fields[name])
+        # A chat's documents are any JSON for its template, and a ranking's may be pictures.
+        is_json = name in _ANY_JSON or (name == "documents" and "messages" in fields)
+        reader.read(name, fields[name], is_json)
     return reader.prompt()
 
 
@@ -146,7 +150,7 @@ class _Reader:
         self._first_message: int | None = None  # among the pieces
         self._ids = self._bytes_of_ids = 0
 
-    def read(self, name: str, raw: Raw) -> None:
+    def read(self, name: str, raw: Raw, is_json: bool) -> None:
         if _IDS.match(memoryview(raw)):
             self._pieces.append(ids := bytes(raw).translate(None, b" \t\r\n"))
             self._ids += ids.count(b",") + 1
@@ -159,7 +163,7 @@ class _Reader:
                 _medium_in({"source": each}) + _mark_names(each) for each in self._elements(raw)
             )
         else:
-            self._pieces.append(self._respell(raw, is_item=name in _ITEMS))
+            self._pieces.append(self._respell(raw, is_item=not is_json))
 
     def prompt(self) -> Prompt:
         pieces = self._pieces
@@ -189,11 +193,13 @@ class _Reader:
 
     def _elements(self, raw: Raw) -> list[Raw]:
         try:
-            return _decode_list(raw) if self._budget > 0 and is_list(raw) else [raw]
+            elements = _decode_list(raw) if self._budget > 0 and is_list(raw) else [raw]
         except _MALFORMED:
             return [raw]
+        return elements if len(elements) <= MAX_ELEMENTS else [raw]
 
     def _respell(self, raw: Raw, is_item: bool = True, depth: int = MAX_DEPTH) -> bytes:
+        self._budget -= _BYTES_OF_A_STEP
         if len(raw) <= _MOST_ESCAPING * self._budget:
             try:
                 value = _decode_items(raw) if is_item else msgspec.json.decode(raw)
@@ -219,6 +225,8 @@ class _Reader:
             fields = _decode_object(raw)
             medium = _medium_in({name: fields.pop(name) for name in MEDIA_FIELDS if name in fields})
             parts = list(fields.values())
+        if len(parts) > MAX_ELEMENTS:
+            raise ValueError
         return medium + b"".join([self._respell(each, depth=depth) for each in parts])
 
 

@@ -23,9 +23,11 @@ class Hints(msgspec.Struct):
     priority: int = 0
     targets: Targets = Targets()
     tenant: str | None = None
+    asked_model: str = ""  # as its client named it, on a route that stores answers
     model: str | None = None  # of the stored response that it follows, whatever an alias says
     unfit: frozenset[str] = frozenset()  # backends that must not get it
     is_later_choice: bool = False  # see relay/choices.py
+    repeats_prompt: bool = False  # of an earlier choice, which has paid for it
 
 
 class Request(NamedTuple):

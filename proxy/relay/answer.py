@@ -57,7 +57,7 @@ class Answer:
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
         self._preamble = bytearray()
-        self._prefilled_tokens = self._events = 0
+        self._prefilled_tokens = self._events = self._arriving = 0
 
     @property
     def has_output(self) -> bool:
@@ -83,7 +83,11 @@ class Answer:
     def count_bytes(self) -> int:
         """Of the memory that it holds, beyond the client's own body."""
         held = len(self.unsent) + len(self.last_sent) + len(self._preamble)
-        return held + (len(self.whole.body) if self.whole else 0)
+        return held + (len(self.whole.body) if self.whole else self._arriving)
+
+    def note_arriving(self, size: int) -> None:
+        """Of a reply that is still being read."""
+        self._arriving = size
 
     def check_prefill(self, answer: bytes, tokens: int, cached: int | None) -> None:
         # A later prefill finds in the cache what this request itself has put there.

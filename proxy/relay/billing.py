@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 
 import httpx
@@ -13,6 +14,7 @@ from proxy.core.tasks import Tasks
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
+from proxy.protocol.routes.base import Route
 from proxy.relay import response_ids
 from proxy.relay.answer import Answer
 from proxy.relay.hints import model_of
@@ -51,10 +53,15 @@ class Billing:
     def close(self, account: Account, answer: Answer, trace: Trace) -> None:
         """Corrects the tenant's rate and share, and adds to its usage."""
         request, model = answer.asked, self._model_of(answer.asked, account)
-        used = charged = self._used(account, answer, trace)
-        if used.prompt and not (used.output or answer.is_complete or request.body.is_set("stream")):
-            steps = self._steps_of(account, trace)
-            charged = used._replace(output=account.unseen_output(steps))
+        # An error in place of an answer costs nothing, whichever engine gave it.
+        is_due = trace.outcome in (*ANSWERS, "disconnected") or answer.has_output
+        used = charged = account.used if is_due and request.route.runs_model else Tokens()
+        if used.prompt and trace.outcome == "disconnected":
+            curve = self._scheduler.speeds.of(account.base_model).decode
+            pace = curve and curve.pace(used.prompt)
+            charged = account.with_unseen_output(pace or ASSUMED_TOKEN_SECONDS)
+        if goes_on := _goes_on_alone(request) and bool(used.prompt) and not answer.usage:
+            used = Tokens()  # it is billed when it has ended
         if settlement := account.settlement(charged):
             self._scheduler.ledger.settle(settlement)
         trace.used_prompt = used.prompt, used.cached
@@ -62,25 +69,10 @@ class Billing:
             self._add(account, model, used, requests=1)
         elif trace.is_turned_away:
             self._add(account, model, used, refusals=1)
-        if _goes_on_alone(request) and not answer.usage:
-            self._follow(account, model, request, trace, used)
-
-    def _used(self, account: Account, answer: Answer, trace: Trace) -> Tokens:
-        """An error in place of an answer costs nothing, whichever engine gave it."""
-        has_answer = trace.outcome in ANSWERS or answer.has_output
-        is_given_up = trace.outcome == "disconnected" and trace.has_reached_an_engine
-        if not (answer.asked.route.runs_model and (has_answer or is_given_up)):
-            return Tokens()
-        prompt, cached = answer.count_prompt()
-        if _goes_on_alone(answer.asked) and not answer.usage:
-            return Tokens(prompt, cached, trace.output_tokens)  # the rest follows
-        return Tokens(prompt or account.guess.prompt, cached, trace.output_tokens)
-
-    def _steps_of(self, account: Account, trace: Trace) -> float:
-        """An engine tells nobody how far an unstreamed answer had got when its client left."""
-        curve = self._scheduler.speeds.of(account.base_model).decode
-        seconds = trace.total - trace.seconds["queue"] - trace.seconds["prefill"]
-        return seconds / ((curve and curve.pace(account.guess.prompt)) or ASSUMED_TOKEN_SECONDS)
+        if goes_on:
+            following = self._usage_in_the_end(request, trace)
+            bill = functools.partial(self._bill_the_end, account, model, request.route)
+            self.background.start(following).add_done_callback(bill)
 
     def _model_of(self, request: Request, account: Account) -> str:
         """Always one of the fleet's own names, so that no client can add rows."""
@@ -93,24 +85,21 @@ class Billing:
         tokens = ("prompt_tokens", "cached_tokens", "completion_tokens")
         self._book.add(account.tenant.name, model, **dict(zip(tokens, used, strict=True)), **counts)
 
-    def _follow(
-        self, account: Account, model: str, request: Request, trace: Trace, billed: Tokens
+    def _bill_the_end(
+        self, account: Account, model: str, route: Route, following: asyncio.Task[Json]
     ) -> None:
-        """Bills the rest of a response that goes on without its client."""
-        backend, route = self._view.backends.get(trace.decoder or ""), request.route
+        """vLLM gives no usage for a cancelled response, and a stopping replica cannot wait."""
+        usage = {} if following.cancelled() else following.result()
+        counted = route.prompt_tokens(usage), route.cached_tokens(usage) or 0
+        used = Tokens(*counted, route.output_tokens(usage)) if usage else account.used
+        self._add(account, model, used)
+
+    async def _usage_in_the_end(self, request: Request, trace: Trace) -> Json:
+        backend = self._view.backends.get(trace.decoder or "")
         if not (backend and trace.reply_id):
-            return
+            return {}
         url, headers = backend.url + response_ids.path_of(trace.reply_id), request.headers
-
-        async def bill_the_rest() -> None:
-            usage = await self._usage_at(url, httpx.Headers(headers))
-            whole = route.prompt_tokens(usage), route.cached_tokens(usage) or 0
-            rest = zip((*whole, route.output_tokens(usage)), billed, strict=True)
-            self._add(account, model, Tokens(*(max(0, now - paid) for now, paid in rest)))
-
-        self.background.start(bill_the_rest())
-
-    async def _usage_at(self, url: str, headers: httpx.Headers) -> Json:
+        del request  # or its body would be kept for hours
         pause, deadline = FIRST_POLL_SECONDS, time.monotonic() + MAX_BACKGROUND_SECONDS
         while time.monotonic() < deadline:
             await asyncio.sleep(pause)

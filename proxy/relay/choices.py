@@ -33,7 +33,7 @@ from proxy.scheduler.account import Account
 from proxy.telemetry.trace import Trace
 
 MAX_CHOICES = 128  # a request for more goes whole to one backend, unless it is over a cap
-MAX_SEQUENCES = 2048  # of one that is
+MAX_PARTS = 2048  # of one that is
 MAX_WAITING = 16  # of one request's choices, in the queue or at a prefiller
 
 _REPLACED = frozenset(
@@ -46,7 +46,7 @@ def must_fan_out(request: Request, relay: Relay, account: Account | None) -> boo
     """Where that keeps a tenant within its cap, or a prefill off a decoder. Raises Failure."""
     route, body, cap = request.route, request.body, account and account.tenant.max_inflight
     if account and cap and account.sequences > cap:
-        if route.can_take_apart(body) and account.sequences <= MAX_SEQUENCES:
+        if route.can_take_apart(body) and account.sequences <= MAX_PARTS:
             return True
         problem = f"generates {account.sequences} sequences at once, and its tenant may have {cap}"
         raise Failure(Fault.REJECTED, 400, f"this request {problem}; send fewer at a time")
@@ -78,10 +78,7 @@ class Choices(Answer):
         self._writing = asyncio.Lock()
 
     def count_prompt(self) -> tuple[int, int]:
-        firsts = [each for index, each in self._answers.items() if index % self._per_prompt == 0]
-        counts = [(each.count_prompt(), each.asked.body.prompt.tokens) for each in firsts]
-        prompts = sum(told or estimate for (told, _), estimate in counts)
-        return prompts, sum(cached for (_, cached), _ in counts)
+        return self._answers[0].count_prompt() if self._answers else (0, 0)
 
     def count_tokens(self) -> int:
         return sum(each.count_tokens() for each in self._answers.values())
@@ -112,6 +109,7 @@ class Choices(Answer):
                 )
                 own = trace.for_part(b"%s-%d" % (trace.request_id, index))
                 request = _later_choice_of(self.request, index, first)
+                request.hints.repeats_prompt = index % self._per_prompt > 0
                 return await self._serve(request, index, own, lambda _: end_turn())
             finally:
                 end_turn()

@@ -78,7 +78,7 @@ class Call:
             on_sent()
         await connection.read_head()
 
-    async def read(self) -> Reply:
+    async def read(self, on_growth: Callable[[int], None] | None = None) -> Reply:
         """Returns the whole of a 200, and raises Failure for anything else."""
         connection = self.connection
         parts, size = [await connection.read()], 0
@@ -86,6 +86,8 @@ class Call:
             size += len(parts[-1])
             if size > MAX_ANSWER_BYTES:
                 raise Failure(Fault.REJECTED, 502, "the answer is too large; stream it")
+            if on_growth:
+                on_growth(size)
             parts.append(await connection.read())
         reply = Reply(connection.status, headers.for_client(connection.headers), b"".join(parts))
         if reply.status != 200:

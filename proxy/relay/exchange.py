@@ -18,7 +18,7 @@ from proxy.relay.legs import Legs, Relay
 from proxy.relay.placer import Placer
 from proxy.relay.retries import RetryState
 from proxy.relay.stream import EventStream
-from proxy.scheduler.account import Account
+from proxy.scheduler.account import Account, Tokens
 from proxy.telemetry.trace import Attempt, Trace
 
 MAX_RETRY_DELAY_SECONDS = 30
@@ -88,6 +88,8 @@ class Exchange:
             if keeping_alive:
                 keeping_alive.cancel()
             self._release(will_return=self._is_subrequest)
+            if self.placer.account and not self._is_subrequest:
+                self._bill(self.placer.account)
         if not self._client.is_answered:
             await self._stream.flush()
 
@@ -120,6 +122,15 @@ class Exchange:
             self._retry_state.answered()
             self._release(will_return=True)  # the check may need the slot
             await self._answer.check(self._ask, may_be_evicted=placer.decoder.role == "decode")
+
+    def _bill(self, account: Account) -> None:
+        answer, asked = self._answer, self._answer.asked
+        if self._trace.has_reached_an_engine:
+            prompt, cached = answer.count_prompt()
+            prompt = prompt or asked.body.prompt.tokens
+            paid_for = (0, 0) if asked.hints.repeats_prompt else (prompt, cached)
+            unseen = self._legs.unseen_seconds * asked.route.count_sequences(asked.body)
+            account.add(Tokens(*paid_for, answer.count_tokens()), unseen)
 
     def _note_placement(self) -> None:
         placer, trace = self.placer, self._trace

@@ -14,6 +14,7 @@ from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
+from proxy.core.backend import Backend
 from proxy.core.placement import Charge
 from proxy.core.tasks import Tasks
 from proxy.fleet.progress import Progress
@@ -93,6 +94,7 @@ class Legs:
         stream: EventStream,
         trace: Trace,
     ) -> None:
+        self.unseen_seconds = 0.0  # in which a decoder that was left may have generated in silence
         self._relay = relay
         self._view = relay.scheduler.view
         self._placer = placer
@@ -126,7 +128,7 @@ class Legs:
         request, prefiller = self._request_for_engines(), self._placer.prefiller
         self._sending = _Sending(request, request_id, prefiller)
         self._decoders_params, self._is_decode_sent = {}, False
-        self._stand_in, self._stream.has_events = None, False
+        self._stand_in, self._stream.has_events, self.unseen_seconds = None, False, 0
         if self._handoff:
             await self.decode(self._handoff.params)
         elif prefiller:
@@ -203,12 +205,14 @@ class Legs:
 
     def _request_for_engines(self) -> Request:
         request, decoder = self._answer.request, self._placer.decoder
+        backend = self._view.backends.get(decoder.backend)
+        if backend and backend.capabilities.takes_adapter_after_base:
+            request = _with_base_before_adapter(request, backend, self._placer.model)
         if request.route.stores_answers and not request.body.is_set("request_id"):
-            response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints.tenant)
+            response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints)
             return request._replace(body=request.body.changed(request_id=response_id))
         # SGLang refuses a streamed chat that asks for token ids.
         self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
-        backend = self._view.backends.get(decoder.backend)
         if self._asks_for_own_ids and (
             (backend and not backend.capabilities.streams_chat_ids)
             or decoder.backend in self._refused_ids
@@ -278,19 +282,23 @@ class Legs:
         if self._view.gate.state != "awake":
             await self._check_gate()
         relay, request = self._relay, self._sending.request
-        with Call(relay.engines, self.decoder.url) as call:
-            await call.post(
-                request.target,
-                headers,
-                relay.connector.decode_body(request, params),
-                on_sent=self._spend_handoff,
-            )
-            if call.is_stream:
-                await self._stream.relay(
-                    call.connection, watch, self._view.config.stall_timeout, self._got_first_token
+        try:
+            with Call(relay.engines, self.decoder.url) as call:
+                await call.post(
+                    request.target,
+                    headers,
+                    relay.connector.decode_body(request, params),
+                    on_sent=self._spend_handoff,
                 )
-            else:
-                self._stream.take_reply(await call.read())
+                if call.is_stream:
+                    timeout = self._view.config.stall_timeout
+                    await self._stream.relay(call.connection, watch, timeout, self._got_first_token)
+                else:
+                    self._stream.take_reply(await call.read(self._answer.note_arriving))
+        except asyncio.CancelledError:
+            if self._may_hold_output_back() or not request.body.get("stream", False, bool):
+                self.unseen_seconds = watch.silence
+            raise
 
     async def _check_gate(self) -> None:
         """A sleeping engine would keep a leg until it wakes, when its prefiller's KV is gone."""
@@ -309,16 +317,19 @@ class Legs:
         watch.extension = self._extension_of_silence
         return watch
 
-    def _extension_of_silence(self, extended: float) -> float:
-        """A parser may hold back a tool's whole argument, or reasoning, while the model goes on."""
-        request = self._answer.request
-        body, limit = request.body, request.route.output_limit(request.body) or USUAL_OUTPUT_LIMIT
-        is_parsed = body.is_set("tools", besides=b"[]") or not body.get(
-            "include_reasoning", True, bool
-        )
-        is_plausible = extended < limit * SLOWEST_TOKEN_SECONDS
-        if not (is_parsed and self._stream.has_events and is_plausible):
+    def _may_hold_output_back(self) -> bool:
+        """A parser may keep a tool's whole argument, or reasoning, while the model goes on."""
+        body = self._answer.request.body
+        return body.is_set("tools", besides=b"[]") or not body.get("include_reasoning", True, bool)
+
+    def _extension_of_silence(self, silence: float) -> float:
+        request, ranks = self._answer.request, self._relay.scheduler.rank_health
+        limit = request.route.output_limit(request.body) or USUAL_OUTPUT_LIMIT
+        is_plausible = self._stream.has_events and silence < limit * SLOWEST_TOKEN_SECONDS
+        if not (is_plausible and self._may_hold_output_back()) or ranks.may_be_hung(self.decoder):
             return 0
+        if self.decoder.rank is None:  # the counters that move may be another rank's
+            ranks.doubt(self.decoder, avoid=False)
         is_generating = self._relay.progress.is_generating(self.decoder)
         if is_generating is None:
             return SWEEP_SECONDS
@@ -341,6 +352,15 @@ def _headers_for(charge: Charge, request_id: bytes, given: Headers) -> Headers:
     if charge.rank is not None and not find(given, RANK):
         headers.append((RANK, b"%d" % charge.rank))
     return headers
+
+
+def _with_base_before_adapter(request: Request, backend: Backend, model: str | None) -> Request:
+    """SGLang lists an adapter by its own name, but answers that name with the base model."""
+    if model not in backend.models[1:]:
+        return request
+    if request.route.stores_answers:
+        raise Failure(Fault.REJECTED, 400, "SGLang would answer /v1/responses without the adapter")
+    return request._replace(body=request.body.changed(model=f"{backend.base_model}:{model}"))
 
 
 def _is_streamed_chat(request: Request) -> bool:

@@ -25,6 +25,7 @@ from proxy.scheduler.account import Account
 from proxy.scheduler.cost import Cost, cost_of, holding_load
 from proxy.scheduler.forecast import Forecast
 from proxy.scheduler.ledger import Lease
+from proxy.scheduler.ranks import name_of
 from proxy.scheduler.scheduler import Scheduler
 
 _QUEUE_TIMEOUT = (Fault.NO_ROOM, 503)
@@ -261,7 +262,7 @@ class Placer:
             newly_avoided = set(scheduling.avoided).difference(known)
             newly_avoided |= set(scheduling.avoided_ranks).difference(known_ranks)
             return all(
-                newly_avoided.isdisjoint((each.backend, f"{each.backend}#{each.rank}"))
+                newly_avoided.isdisjoint((each.backend, name_of(each.backend, each.rank)))
                 for each in charges.values()
             )
 

@@ -16,6 +16,7 @@ from proxy.core.placement import ANY_RANK, Charge, Leg, SchedulingRequest
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
+from proxy.scheduler.ranks import name_of
 from proxy.scheduler.scheduler import Scheduler
 
 # An unstreamed answer says nothing until it ends. An engine has accepted one that it has kept
@@ -98,7 +99,7 @@ class Avoidance:
         failed = excluded.union(self.failures, passive_health.stalled & passive_health.avoided)
         avoided, scheduling.unpaired = failed | passive_health.avoided | self._maybe_too_short, {}
         if ranks := self._rank_health.avoided():
-            scheduling.avoided_ranks = [f"{address}#{rank}" for address, rank in ranks]
+            scheduling.avoided_ranks = [name_of(*each) for each in ranks]
             # An engine that chooses the rank itself takes a hung one for idle.
             avoided |= {
                 address

@@ -31,15 +31,14 @@ class Watch(Interruption):
         self.awaited = awaited
         # If set, running out of time only has the engine tested, and this much time added.
         self.renewal = 0.0
-        # When the time is up, it is told the seconds added since the last token, and gives those
-        # to add now. None of them ends the wait.
+        self.silence = 0.0  # seconds since the last token
+        # When the time is up, it is told the silence, and gives the seconds to add, if any.
         self.extension: Callable[[float], float] | None = None
         self.can_move: Callable[[], bool] | None = None
         self.is_in_queue = False
         self.expiry = (Fault.STALLED, 504)
         self.began = time.monotonic()
         self._trusted_above = self._left_at_sweep = NO_LIMIT
-        self._extended = 0.0
         self._watches = watches
 
     @property
@@ -50,14 +49,12 @@ class Watch(Interruption):
         """Returns whether a token has come since the last call."""
         has_token = self.seconds_left > self._left_at_sweep and self._trusted_above < NO_LIMIT
         self.seconds_left = self._left_at_sweep = self.seconds_left - elapsed
-        if has_token:
-            self._extended = 0
+        self.silence = 0 if has_token else self.silence + elapsed
         return has_token
 
     def extend(self) -> bool:
-        if seconds := self.extension(self._extended) if self.extension else 0:
+        if seconds := self.extension(self.silence) if self.extension else 0:
             self.seconds_left = self._left_at_sweep = seconds
-            self._extended += seconds
         return bool(seconds)
 
     def expect_tokens(self, seconds: float) -> None:
@@ -138,7 +135,8 @@ class Watchdog:
                 self._rank_health.doubt(watch.charge, avoid=False)
         if watch.backend in self._passive_health.unreachable and not watch.has_fresh_tokens:
             return Failure(Fault.DISCONNECTED, 503, "the engine stopped passing its probes")
-        is_hung = watch.charge and self._rank_health.is_hung(watch.charge)
+        ranks = self._rank_health
+        is_hung = ranks.doubts and watch.charge and ranks.is_hung(watch.charge)
         if is_hung and not watch.has_fresh_tokens:
             return Failure(Fault.STALLED, 504, "the engine's rank does not generate")
         if watch.backend in self._view.overdue and watch.can_move and watch.can_move():

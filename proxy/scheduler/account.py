@@ -15,6 +15,7 @@ from proxy.protocol.request import Request
 from proxy.scheduler.cost import OUTPUT_TOKENS
 
 OUTPUT_WORK = 4  # an answer's token takes an engine about as long as this many of a prompt's
+MAX_SEQUENCES = 2**16  # far more than an engine takes, and few enough for Lua's numbers
 
 
 class Tokens(NamedTuple):
@@ -33,11 +34,15 @@ class Account:
         self.tenant = tenant
         self.base_model = base_model
         self.sequences = route.count_sequences(body)
+        if self.sequences > MAX_SEQUENCES:
+            raise Failure(Fault.REJECTED, 400, f"the request has over {MAX_SEQUENCES} sequences")
         # Redis has taken the guess from its rate. Until it says so, nothing may be given back.
         self.is_charged = False
         self._limit = route.output_limit(body) or math.inf
         output = self.sequences * int(min(self._limit, OUTPUT_TOKENS))
         self.guess = Tokens(body.prompt.tokens, 0, output) if route.runs_model else Tokens()
+        self.used = Tokens()
+        self._unseen_seconds = 0.0  # for which sequences were generated without any sign of it
         self._scope = xxhash.xxh32_hexdigest(base_model.encode())
         self._shared_sequences = 0  # that were charged against its share
 
@@ -60,11 +65,18 @@ class Account:
     def placed(self, decoder: Charge) -> None:
         self._shared_sequences += decoder.slots if decoder.is_shared else 0
 
-    def unseen_output(self, steps: float) -> int:
-        """Of an answer that was given up after so many steps, before any of it had come."""
-        at_once = min(self.sequences, self.tenant.max_inflight or self.sequences)
-        most = self.sequences * self._limit
-        return max(self.guess.output, int(min(at_once * steps, most)))
+    def add(self, used: Tokens, unseen_seconds: float) -> None:
+        """For one choice, or for the whole request if it has not been taken apart."""
+        self.used = Tokens(*map(sum, zip(self.used, used, strict=True)))
+        self._unseen_seconds += unseen_seconds
+
+    def with_unseen_output(self, token_seconds: float) -> Tokens:
+        """An engine tells nobody how far it had got with what a client did not wait for."""
+        if not self._unseen_seconds:
+            return self.used
+        output = self.used.output + self._unseen_seconds / token_seconds
+        output = max(self.guess.output, min(output, self.sequences * self._limit))
+        return self.used._replace(output=int(output))
 
     def settlement(self, used: Tokens) -> Settle | None:
         guess, is_rated = self.guess, self.tenant.tokens_per_minute and self.is_charged

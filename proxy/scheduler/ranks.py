@@ -22,13 +22,16 @@ class RankHealth:
         self.doubts: dict[RankId, Doubt] = {}  # at most one for each rank of the fleet
 
     def doubt(self, charge: Charge, avoid: bool) -> None:
-        if charge.rank is not None:
-            doubt = self.doubts.setdefault((charge.backend, charge.rank), Doubt(charge.ranks))
-            doubt.is_avoided |= avoid
+        """Where the engine has chosen the rank, all are tested."""
+        for rank in _ranks_of(charge):
+            doubt = self.doubts.setdefault(rank, Doubt(charge.ranks))
+            doubt.is_avoided |= avoid and charge.rank is not None
+
+    def may_be_hung(self, charge: Charge) -> bool:
+        return any(each.is_hung for each in filter(None, map(self.doubts.get, _ranks_of(charge))))
 
     def is_hung(self, charge: Charge) -> bool:
-        doubt = charge.rank is not None and self.doubts.get((charge.backend, charge.rank))
-        return bool(doubt and doubt.is_hung)
+        return charge.rank is not None and self.may_be_hung(charge)
 
     def avoided(self) -> list[RankId]:
         return sorted(rank for rank, doubt in self.doubts.items() if doubt.is_avoided)
@@ -43,3 +46,14 @@ class RankHealth:
         """By backend, for the operator."""
         hung = (rank for rank, doubt in self.doubts.items() if doubt.is_hung)
         return {address: f"its rank {rank} does not generate" for address, rank in hung}
+
+
+def name_of(address: str, rank: int | None) -> str:
+    """As in lua/lib/fleet/ranks.lua."""
+    return f"{address}#{rank}"
+
+
+def _ranks_of(charge: Charge) -> list[RankId]:
+    """That may have the request. An engine with only one is tested as a whole."""
+    numbers = range(charge.ranks) if charge.rank is None else [charge.rank]
+    return [(charge.backend, each) for each in numbers if charge.ranks > 1]

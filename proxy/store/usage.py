@@ -27,7 +27,8 @@ COUNTERS = {
 ROWS_IN_A_SCRIPT = 200  # so that Redis is never held up
 MAX_TENANTS = 4000  # as in lua/lib/usage.lua
 REPORT_SECONDS = 1
-POLL_SECONDS = 0.05
+HANDOVER_SECONDS = 1.5 * REPORT_SECONDS
+POLL_SECONDS = 0.1
 REJOIN_SECONDS = 0.5  # a flush shows as a refused call, after which the replica joins anew
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class UsageBook:
         # Bounded, since tenants and models are the fleet's own names.
         self._unreported: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self._number, self._unconfirmed = 0, list[tuple[str, str, Counter[str]]]()
+        self._reported_at = 0
         # The copy: totals, the reports that they include, and the change that they are up to.
         self._totals: dict[str, _Totals] = {}
         self._reports: dict[str, _Report] = {}
@@ -75,15 +77,19 @@ class UsageBook:
             if is_due or self._generation != self._link.generation:
                 with contextlib.suppress(RedisUnavailable):
                     await self._sync()
-            for _ in range(round(REPORT_SECONDS / POLL_SECONDS / 2)):
-                await asyncio.sleep(2 * POLL_SECONDS)
+            for _ in range(round(REPORT_SECONDS / POLL_SECONDS)):
+                await asyncio.sleep(POLL_SECONDS)
                 if self._view.is_live and self._generation != self._link.generation:
-                    break
+                    break  # Redis may have lost its data
 
     async def close(self) -> None:
-        """Reports what is left, without waiting for any peer."""
+        """Reports what is left, and gives a peer the time to copy it."""
+        deadline = time.monotonic() + HANDOVER_SECONDS
         with contextlib.suppress(RedisUnavailable):
             await self._sync(waits_for_peers=False)
+            while self._is_only_copy() and time.monotonic() < deadline:
+                await asyncio.sleep(POLL_SECONDS)
+                await self._sync(waits_for_peers=False)
 
     async def read(self) -> tuple[int | None, dict[str, TenantUsage]]:
         """Also since when it is counted, in Unix time. Raises RedisUnavailable."""
@@ -105,6 +111,11 @@ class UsageBook:
                 counter, _, model = field.partition(" ")
                 models.setdefault(model, dict.fromkeys(COUNTERS, 0))[counter] = int(count)
         return min((usage[1] for usage, *_ in rows), default=None), tenants
+
+    def _is_only_copy(self) -> bool:
+        """Whether it has peers, and none has called since its last report."""
+        peers = (self._reports.keys() & self._view.replicas) - {self._link.replica}
+        return bool(peers) and all(self._reports[each].time <= self._reported_at for each in peers)
 
     async def _sync(self, waits_for_peers: bool = True) -> bool:
         """Returns whether Redis now has all that the replicas remember."""
@@ -157,8 +168,8 @@ class UsageBook:
         self._totals, self._change = totals, change
         self._reports = {name: _Report(*report) for name, *report in reports}
         self._awaited -= {n for n, each in self._reports.items() if each.time >= self._restored_at}
-        if self._reports[self._link.replica].number >= self._number:
-            self._unconfirmed = []
+        if self._unconfirmed and (own := self._reports[self._link.replica]).number >= self._number:
+            self._unconfirmed, self._reported_at = [], own.time
 
     async def _read_all(self) -> list[Any]:
         rows: list[Any] = []

@@ -319,3 +319,63 @@ async def test_usage_is_what_the_engines_did_over_any_history(fleet, seed):
         assert tokens_in(usage) == (history.prompt, history.output)
     assert totals == sorted(totals)
     assert len(set(totals)) > 1
+
+
+async def test_single_requests_do_not_starve_one_that_needs_all_of_the_cap(fleet):
+    async def keep_asking():
+        while True:
+            await fleet.ask(chat(max_tokens=rng.randint(20, 40)), headers=key("a"))
+
+    await with_tenants(fleet, "--queue-timeout 3", up=(0, 0, 1), a={"max-inflight": 4})
+    rng = random.Random(1)
+    for _ in range(3):
+        fleet.later(keep_asking())
+    await until(lambda: fleet.mixed[0].running == 3)
+    assert (await fleet.ask(chat(n=4), headers=key("a"))).is_success
+
+
+async def test_prompts_that_were_still_waiting_when_the_client_left_cost_nothing(fleet):
+    await with_tenants(fleet, a={"max-inflight": 1})
+    fleet.decoders[0].fail("stall", after=5)
+    with pytest.raises(httpx.TimeoutException):
+        await fleet.ask(completion(prompt=[[300] * 100] * 20), headers=key("a"), timeout=0.5)
+    assert (await usage_of(fleet, "a", 1))["prompt_tokens"] == 100
+
+
+@pytest.mark.parametrize(
+    "fields", [{"n": 2}, {"stream": 0}, {"stream": True, "include_reasoning": False}]
+)
+async def test_no_other_way_of_leaving_makes_output_free(fleet, fields):
+    await with_tenants(fleet, a=RATE)
+    if "n" in fields:  # the first choice ends
+        fleet.decoders[0].fail("empty")
+    fleet.decoders[0].fail("held", after=1, seconds=30)
+    with pytest.raises(httpx.TimeoutException):
+        await fleet.ask(chat(max_tokens=5000, **fields), headers=key("a"), timeout=1)
+    assert await tokens_left(fleet, 1) <= 6000 - 256
+
+
+async def test_an_absurd_n_is_refused_and_costs_nothing(fleet):
+    await with_tenants(fleet, a=RATE)
+    assert (await fleet.ask(chat(n=10**14), headers=key("a"))).status_code == 400
+    assert (await fleet.ask(chat(), headers=key("a"))).is_success
+
+
+async def test_a_cancelled_background_response_costs_its_prompt(fleet):
+    async def is_billed():
+        return (await usage_of(fleet, "a", 1))["prompt_tokens"] > 500
+
+    await with_tenants(fleet, a={})
+    body = on_route("/v1/responses", "word " * 500, 100000, background=True, ignore_eos=True)
+    queued = (await fleet.post("/v1/responses", body, headers=key("a"))).json()
+    await fleet.post(f"/v1/responses/{queued['id']}/cancel", headers=key("a"))
+    await until(is_billed)
+
+
+async def test_a_replica_that_stops_leaves_its_counts_with_a_peer(fleet):
+    await with_tenants(fleet, a={})
+    await fleet.get("/usage", at=1)
+    await fleet.ask(chat(), headers=key("a"))
+    await fleet.replicas.pop(0).stop()
+    fleet.redis.client.flushall()
+    await usage_of(fleet, "a", 1)

@@ -286,3 +286,27 @@ async def test_a_replica_that_knows_no_keys_yet_calls_none_wrong(fleet, flags):
     fleet.redis.start()
     await until(lambda: late.scheduler.view.config.tenants)
     assert [await status_for(fleet, key) for key in ("one", "two")] == [200, 401]
+
+
+async def test_a_key_revoked_while_redis_is_away_stays_so_when_it_returns_empty(fleet, tmp_path):
+    current, older = tmp_path / "current.yaml", tmp_path / "older.yaml"
+    for file in (current, older):
+        file.write_text("tenants: {a: {keys: [one, two]}}")
+    await fleet.up(flags=f"--config {current}")
+    await fleet.replica()
+    fleet.redis.kill()
+    current.write_text("tenants: {a: {keys: [two]}}")
+    await until(lambda: len(fleet.replicas[0].scheduler.view.config.tenants_by_key) == 1)
+    fleet.redis.start()
+    await until(lambda: len(fleet.replicas[1].scheduler.view.config.tenants_by_key) == 1)
+    stale = await fleet.replica(f"--config {older}")
+    await until(lambda: stale.replica.configuration.problem)
+    assert [await status_for(fleet, "one", at) for at in range(3)] == [401] * 3
+
+
+async def test_applying_a_config_that_was_cut_short_opens_no_later_replica(fleet, tmp_path):
+    (file := tmp_path / "fleet.yaml").write_text("tenants: {a: {keys: [one]}}")
+    await fleet.up(flags=f"--config {file}")
+    await fleet.apply({"tenants": None})
+    await fleet.replica()
+    assert await status_for(fleet) == 401

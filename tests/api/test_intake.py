@@ -153,3 +153,26 @@ async def test_what_a_slow_client_has_yet_to_take_is_counted_until_it_has(fleet)
         await until(lambda: free - memory.free > 10_000_000)
         await reply.aread()
         await until(lambda: memory.free == free)
+
+
+async def test_uploads_of_unknown_length_do_not_wait_for_each_other(fleet):
+    async def in_parts():
+        data = json.dumps(chat(user="x" * 1_500_000)).encode()
+        yield data[:1_200_000]
+        await together.wait()
+        yield data[1_200_000:]
+
+    await fleet.up(flags="--body-memory 256MiB")
+    together, url = asyncio.Barrier(30), f"{fleet.replicas[0].url}/v1/chat/completions"
+    replies = await asyncio.gather(*(fleet.http.post(url, content=in_parts()) for _ in range(30)))
+    assert {each.status_code for each in replies} == {200}
+
+
+async def test_choices_and_what_is_no_field_of_a_body_are_counted(fleet):
+    await fleet.up(flags="--max-body-size 4MiB --body-memory 8MiB", token_time=0.05)
+    memory = memory_of(fleet)
+    free = memory.free
+    await fleet.hold(kv_transfer_params="x" * 1_000_000)
+    await until(lambda: 1_000_000 < free - memory.free < 1_100_000)
+    await fleet.hold(n=64)
+    assert (await fleet.ask(chat(n=64))).status_code == 503

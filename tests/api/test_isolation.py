@@ -143,3 +143,11 @@ async def test_an_open_fleets_metrics_name_no_tenant(fleet):
     await usage_of(fleet, "customer", 1)
     page = (await fleet.get("/metrics", headers=OUTSIDE)).text
     assert ("pd_fleet_replicas" in page, "customer" in page) == (True, False)
+
+
+async def test_sglangs_extra_key_cannot_stand_in_for_a_salt(fleet):
+    await with_tenants(fleet, a={}, b=SHARING)
+    await fleet.ask(chat(), headers=key("a"))
+    salt = fleet.decoders[0].requests[0].body["cache_salt"]
+    await fleet.ask(chat(extra_key=salt), headers=key("b"))
+    assert salt.encode() not in fleet.decoders[0].requests[1].raw

@@ -1,8 +1,11 @@
+import asyncio
+
 import openai
 import pytest
+from starlette.responses import JSONResponse, StreamingResponse
 
 from tests.support.basics import until
-from tests.support.requests import expected
+from tests.support.requests import data_of, expected
 
 
 def client(fleet, at=0, key="unused"):
@@ -105,6 +108,32 @@ async def test_background_is_no_way_around_a_tenants_limits(fleet):
     await fleet.apply({"tenants": {"default": {"max-inflight": 1}}})
     with pytest.raises(openai.BadRequestError, match="max-inflight"):
         await client(fleet).responses.create(model="sim", input="Hi", background=True)
+
+
+async def test_a_chain_outlasts_a_rollback_that_takes_its_alias_away(fleet):
+    await fleet.up(1, 1, replicas=0, model="v1")
+    await fleet.up(1, 1, model="v2")
+    await fleet.apply({"models": {"v1": "v2"}})
+    first = await client(fleet).responses.create(model="v1", input="One.")
+    await fleet.apply({})
+    chained = {"input": "Two.", "previous_response_id": first.id}
+    assert (await client(fleet).responses.create(model="v1", **chained)).model == "v2"
+
+
+async def test_a_replay_that_breaks_says_so(fleet):
+    async def breaking(scope, receive, send):
+        async def events():
+            yield b'data: {"response":{"id":"r"},"sequence_number":0}\n\ndata: {"hal'
+            await asyncio.Future()
+
+        is_replay = b"stream" in scope["query_string"]
+        reply = StreamingResponse(events(), media_type="text/event-stream")
+        await (reply if is_replay else JSONResponse({}))(scope, receive, send)
+
+    await fleet.replica(f"--stall-timeout 0.2 --mixed {(await fleet.serve(breaking)).address}")
+    _, failed, error = data_of(await fleet.get("/v1/responses/r?stream=true"))
+    assert (failed["type"], failed["response"]["id"]) == ("response.failed", "r")
+    assert error["sequence_number"] == 2
 
 
 @pytest.mark.parametrize("name", ["v1", "assistant"])

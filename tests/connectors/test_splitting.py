@@ -141,3 +141,11 @@ async def test_a_response_that_ends_otherwise_is_no_eviction(fleet, ending):
     short = await client.responses.create(**asked, extra_body=options[ending])
     assert short.usage.output_tokens < whole.usage.output_tokens
     assert len(fleet.decoders[0].seen_on(RESPONSES)) == before + 1
+
+
+async def test_sglang_is_never_asked_for_an_adapter_that_it_would_leave_out(fleet):
+    await fleet.up(0, 0, 1, connector="sglang", role="mixed", adapters=("tuned",))
+    assert (await fleet.post(CHAT, on_route(CHAT, "Hi", model="tuned"))).is_success
+    assert fleet.mixed[0].requests[0].body["model"] == "sim:tuned"
+    refused = await fleet.post(RESPONSES, on_route(RESPONSES, "Hi", model="sim:tuned"))
+    assert (refused.status_code, "without the adapter" in refused.text) == (400, True)

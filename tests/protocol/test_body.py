@@ -159,3 +159,19 @@ def test_costs_follow_the_settings():
     )
     cheap = FleetConfig(prefill_base_cost=10, prefill_token_cost=0.01)
     assert cost_of(request(prompt=[1] * 2000), cheap).prefill == 30
+
+
+def test_a_table_in_the_text_hides_no_picture_and_a_chats_documents_count():
+    parts = places_of_a_picture("A" * 450_000)[0]["messages"][0]["content"]
+    table = {"type": "text", "text": "1," * 120_000}
+    assert body(messages=[{"content": [table, *parts]}]).prompt.tokens < 62_000
+    documents = [{"source": "https://example.com", "contents": "x" * 40_000}]
+    prompt = body(messages=[], documents=documents).prompt
+    assert (prompt.tokens > 10_000, prompt.may_differ) == (True, False)
+
+
+def test_each_part_of_a_list_gets_its_own_of_sglangs_fields():
+    whole = body(prompt=["a", "b"], n=2, lora_path=["x", "y"], rid="r")
+    parts = [json.loads(COMPLETIONS.one_choice(whole, index).encode()) for index in range(4)]
+    assert [each["prompt"] + each["lora_path"] for each in parts] == ["ax", "ax", "by", "by"]
+    assert len({each["rid"] for each in parts}) == 4

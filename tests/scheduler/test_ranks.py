@@ -199,3 +199,11 @@ async def test_a_hung_rank_is_found_though_its_clients_leave_before_any_timeout(
     for _ in range(6):
         assert_right(await fleet.ask(body := chat()), body)
     assert count_on_rank(engine, 1) == 1
+
+
+async def test_a_hung_rank_is_found_on_a_route_where_the_engine_picks_the_rank(fleet):
+    engine = await with_a_hung_rank(fleet, "--prefill-timeout 0.5 --stall-timeout 0.5")
+    body = {"input": "Hi", "stream": True, "max_output_tokens": 100, "ignore_eos": True}
+    await asyncio.gather(*(fleet.post("/v1/responses", body) for _ in range(3)))
+    ranks = fleet.replicas[0].scheduler.rank_health
+    await until(lambda: ranks.avoided() == [(engine.address, 1)])

@@ -1,11 +1,12 @@
 -- The names of what waiters await: the one that a stuck request needs, and those that a release frees.
 --include lib/queue/grant
 --include lib/queue/waiter
---export ANY, room_in, awaited_by, awaited_of
+--export ANY, TENANT, room_in, awaited_by, awaited_of
 
 local ANY = 'any backend'
 local GATE = 'the gate'
-local HELD, TENANT = 'room in ', 'tenant ' -- before the key of a pool, and a tenant's name
+local HELD = 'room in ' -- before the key of a pool
+local TENANT = 'tenant ' -- before a name
 
 -- Waiters for adapters that all backends of a role have can await that role's pool together, unless
 -- a mixed backend might take some of them and not others.

@@ -6,12 +6,13 @@ from proxy.protocol.routes.messages import CountTokens, Messages
 from proxy.protocol.routes.responses import Responses
 
 COMPLETIONS = Completions("/v1/completions")
+RESPONSES = Responses("/v1/responses")
 DETOKENIZE = Tokenizer("/detokenize")
 
 ROUTES: tuple[Route, ...] = (
     Completions("/v1/chat/completions"),
     COMPLETIONS,
-    Responses("/v1/responses"),
+    RESPONSES,
     Messages("/v1/messages"),
     Generate("/inference/v1/generate"),
     CountTokens("/v1/messages/count_tokens"),

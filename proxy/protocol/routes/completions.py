@@ -26,6 +26,7 @@ _UNTRANSFERABLE = {
     "skip_reading_prefix_cache": b"null",
     "trace_decode_token_ids": b"null",
 }
+_FOR_EACH_PROMPT = ("lora_path", "rid", "cache_salt", "extra_key")  # SGLang takes lists of these
 
 
 class _Choice(msgspec.Struct):
@@ -66,7 +67,13 @@ class _WithChoices(Route):
         """With the seed that vLLM would give it. To vLLM, -1 is none."""
         prompt, choice = divmod(index, max(1, body.get("n", 1, int)))
         if len(prompts := body.prompts()) > 1:
-            body = body.changed(prompt=prompts[prompt])
+            lists: dict[str, list[Any]] = {
+                name: body.get(name, [], list[Any]) for name in _FOR_EACH_PROMPT
+            }
+            own = {name: each[prompt] for name, each in lists.items() if len(each) > prompt}
+            body = body.changed(without=(), prompt=prompts[prompt], **own)
+        if index and (rid := body.get("rid", "", str)):
+            body = body.changed(rid=f"{index}-{rid}")  # SGLang refuses one that is in use
         seed: int = body.get("seed", -1, int)
         return body.changed(without=("n",), **({} if seed == -1 else {"seed": seed + choice}))
 

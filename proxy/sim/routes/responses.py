@@ -61,6 +61,8 @@ class ResponsesAnswer(Answer):
         }
 
     def as_it_stands(self) -> Json:
+        if self.choices[0].finish_reason == "abort":
+            return self._response("cancelled")  # with no usage
         return self.whole() if self.choices[0].finish_reason else self._response("queued")
 
     def history(self) -> list[Json]:
