@@ -160,7 +160,8 @@ class _Reader:
             self._pieces += map(self._respell, self._messages_in(raw))
         elif name in _MEDIA_LISTS:
             self._pieces += (
-                _medium_in({"source": each}) + _mark_names(each) for each in self._elements(raw)
+                _medium_in({"source": each}) + _mark_names(bytes(each))
+                for each in self._elements(raw)
             )
         else:
             self._pieces.append(self._respell(raw, is_item=not is_json))
@@ -214,7 +215,7 @@ class _Reader:
                 return self._respell_parts(raw, depth - 1)
             except _MALFORMED:
                 pass
-        return bytes(raw) + _mark_names(raw)
+        return (unread := bytes(raw)) + _mark_names(unread)
 
     def _respell_parts(self, raw: Raw, depth: int) -> bytes:
         """Of what is too large to decode at once, or has an unusual shape somewhere."""
@@ -246,8 +247,10 @@ def _medium_in(fields: Mapping[str, Raw]) -> bytes:
     return marks + state.hexdigest().encode() + _PADDING * padding
 
 
-def _mark_names(unread: Raw) -> bytes:
-    return _NAMED if _UUID.search(memoryview(unread)) else b""
+def _mark_names(unread: bytes) -> bytes:
+    # The pattern stops at every quote, which is slow in a long list of messages.
+    may_match = b'uuid"' in unread or b"\\u00" in unread
+    return _NAMED if may_match and _UUID.search(unread) else b""
 
 
 def _as_text(parts: list[str | _Item]) -> str | list[str | _Item]:

@@ -266,8 +266,7 @@ class Legs:
             self._handoff = Handoff(self._answer.request, params, expires)
 
         tokens, cached = route.prompt_tokens(answer.usage or {}), self._cached_tokens(answer)
-        share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
-        self._placer.prefilled(time.monotonic() - self._sent_at, share)
+        self._placer.prefilled(time.monotonic() - self._sent_at, tokens, cached)
         self._answer.check_prefill(data, tokens, cached)
         self._retry_state.prefilled()
         return params
@@ -342,7 +341,7 @@ class Legs:
     def _got_first_token(self) -> None:
         self._trace.got_first_token()
         if self._placer.decoder.role == "mixed":
-            self._placer.prefilled(time.monotonic() - self._sent_at, None)
+            self._placer.prefilled(time.monotonic() - self._sent_at)
         self._placer.got_first_token()
         self._retry_state.got_first_token()
 

@@ -154,9 +154,11 @@ class Placer:
         given_up = set(self.avoidance.failures if has_mixed else ())
         return await self._take(scheduling, given_up, is_last_attempt)
 
-    def prefilled(self, seconds: float, cached_share: float | None) -> None:
+    def prefilled(self, seconds: float, tokens: int = 0, cached: int | None = None) -> None:
+        """With the engine's own counts of the prompt, where it gives them."""
         if self.forecast:
-            self.forecast.prefilled(seconds, cached_share)
+            share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
+            self.forecast.prefilled(seconds, share)
         if self.prefiller:
             self._leases[0].reduce("prefill", holding_load(self.prefiller.load))
             if self.on_prefilled:
