@@ -79,10 +79,11 @@ async def ticks(interval: float) -> AsyncIterator[float]:
     After a freeze, timers fire before the sockets are read. A timeout by the wall clock
     would then blame a peer whose answer has long been waiting.
     """
+    clock = asyncio.get_running_loop().time
     while True:
-        before = time.monotonic()
+        before = clock()
         await asyncio.sleep(interval)
-        yield min(time.monotonic() - before, 2 * interval)
+        yield min(clock() - before, 2 * interval)
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:

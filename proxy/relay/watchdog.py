@@ -23,7 +23,7 @@ class Watch(Interruption):
     """A block that raises Failure once it is tripped."""
 
     def __init__(
-        self, watches: set["Watch"], charge: Charge | None, seconds: float, awaited: str
+        self, watches: dict["Watch", None], charge: Charge | None, seconds: float, awaited: str
     ) -> None:
         self.charge = charge
         self.backend = charge.backend if charge else ""
@@ -63,11 +63,11 @@ class Watch(Interruption):
         self._trusted_above = seconds - SILENCE_WHILE_UNREACHABLE_SECONDS
 
     def __enter__(self) -> "Watch":
-        self._watches.add(self)
+        self._watches[self] = None
         return super().__enter__()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._watches.remove(self)
+        del self._watches[self]
         super().__exit__(kind, error, traceback)
 
 
@@ -76,7 +76,7 @@ class Watchdog:
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
         self._rank_health = scheduler.rank_health
-        self._watches: set[Watch] = set()
+        self._watches: dict[Watch, None] = {}  # oldest first
         self._is_cutting_off = False
 
     def watch(self, charge: Charge | None, seconds: float, awaited: str) -> Watch:

@@ -1,7 +1,7 @@
 """One request under the `latency` policy: its targets, what is predicted, and how it went."""
 
+import asyncio
 import math
-import time
 
 from proxy.config.fleet import FleetConfig
 from proxy.core.aliases import Json
@@ -42,7 +42,7 @@ class Overload:
         return self._lost >= max(MIN_LOST, MIN_LOST_SHARE * self._arrived)
 
     def _fade(self) -> None:
-        now = time.monotonic()
+        now = asyncio.get_running_loop().time()
         kept, self._time = math.exp((self._time - now) / LATELY_SECONDS), now
         self._arrived *= kept
         self._lost *= kept
@@ -62,7 +62,7 @@ class Forecast:
         self._decoder: Charge | None = None
         self._predicted_prefill: float | None = None
         self._pace: float | None = None
-        self._placed = time.monotonic()
+        self._placed = asyncio.get_running_loop().time()
         speeds.traffic(model).arrived += 1
 
     def timing(self, cost: Cost, config: FleetConfig, is_mixed: bool) -> Timing:
@@ -107,7 +107,7 @@ class Forecast:
 
     def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
         self._prefilling, self._decoder = prefiller or decoder, decoder
-        self._placed = time.monotonic()
+        self._placed = asyncio.get_running_loop().time()
         if self._learned.prefill and self._prefilling.work:
             self._predicted_prefill = predicted_prefill(self._learned.prefill, self._prefilling)
 
@@ -123,7 +123,9 @@ class Forecast:
         traffic.answers += 1
         traffic.decode_work += self._cost.decode * tokens
         traffic.decode_squared += self._cost.decode**2 * tokens
-        traffic.reserved += self._cost.decode * max(0, time.monotonic() - self._placed - streaming)
+        traffic.reserved += self._cost.decode * max(
+            0, asyncio.get_running_loop().time() - self._placed - streaming
+        )
         traffic.handoffs += handoff > 0
         traffic.handoff_seconds += handoff
         if tokens >= MIN_TIMED_TOKENS and streaming > 0:

@@ -122,14 +122,14 @@ class Ledger:
                 self.fallback.count(charge, 1)
             else:
                 del charges[leg]
-            self._link.tell(Reduce(lease_id, leg, load))
+            self._link.send(Reduce(lease_id, leg, load))
             self.admit_local()
 
     def release(self, lease_id: str, will_return: bool = False) -> None:
         charges = self.held.pop(lease_id, None)
         if charges is not None or lease_id in self.pending:
             self.pending.discard(lease_id)
-            self._link.tell(Release(lease_id, will_return))
+            self._link.send(Release(lease_id, will_return))
         self.waiters.wake(lease_id)
         if charges:
             for charge in charges.values():
@@ -158,7 +158,7 @@ class Ledger:
             self.release(lease_id)
 
     def settle(self, settlement: Settle) -> None:
-        self._link.tell(settlement)
+        self._link.send(settlement)
         if not self._view.is_live:
             self.fallback.settle(settlement)
 
@@ -174,7 +174,7 @@ class Ledger:
         """Gets a lease, or finds that there is none to get, or returns what to wait for."""
         self.pending.add(lease_id)
         try:
-            result = await self._link.ask(Reserve(lease_id, request))
+            result = await self._link.call(Reserve(lease_id, request))
         except RedisUnavailable:
             self._withdraw(lease_id)
             return self._ask_fallback(lease_id, request, is_accepted)
@@ -207,7 +207,7 @@ class Ledger:
         """Undoes what a failed step may have left. The next heartbeat enters a lease made here."""
         if lease_id in self.pending:
             self.pending.remove(lease_id)
-            self._link.tell(Release(lease_id))
+            self._link.send(Release(lease_id))
 
     def _ask_fallback(
         self, lease_id: str, request: SchedulingRequest, is_accepted: bool

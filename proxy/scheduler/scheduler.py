@@ -1,7 +1,8 @@
 import contextlib
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from proxy.config.settings import Settings
 from proxy.core.tasks import Loops, Tasks
@@ -20,12 +21,16 @@ from proxy.store.view import View
 class Scheduler:
     """One replica's part in the shared schedule."""
 
-    def __init__(self, settings: Settings) -> None:
-        assert settings.redis_url
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.settings = settings
-        self.replica = secrets.token_hex(6)
-        endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
-        self.link = Link(endpoint, settings.redis_prefix, self.replica, settings.redis_timeout)
+        self.clock = clock
+        self.link = link or _link_to_redis(settings)
+        self.replica = self.link.replica
         self.view = View(settings)
         self.loops = Loops()
         self.weights = Weights(self.view)
@@ -48,3 +53,9 @@ class Scheduler:
                 yield
             finally:
                 await self.heartbeat.leave()
+
+
+def _link_to_redis(settings: Settings) -> Link:
+    assert settings.redis_url
+    endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
+    return Link(endpoint, settings.redis_prefix, secrets.token_hex(6), settings.redis_timeout)

@@ -1,4 +1,4 @@
-"""The timing of an engine that batches. It is a model, and was not fitted to any GPU.
+"""The timing of an engine that batches, as vLLM schedules it.
 
 Each step gives every running answer a token, and computes a slice of the waiting prompts in the
 order of their arrival. A request starts once its tokens fit into the KV memory. When answers
@@ -9,78 +9,126 @@ import asyncio
 import dataclasses
 from collections import deque
 from collections.abc import Callable
-
-STEP_TOKENS = 4096  # of prompts
-FULL_MEMORY_STEPS = 1.5  # what reading all of the KV adds to a step
-DOUBLING_CONTEXT = 50_000  # a prompt's token at this position costs twice as much as its first
+from typing import NamedTuple, Self
 
 
-@dataclasses.dataclass(eq=False)
+class Hardware(NamedTuple):
+    """What the parts of a step take, in seconds."""
+
+    kv_tokens: int
+    step: float
+    per_sequence: float  # that gets a token in it
+    per_held_token: float  # of those sequences
+    per_token: float  # of a prompt
+    per_context: float  # for each of those tokens, and each token before it
+    per_pulled_token: float = 3e-6
+    prefill_step: float = 0  # the least that a step with a prompt takes
+    step_tokens: int = 8192  # of prompts
+    max_sequences: int = 256
+
+    @classmethod
+    def plain(cls, kv_tokens: int, step: float, per_token: float) -> Self:
+        """Of no real GPU. A full memory adds 1.5 steps, and token 50,000 costs twice the first."""
+        per_held_token, per_context = 1.5 * step / (kv_tokens or 1), per_token / 50_000
+        return cls(kv_tokens, step, 0, per_held_token, per_token, per_context, 0, 0, 4096, 10**6)
+
+    def prefill_seconds(self, tokens: int, cached: int = 0) -> float:
+        """Besides its steps."""
+        return (tokens - cached) * (self.per_token + self.per_context * (tokens + cached) / 2)
+
+
+# All but the first are fitted to the step times of NVIDIA's aiconfigurator (Apache-2.0).
+HARDWARE = {
+    "ideal-8b": Hardware(430_000, 7e-3, 12e-6, 45e-9, 24e-6, 1.5e-9),  # by an H100's data sheet
+    "8b": Hardware(438_000, 6.4e-3, 6.6e-6, 44.8e-9, 17.9e-6, 0.80e-9),  # Llama 3.1, one H100
+    "32b": Hardware(308_000, 24.9e-3, 82e-6, 83e-9, 125e-6, 5.87e-9),  # Qwen3, two A100s
+    "70b": Hardware(1_353_000, 10.2e-3, 22e-6, 13.6e-9, 37.6e-6, 0.49e-9),  # Llama 3.1, eight H100s
+    # DeepSeek-V3, eight H200s
+    "moe": Hardware(1_172_000, 16.3e-3, 128e-6, 13.9e-9, 44.5e-6, 0.94e-9, prefill_step=35e-3),
+}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
     tokens: int  # of its prompt, and of its answer so far
     uncomputed: int
-    on_token: Callable[[], object]
+    on_token: Callable[[], object]  # `tokens` has grown
+    on_start: Callable[[], object] | None = None  # it may then change `uncomputed` and `ready_at`
+    ready_at: float = 0  # when its KV has been pulled
 
 
 class Batch:
-    def __init__(self, kv_tokens: int, step_seconds: float, token_seconds: float) -> None:
-        self.kv_tokens = kv_tokens
+    def __init__(self, hardware: Hardware, tick: float = 0) -> None:
+        """Steps without a prompt are taken together, for up to `tick` seconds."""
+        self.hardware = hardware
         self.slowness = 1.0
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preemptions = 0
-        self._step_seconds = step_seconds
-        self._token_seconds = token_seconds
+        self._tick = tick
         self._is_stepping = False
 
     @property
     def used(self) -> int:
-        return sum(each.tokens for each in self.running)
+        return sum([each.tokens for each in self.running])
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         if not self._is_stepping:
-            self._step(asyncio.get_running_loop().time(), [])
+            self._step(asyncio.get_running_loop().time(), [], 0)
 
     def remove(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def _step(self, now: float, served: list[Sequence]) -> None:
+    def _step(self, now: float, served: list[Sequence], steps: int) -> None:
         """Ends one step, and starts the next. Late timers do not add up, as `now` is the plan's."""
         for sequence in served:
             if sequence in self.running:
-                sequence.tokens += 1
+                sequence.tokens += steps
                 sequence.on_token()
-        used = self._fill_memory()
+        has_prompts, hardware = self._fill_memory() > 0, self.hardware
         self._is_stepping = bool(self.running)
-        seconds = self._step_seconds * (1 + FULL_MEMORY_STEPS * used / self.kv_tokens)
-        served, budget = [], STEP_TOKENS
-        for sequence in self.running:
+        if not self.running:
+            return
+        served = [each for each in self.running if not each.uncomputed and each.ready_at <= now]
+        seconds = max(hardware.step, hardware.prefill_step * has_prompts)
+        seconds += hardware.per_sequence * len(served)
+        seconds += hardware.per_held_token * sum([each.tokens for each in served])
+        budget = hardware.step_tokens
+        for sequence in self.running if has_prompts else ():
             if count := min(budget, sequence.uncomputed):
-                position = sequence.tokens - sequence.uncomputed + count / 2
-                seconds += count * self._token_seconds * (1 + position / DOUBLING_CONTEXT)
+                done = sequence.tokens - sequence.uncomputed
+                seconds += hardware.prefill_seconds(done + count, done)
                 sequence.uncomputed, budget = sequence.uncomputed - count, budget - count
-            if not sequence.uncomputed:
-                served.append(sequence)
-        if self._is_stepping:
-            end = now + seconds * self.slowness
-            asyncio.get_running_loop().call_at(end, self._step, end, served)
+                if not sequence.uncomputed:
+                    served.append(sequence)
+        seconds *= self.slowness
+        steps = (
+            max(1, int(self._tick / seconds)) if self._tick and served and not has_prompts else 1
+        )
+        end = now + seconds * steps
+        asyncio.get_running_loop().call_at(end, self._step, end, served, steps)
 
     def _fill_memory(self) -> int:
-        used = self.used
-        while used > self.kv_tokens and len(self.running) > 1:
+        """Returns how many tokens of the running prompts are yet to be computed."""
+        used, hardware = self.used, self.hardware
+        while used > hardware.kv_tokens and len(self.running) > 1:
             youngest, _ = self.running.popitem()
             used, youngest.uncomputed = used - youngest.tokens, youngest.tokens
             self.waiting.appendleft(youngest)
             self.preemptions += 1
-        while self.waiting and (not used or used + self.waiting[0].tokens <= self.kv_tokens):
-            used += self.waiting[0].tokens
-            self.running[self.waiting.popleft()] = None
-        return used
-
-
-def prefill_seconds(tokens: int, token_seconds: float) -> float:
-    """Of an uncached prompt, besides its steps."""
-    return tokens * token_seconds * (1 + tokens / 2 / DOUBLING_CONTEXT)
+        uncomputed = sum([each.uncomputed for each in self.running])
+        while (
+            self.waiting
+            and uncomputed < hardware.step_tokens
+            and len(self.running) < hardware.max_sequences
+            and (not used or used + self.waiting[0].tokens <= hardware.kv_tokens)
+        ):
+            self.running[sequence := self.waiting.popleft()] = None
+            if on_start := sequence.on_start:
+                sequence.on_start = None
+                on_start()
+            used, uncomputed = used + sequence.tokens, uncomputed + sequence.uncomputed
+        return uncomputed

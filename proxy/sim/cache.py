@@ -18,16 +18,20 @@ class PrefixCache:
         # The last token is always computed, since it gives the first token of the answer.
         for end in range(BLOCK_TOKENS, len(ids), BLOCK_TOKENS):
             chain.append(hash((chain[-1], *ids[end - BLOCK_TOKENS : end])))
-        blocks = chain[1:]
+        hit_tokens = self.keep(chain[1:]) * BLOCK_TOKENS
+        self.queried_tokens += len(ids)
+        self.hit_tokens += hit_tokens
+        return hit_tokens
+
+    def keep(self, blocks: list[int]) -> int:
+        """Returns how many of the first were there already."""
         hits = next((i for i, block in enumerate(blocks) if block not in self._blocks), len(blocks))
         for block in reversed(blocks):  # so that a prompt's tail is evicted before its head
             self._blocks[block] = None
             self._blocks.move_to_end(block)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
-        self.queried_tokens += len(ids)
-        self.hit_tokens += hits * BLOCK_TOKENS
-        return hits * BLOCK_TOKENS
+        return hits
 
     def clear(self) -> None:
         self._blocks.clear()

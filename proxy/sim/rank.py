@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from proxy.sim.batching import Batch
+from proxy.sim.batching import Batch, Hardware
 from proxy.sim.cache import PrefixCache
 from proxy.sim.model import Kv, kv_of
 from proxy.sim.routes.answer import Answer
@@ -13,7 +13,9 @@ from proxy.sim.settings import SimSettings
 class Rank:
     def __init__(self, settings: SimSettings) -> None:
         self.cache = PrefixCache(settings.cache_blocks)
-        self.batch = Batch(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
+        self.batch = Batch(
+            Hardware.plain(settings.kv_tokens, settings.token_time, settings.prefill_token_time)
+        )
         self.running = 0
         self.prompt_tokens = 0  # counted with a request's first token, as by vLLM
         self.generated_tokens = 0

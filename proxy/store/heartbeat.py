@@ -17,7 +17,7 @@ from proxy.core.placement import Charges
 from proxy.core.tasks import Tasks, wait_at_most
 from proxy.store.endpoint import RedisUnavailable, RedisUnusable
 from proxy.store.joining import calls_of, parts_of_leases, parts_of_view, parts_of_waiters
-from proxy.store.link import Link, explained
+from proxy.store.link import Link
 from proxy.store.view import Record, View, record_of
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,6 @@ class Heartbeat:
                     tasks.start(self._beat_regularly())
                     tasks.start(self._collect_grants())
                     tasks.start(self._listen())
-                    tasks.start(self._leave_old_primary())
                     self.go_degraded(await self._link.wait_closed())
                 await asyncio.sleep(self._rejoin_seconds)
                 self._rejoin_seconds = min(4 * self._rejoin_seconds, MAX_REJOIN_SECONDS)
@@ -218,28 +217,12 @@ class Heartbeat:
         """A message only brings forward what the next heartbeat does, so one may be missed."""
         while True:
             try:
-                with explained():
-                    await self._subscribe()
+                return await self._link.listen(self._news.set, self._grants.set)
             except RedisUnusable as problem:
                 logger.warning("cannot subscribe, so changes arrive with heartbeats: %s", problem)
-                return
+                return None
             except RedisUnavailable:
                 await asyncio.sleep(RECONNECT_SECONDS)
-
-    async def _subscribe(self) -> None:
-        connection = await self._link.endpoint.connect()
-        try:
-            grants = f"{self._link.prefix}:grants:{self._link.replica}".encode()
-            await connection.send_command("SUBSCRIBE", f"{self._link.prefix}:events", grants)
-            while True:
-                message = await connection.read_response(disable_decoding=True)
-                (self._grants if message[1] == grants else self._news).set()
-        finally:
-            await connection.disconnect(nowait=True)
-
-    async def _leave_old_primary(self) -> None:
-        await self._link.endpoint.wait_for_failover()
-        self._link.close(RedisUnavailable("Sentinel names a new primary"))
 
     def go_degraded(self, problem: RedisUnavailable) -> None:
         if self._view.is_live:

@@ -12,7 +12,7 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 import hiredis
@@ -30,7 +30,7 @@ from proxy.store.endpoint import (
     RedisUnusable,
     ScriptError,
 )
-from proxy.store.scripts import read_scripts
+from proxy.store.scripts import encode_input, read_scripts
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +62,9 @@ class Link:
         self.generation = 0
         self.script_errors = 0  # each is a bug of ours
         self._timeout = timeout
-        self._scripts = read_scripts()
         self._problem: RedisUnavailable | None = RedisUnavailable("not connected yet")
         self._closed = asyncio.Event()
-        self._unsent: list[bytes] = []
+        self._unsent: list[tuple[str, bytes]] = []  # scripts and their inputs
         self._has_unsent = asyncio.Event()
         # Bounded by what a replica can ask within one timeout.
         self._unanswered: deque[tuple[float, Reply | list[Reply]]] = deque()
@@ -82,41 +81,36 @@ class Link:
     def _absent_key(self) -> str:
         return f"{self.prefix}:no-such-key"
 
-    def call(self, script: str, /, **arguments: Any) -> asyncio.Future[Any]:
-        """Queues the call at once; awaiting it gives the result or RedisUnavailable."""
+    @property
+    def channels(self) -> tuple[str, str]:
+        """That of the fleet's events, and that of this replica's grants."""
+        return f"{self.prefix}:events", f"{self.prefix}:grants:{self.replica}"
+
+    def call(self, what: str | Step, /, **arguments: Any) -> asyncio.Future[Any]:
+        """Queues a script or a step at once; awaiting it gives the result or RedisUnavailable."""
         reply = asyncio.get_running_loop().create_future()
         if self._problem:
             reply.set_exception(RedisUnavailable(str(self._problem)))
         else:
-            self._queue(script, arguments, reply)
+            self._queue(what, arguments, reply)
         return reply
 
-    def send(self, script: str, /, **arguments: Any) -> None:
+    def send(self, what: str | Step, /, **arguments: Any) -> None:
         """A call whose result nobody waits for. It is dropped while the link is closed."""
         if not self._problem:
-            self._queue(script, arguments, None)
+            self._queue(what, arguments, None)
 
-    def ask(self, step: Step) -> asyncio.Future[Any]:
-        """Like `call`, for a step of a request."""
-        reply = asyncio.get_running_loop().create_future()
-        if self._problem:
-            reply.set_exception(RedisUnavailable(str(self._problem)))
-        else:
-            self.tell(step, reply)
-        return reply
-
-    def tell(self, step: Step, reply: Reply = None) -> None:
-        """Like `send`, for a step of a request."""
-        if self._problem:
-            return
-        if not self._steps:
-            self._step_replies = []
-            self._unanswered.append((self._clock + self._timeout, self._step_replies))
-            self._has_unsent.set()
-        self._steps.append(step)
-        self._step_replies.append(reply)
-        if len(self._steps) == MAX_STEPS_IN_A_SCRIPT:
-            self._pack_steps()
+    async def listen(self, on_event: Callable[[], None], on_grant: Callable[[], None]) -> None:
+        """Subscribes on a connection of its own, until that fails."""
+        with explained():
+            connection = await self.endpoint.connect()
+            try:
+                await connection.send_command("SUBSCRIBE", *self.channels)
+                while True:
+                    _, channel, _ = await connection.read_response(disable_decoding=True)
+                    (on_event if channel == self.channels[0].encode() else on_grant)()
+            finally:
+                await connection.disconnect(nowait=True)
 
     def close(self, problem: RedisUnavailable) -> None:
         if self._problem:
@@ -167,19 +161,28 @@ class Link:
     async def opened(self) -> AsyncIterator[None]:
         """Opens a new generation. No other task runs before the block's first statement."""
         async with contextlib.AsyncExitStack() as stack:
-            with explained():
-                async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
-                    connection = await self._connect(stack)
-                    await self._prepare(connection)
+            loops = await self._open(stack)
             tasks = await stack.enter_async_context(Tasks(self.close_for_a_crash))
             stack.callback(self.close, RedisUnavailable("reconnecting"))
             self.generation += 1
             self._problem = None
             self._closed.clear()
-            tasks.start(self._write(connection))
-            tasks.start(self._read(connection))
-            tasks.start(self._enforce_timeout())
+            for loop in loops:
+                tasks.start(loop)
             yield
+
+    async def _open(self, stack: contextlib.AsyncExitStack) -> list[Coroutine[Any, Any, None]]:
+        """Returns the loops that serve the new connection."""
+        with explained():
+            async with asyncio.timeout(self._timeout * OPENING_TIMEOUTS):
+                connection = await self._connect(stack)
+                await self._prepare(connection)
+        return [
+            self._write(connection),
+            self._read(connection),
+            self._enforce_timeout(),
+            self._leave_old_primary(),
+        ]
 
     async def _connect(self, stack: contextlib.AsyncExitStack) -> AbstractConnection:
         connection = await self.endpoint.connect(self._absent_key)
@@ -199,44 +202,50 @@ class Link:
 
     async def _prepare(self, connection: AbstractConnection) -> None:
         commands: list[tuple[str, ...]]
-        commands = [("SCRIPT", "LOAD", script.source) for script in self._scripts.values()]
+        commands = [("SCRIPT", "LOAD", script.source) for script in read_scripts().values()]
         # Requests must not be let in to wait for a Redis that reads, but has paused writes.
         commands.append(("DEL", self._absent_key))
         await connection.send_packed_command(connection.pack_commands(commands))
         for _ in commands:
             await connection.read_response()
 
-    def _queue(self, script: str, arguments: dict[str, Any], reply: Reply) -> None:
-        self._pack_steps()
-        # Lua does not read JSON's null as nil.
-        self._pack(script, {name: value for name, value in arguments.items() if value is not None})
-        self._unanswered.append((self._clock + self._timeout, reply))
+    def _queue(self, what: str | Step, arguments: dict[str, Any], reply: Reply) -> None:
         self._has_unsent.set()
+        if isinstance(what, str):
+            self._pack_steps()
+            self._unsent.append((what, encode_input(arguments)))
+            self._unanswered.append((self._clock + self._timeout, reply))
+            return
+        if not self._steps:
+            self._step_replies = []
+            self._unanswered.append((self._clock + self._timeout, self._step_replies))
+        self._steps.append(what)
+        self._step_replies.append(reply)
+        if len(self._steps) == MAX_STEPS_IN_A_SCRIPT:
+            self._pack_steps()
 
     def _pack_steps(self) -> None:
         if self._steps:
-            self._pack("requests", self._steps)
+            self._unsent.append(("requests", msgspec.json.encode(self._steps)))
             self._steps.clear()
 
-    def _pack(self, script: str, given: object) -> None:
-        caller = (self.prefix, self.replica, self.generation)
-        command = (
-            "EVALSHA",
-            self._scripts[script].sha,
-            *self._keys,
-            *caller,
-            msgspec.json.encode(given),
-        )
-        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
+    async def _take_unsent(self) -> list[tuple[str, bytes]]:
+        while not (self._unsent or self._steps):
+            self._has_unsent.clear()
+            await self._has_unsent.wait()
+        self._pack_steps()
+        calls, self._unsent = self._unsent, []
+        return calls
 
     async def _write(self, connection: AbstractConnection) -> None:
+        caller = (*self._keys, self.prefix, self.replica, self.generation)
         with self._closing_on_error():
-            while await self._has_unsent.wait():
-                self._has_unsent.clear()
-                self._pack_steps()
-                batch, self._unsent = self._unsent, []
-                if batch:
-                    await connection.send_packed_command(b"".join(batch), check_health=False)
+            while calls := await self._take_unsent():
+                packed = [
+                    hiredis.pack_command(("EVALSHA", read_scripts()[script].sha, *caller, given))  # type: ignore[arg-type]
+                    for script, given in calls
+                ]
+                await connection.send_packed_command(b"".join(packed), check_health=False)
 
     async def _read(self, connection: AbstractConnection) -> None:
         with self._closing_on_error():
@@ -247,12 +256,13 @@ class Link:
                     if "script:" not in str(error):  # it was not raised in one
                         raise
                     result = self.note_error(str(error))
-                if not self._problem:
-                    self._answer(result)
-                if self._problem:
+                if not self._answer(result):
                     return
 
-    def _answer(self, result: Any) -> None:
+    def _answer(self, result: Any) -> bool:
+        """Returns whether the link is still open."""
+        if self._problem:
+            return False
         _, replies = self._unanswered[0]
         if not isinstance(replies, list):
             replies, result = [replies], [result]
@@ -264,7 +274,7 @@ class Link:
                 for each in result
             ]
         if self._problem:
-            return
+            return False
         self._unanswered.popleft()
         self._last_answer = self._clock
         for reply, its_result in zip(replies, result, strict=True):
@@ -274,6 +284,11 @@ class Link:
                 reply.set_exception(ScriptError(str(its_result)))
             else:
                 reply.set_result(its_result)
+        return True
+
+    async def _leave_old_primary(self) -> None:
+        await self.endpoint.wait_for_failover()
+        self.close(RedisUnavailable("Sentinel names a new primary"))
 
     async def _enforce_timeout(self) -> None:
         async for elapsed in ticks(self._timeout / 5):

@@ -1,5 +1,6 @@
 """The Lua: the scripts that Redis runs, and the rules among them that a replica also runs."""
 
+import functools
 import hashlib
 import re
 import time
@@ -28,6 +29,12 @@ class Script(NamedTuple):
     sha: str
 
 
+def encode_input(arguments: dict[str, Any]) -> bytes:
+    """Lua does not read JSON's null as nil."""
+    return msgspec.json.encode({name: it for name, it in arguments.items() if it is not None})
+
+
+@functools.cache
 def read_scripts() -> dict[str, Script]:
     sources = {path.stem: read_source(path.stem) for path in _FOLDER.glob("*.lua")}
     return {
@@ -36,6 +43,7 @@ def read_scripts() -> dict[str, Script]:
     }
 
 
+@functools.cache
 def read_source(name: str) -> str:
     included: set[str] = set()
 

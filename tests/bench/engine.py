@@ -13,7 +13,7 @@ import httptools
 import msgspec
 import uvloop
 
-from proxy.sim.batching import Batch, Sequence
+from proxy.sim.batching import Batch, Hardware, Sequence
 from tests.bench.cache import BLOCK_TOKENS, PrefixCache
 from tests.bench.wire import CONTEXT_TOKENS, MODEL, Answer
 
@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, model):
         self.prefilling, self.streaming = set(), set()
         self.batch = model.kv_tokens and Batch(
-            model.kv_tokens, model.token_interval, model.prefill_token_seconds
+            Hardware.plain(model.kv_tokens, model.token_interval, model.prefill_token_seconds)
         )
         self.cards = [
             _CARD | {"root": MODEL},
@@ -76,7 +76,14 @@ class Engine:
             running, waiting = len(self.batch.running), len(self.batch.waiting)
         samples = [
             *(
-                [("kv_cache_usage_perc", "gauge", labels, self.batch.used / self.batch.kv_tokens)]
+                [
+                    (
+                        "kv_cache_usage_perc",
+                        "gauge",
+                        labels,
+                        self.batch.used / self.batch.hardware.kv_tokens,
+                    )
+                ]
                 if self.batch
                 else []
             ),

@@ -6,7 +6,7 @@ import random
 import statistics
 from pathlib import Path
 
-from proxy.sim.batching import prefill_seconds
+from proxy.sim.batching import Hardware
 from tests.bench import chart, load, prompts, traces
 from tests.bench.options import add_number, add_rounds, add_subset
 from tests.bench.peers import ROUTERS
@@ -60,7 +60,7 @@ class Workload:
         self.target_flags = [f"{name}={value / self.speed}" for name, value in targets.items()]
 
     def own_prefill(self, arrival):
-        return prefill_seconds(arrival.tokens, TOKEN_SECONDS / self.speed)
+        return Hardware.plain(0, 0, TOKEN_SECONDS / self.speed).prefill_seconds(arrival.tokens)
 
     def times(self, share, count, seed=1):
         gaps = random.Random(seed)

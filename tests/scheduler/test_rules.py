@@ -66,9 +66,9 @@ async def test_redis_and_the_fallback_place_alike_on_random_fleets(redis_server)
             fields = random_request(rng, roles, addresses) | shared.weights.draw(None)._asdict()
             request = shared.request(**fields)
             expected = alone.ledger.fallback.place(request)
-            result = await shared.link.ask(Reserve(str(number), request))
+            result = await shared.link.call(Reserve(str(number), request))
             if isinstance(result, list):
-                shared.link.tell(Release(str(number)))
+                shared.link.send(Release(str(number)))
                 assert expected == "wait", (flags, fields)
                 continue
             assert (result and msgspec.json.decode(result, type=Charges)) == expected, (

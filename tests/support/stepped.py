@@ -52,12 +52,6 @@ class SteppedLink:
     def send(self, script, /, **arguments):
         self._queue(script, arguments, None)
 
-    def ask(self, step):
-        return self.call(type(step).__name__.lower(), **msgspec.to_builtins(step))
-
-    def tell(self, step):
-        self.send(type(step).__name__.lower(), **msgspec.to_builtins(step))
-
     def step(self):
         command, reply = self.queue.popleft()
         try:
@@ -83,6 +77,8 @@ class SteppedLink:
     def _queue(self, script, arguments, reply):
         if not self.is_open:
             return _settle(reply, RedisUnavailable("closed"))
+        if not isinstance(script, str):
+            script, arguments = type(script).__name__.lower(), msgspec.to_builtins(script)
         given = {name: value for name, value in arguments.items() if value is not None}
         self.queue.append(((script, self.generation, msgspec.json.encode(given)), reply))
         return self.step() if self.is_automatic else None

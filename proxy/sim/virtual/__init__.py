@@ -1,0 +1,1 @@
+"""The real scheduler and scripts, with modelled engines and a virtual clock."""

@@ -1,0 +1,56 @@
+"""What must hold in the store after every script, worked out from the leases and the waiters."""
+
+import json
+from collections import Counter
+
+from proxy.store.view import record_of
+
+
+def check_store(command, cap=None):
+    """`command` runs a command of Redis's, and gives its raw reply. Returns how many wait."""
+
+    def hash_of(key):
+        return record_of(command("HGETALL", key))
+
+    def scores_of(key):
+        return record_of(command("ZRANGE", key, 0, -1, "WITHSCORES"))
+
+    def named(start):
+        return [key for key in keys if key.startswith(f"pd:{start}:")]
+
+    keys = command("KEYS", "*")
+    records = {key.removeprefix("pd:backend:"): hash_of(key) for key in named("backend")}
+    sums, slots = Counter(), Counter()
+    for lease in (json.loads(each) for key in named("leases") for each in hash_of(key).values()):
+        for charge in dict(lease).values():
+            slots[charge.get("tenant")] += charge.get("slots", 1)
+            if charge["incarnation"] == records.get(charge["backend"], {}).get("incarnation"):
+                figures = {"load": charge["load"], "inflight": 1, "backlog": charge.get("work", 0)}
+                sums.update({(charge["backend"], name): it for name, it in figures.items()})
+                sums[charge["backend"], charge.get("rank")] += charge["load"]
+    for address, record in records.items():
+        load = command("ZSCORE", f"pd:load:{record['role']}", address) or 0
+        stored = {"backlog": 0} | record | {"load": load}
+        for name in ("load", "inflight", "backlog"):
+            assert int(stored[name]) == sums[address, name], (
+                f"{name} of {address} is not its leases'"
+            )
+        for rank in json.loads(record.get("ranks") or "[]"):
+            assert rank["load"] == sums[address, rank["rank"]], f"{rank['name']} is not its leases'"
+        assert not cap or record["role"] == "prefill" or int(record["inflight"]) <= cap
+    slots.pop(None, None)
+    assert hash_of("pd:tenants:inflight") == {name: str(it) for name, it in slots.items()}
+
+    waiters = [json.loads(each) for key in named("waiting") for each in hash_of(key).values()]
+    assert sorted(scores_of("pd:queue")) == sorted(each["ticket"] for each in waiters)
+    check_lanes(waiters, hash_of, scores_of, named)
+    queued = Counter(each["tenant"] for each in waiters if "tenant" in each)
+    assert scores_of("pd:tenants:queued") == {name: str(it) for name, it in queued.items()}
+    return len(waiters)
+
+
+def check_lanes(waiters, hash_of, scores_of, named):
+    lanes = {key.partition("lane:")[2]: list(scores_of(key)) for key in named("ordered:lane")}
+    assert sorted((lane, place) for lane, places in lanes.items() for place in places) == sorted(
+        (each["lane"], each["due"]) for each in waiters if "due" in each
+    )
