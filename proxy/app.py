@@ -37,9 +37,9 @@ from proxy.api.usage import UsageRoutes
 from proxy.config.settings import Settings
 from proxy.connectors import connector_named
 from proxy.core.tasks import Tasks
+from proxy.diagnosis.findings import log_findings
 from proxy.fleet.configuration import Configuration
 from proxy.fleet.ejections import EjectionMonitor
-from proxy.fleet.findings import log_findings
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery

@@ -12,6 +12,7 @@ LAYERS = [
     ["scheduler"],
     ["fleet", "telemetry"],
     ["relay"],
+    ["diagnosis", "tenancy"],
     ["api"],
     ["app"],
     ["server"],

@@ -12,7 +12,6 @@ from starlette.responses import Response, StreamingResponse
 
 from proxy.api.auth import Auth
 from proxy.api.errors import response_of
-from proxy.api.tenancy import with_allowed_model, with_model
 from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend
 from proxy.protocol import headers as header_rules
@@ -23,6 +22,7 @@ from proxy.protocol.request import Hints
 from proxy.protocol.routes.base import Route
 from proxy.relay.hints import model_of
 from proxy.store.view import View
+from proxy.tenancy.models import with_allowed_model, with_model
 
 MAX_ENGINES_TRIED = 3
 

@@ -18,7 +18,7 @@ from proxy.api.errors import AdminError, is_on
 from proxy.config.settings import CONNECTORS, Settings
 from proxy.core.aliases import Json
 from proxy.core.backend import Backend
-from proxy.fleet.findings import Finding, findings_in, grouped, key_refused, named
+from proxy.diagnosis.findings import Finding, findings_in, grouped, key_refused, named
 from proxy.fleet.probe import Prober
 from proxy.relay.trial import Pair, Trial, Trials
 from proxy.scheduler.scheduler import Scheduler

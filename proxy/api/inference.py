@@ -8,9 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth
 from proxy.api.intake import Intake
-from proxy.api.isolation import isolated
 from proxy.api.stored import StoredResponses
-from proxy.api.tenancy import with_allowed_model, with_model
 from proxy.config.tenants import Tenant
 from proxy.core.aliases import Json
 from proxy.core.memory import Room
@@ -28,6 +26,8 @@ from proxy.relay.legs import Relay
 from proxy.scheduler.account import Account
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
+from proxy.tenancy.isolation import isolated
+from proxy.tenancy.models import with_allowed_model, with_model
 
 if TYPE_CHECKING:
     from proxy.telemetry.otel import Tracer

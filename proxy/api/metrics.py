@@ -15,12 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api.auth import Auth, passes
 from proxy.api.errors import is_on
-from proxy.api.latency import latency_families
 from proxy.api.usage import usage_families
-from proxy.api.verdict import Code, Verdict, degraded, judge
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, State
 from proxy.core.tasks import Tasks
+from proxy.diagnosis.latency import latency_families
+from proxy.diagnosis.verdict import Code, Verdict, degraded, judge
 from proxy.fleet.membership import Membership, Snapshot
 from proxy.fleet.metrics import scrape
 from proxy.scheduler.scheduler import Scheduler

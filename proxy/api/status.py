@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from proxy.api.auth import Auth, passes
 from proxy.api.config import settings_in_force
 from proxy.api.errors import is_on
-from proxy.api.latency import describe_models, describe_speed
-from proxy.api.verdict import add_up, degraded, judge, serving_roles
 from proxy.core.backend import ROLES, Role
+from proxy.diagnosis.latency import describe_models, describe_speed
+from proxy.diagnosis.verdict import add_up, degraded, judge, serving_roles
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.membership import BackendLoad, Membership, Snapshot
 from proxy.fleet.probe import Prober

@@ -9,7 +9,7 @@ import msgspec
 from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Role
-from proxy.fleet.findings import findings_in, named
+from proxy.diagnosis.findings import findings_in, named
 from proxy.fleet.membership import Snapshot
 from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
 
