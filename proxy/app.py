@@ -22,7 +22,6 @@ from proxy.api.auth import Auth
 from proxy.api.config import ConfigRoutes
 from proxy.api.cors import Cors
 from proxy.api.direct import EngineFacts
-from proxy.api.dispatch import Dispatch
 from proxy.api.doctor import Doctor
 from proxy.api.generate import ContextLengths, TokenInference
 from proxy.api.inference import Inference, Parts
@@ -193,10 +192,7 @@ class Replica:
                 Route("/resume", sleep.wake, methods=["POST"]),
                 Route("/is_sleeping", sleep.is_sleeping),
             ],
-            middleware=[
-                *([cors] if settings.allowed_origins else []),
-                Middleware(Dispatch, inference),
-            ],
+            middleware=[cors] if settings.allowed_origins else [],
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,

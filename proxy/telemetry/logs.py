@@ -11,12 +11,8 @@ from typing import TextIO
 
 import msgspec
 
-from proxy.core.aliases import Json
-
 # JSON leaves these alone, but terminals and some log readers do not.
 _CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
-
-_BLANK_RECORD = vars(logging.makeLogRecord({}))
 
 _encode = msgspec.json.Encoder().encode
 
@@ -35,22 +31,6 @@ def _second(second: int) -> str:
 
 def _timestamp(record: logging.LogRecord) -> str:
     return f"{_second(int(record.created))}.{int(record.msecs):03d}Z"
-
-
-def log_fields(logger: logging.Logger, level: int, message: str, fields: Json) -> None:
-    """Like `logger.log` with `extra`, whose main cost is finding out where it was called."""
-    record, now = logging.LogRecord.__new__(logging.LogRecord), time.time()
-    vars(record).update(
-        _BLANK_RECORD,
-        name=logger.name,
-        levelno=level,
-        levelname=logging.getLevelName(level),
-        msg=message,
-        created=now,
-        msecs=now % 1 * 1000,
-        fields=fields,
-    )
-    logger.handle(record)
 
 
 class _Formatter(logging.Formatter):

@@ -12,7 +12,6 @@ import msgspec
 from proxy.core.aliases import Headers
 from proxy.core.placement import Charge
 from proxy.scheduler.forecast import Forecast
-from proxy.telemetry.logs import log_fields
 
 if TYPE_CHECKING:
     from proxy.telemetry.otel import RequestSpans
@@ -193,7 +192,7 @@ class Trace(msgspec.Struct, eq=False):
     def log(self, status: int) -> None:
         level = logging.WARNING if self.outcome in FAILURES else logging.INFO
         if logger.isEnabledFor(level):
-            log_fields(logger, level, "request", self.fields(status))
+            logger.log(level, "request", extra={"fields": self.fields(status)})
 
     def fields(self, status: int) -> dict[str, Any]:
         queue, prefill, decoder_wait = self.seconds.values()
