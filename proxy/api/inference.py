@@ -26,6 +26,7 @@ from proxy.relay.legs import Relay
 from proxy.scheduler.account import Account
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
+from proxy.telemetry.tracing import end_span
 from proxy.tenancy.isolation import isolated
 from proxy.tenancy.models import with_allowed_model, with_model
 
@@ -100,9 +101,7 @@ class Inference:
             trace.log(client.status)
             self._recorder.record(trace, client.status)
             if trace.spans:
-                trace.spans.end(
-                    trace, client.status, self._attributes(answer, trace) if answer else {}
-                )
+                end_span(trace, client.status, self._attributes(answer, trace) if answer else {})
 
     def _attributes(self, answer: Answer, trace: Trace) -> Json:
         """Under their names in OpenTelemetry's conventions, after `gen_ai.`."""

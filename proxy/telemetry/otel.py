@@ -18,14 +18,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from proxy.core.aliases import Headers, Json
 from proxy.core.placement import Charge
 from proxy.protocol.errors import Failure
-from proxy.telemetry.trace import FAILURES, MAX_LOGGED_CHARACTERS, Trace
 
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
-_OPERATIONS = {
-    **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
-    **dict.fromkeys(("/v1/completions", "/generate", "/inference/v1/generate"), "text_completion"),
-    **dict.fromkeys(("/v1/embeddings", "/v2/embed"), "embeddings"),
-}
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -75,30 +69,11 @@ class RequestSpans:
         with _ending(span):
             yield [h for h in headers if h[0] not in _CONTEXT_HEADERS] + _headers_naming(span)
 
-    def end(self, trace: Trace, status: int, of_request: Json) -> None:
-        operation, model = _OPERATIONS.get(trace.path), (trace.model or "")[:MAX_LOGGED_CHARACTERS]
-        is_answered = status == 200
-        attributes: Json = {
-            "http.request.method": "POST",
-            "http.route": trace.path,
-            "http.response.status_code": status or None,
-            "gen_ai.operation.name": operation,
-            "gen_ai.request.model": model or None,
-            "gen_ai.response.model": trace.served_model if is_answered else None,
-            "gen_ai.response.id": trace.reply_id,
-            "gen_ai.response.time_to_first_chunk": trace.first_token and trace.first_token[0],
-            "gen_ai.usage.output_tokens": trace.output_tokens or None,
-            "pd_proxy.request_id": trace.request_id[:MAX_LOGGED_CHARACTERS].decode("latin-1"),
-            "pd_proxy.outcome": trace.outcome,
-            "pd_proxy.tenant": trace.tenant,
-            "error.type": trace.outcome if trace.outcome in FAILURES else None,
-        } | {f"gen_ai.{name}": value for name, value in of_request.items()}
-        self._span.set_attributes({name: it for name, it in attributes.items() if it is not None})
-        self._span.update_name(
-            f"{operation} {model}".strip() if operation else f"POST {trace.path}"
-        )
-        if trace.outcome in FAILURES:
-            self._span.set_status(otel.StatusCode.ERROR, trace.cause)
+    def end(self, name: str, attributes: Json, error: str | None) -> None:
+        self._span.set_attributes({key: it for key, it in attributes.items() if it is not None})
+        self._span.update_name(name)
+        if error is not None:
+            self._span.set_status(otel.StatusCode.ERROR, error)
         self._span.end()
 
 

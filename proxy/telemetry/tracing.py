@@ -1,8 +1,11 @@
-"""Turns OpenTelemetry on, if its standard variables name a collector."""
+"""Turns OpenTelemetry on if its variables name a collector, and describes a request's span."""
 
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
+
+from proxy.core.aliases import Json
+from proxy.telemetry.trace import FAILURES, MAX_LOGGED_CHARACTERS, Trace
 
 if TYPE_CHECKING:
     from proxy.telemetry.otel import Tracer
@@ -10,6 +13,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_OPERATIONS = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), "chat"),
+    **dict.fromkeys(("/v1/completions", "/generate", "/inference/v1/generate"), "text_completion"),
+    **dict.fromkeys(("/v1/embeddings", "/v2/embed"), "embeddings"),
+}
 
 
 def tracer_for(environ: Mapping[str, str]) -> "Tracer | None":
@@ -23,3 +31,26 @@ def tracer_for(environ: Mapping[str, str]) -> "Tracer | None":
     except ImportError:
         logger.warning("no traces are sent, though OTEL_ variables ask; install pd-proxy[otel]")
         return None
+
+
+def end_span(trace: Trace, status: int, of_request: Json) -> None:
+    assert trace.spans
+    operation, model = _OPERATIONS.get(trace.path), (trace.model or "")[:MAX_LOGGED_CHARACTERS]
+    has_failed = trace.outcome in FAILURES
+    attributes: Json = {
+        "http.request.method": "POST",
+        "http.route": trace.path,
+        "http.response.status_code": status or None,
+        "gen_ai.operation.name": operation,
+        "gen_ai.request.model": model or None,
+        "gen_ai.response.model": trace.served_model if status == 200 else None,
+        "gen_ai.response.id": trace.reply_id,
+        "gen_ai.response.time_to_first_chunk": trace.first_token and trace.first_token[0],
+        "gen_ai.usage.output_tokens": trace.output_tokens or None,
+        "pd_proxy.request_id": trace.request_id[:MAX_LOGGED_CHARACTERS].decode("latin-1"),
+        "pd_proxy.outcome": trace.outcome,
+        "pd_proxy.tenant": trace.tenant,
+        "error.type": trace.outcome if has_failed else None,
+    } | {f"gen_ai.{name}": value for name, value in of_request.items()}
+    name = f"{operation} {model}".strip() if operation else f"POST {trace.path}"
+    trace.spans.end(name, attributes, (trace.cause or "") if has_failed else None)
