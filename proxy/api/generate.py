@@ -12,10 +12,10 @@ from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
 from proxy.fleet.cards import Card, read_cards
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.order import Order
 from proxy.protocol.request import Request
 from proxy.protocol.routes import COMPLETIONS
-from proxy.relay.tokens.answer import TokenAnswer
-from proxy.relay.tokens.order import Order
+from proxy.relay.continuation.generate import TokenAnswer
 from proxy.store.view import View
 
 # An engine can come back with another length at the same address.

@@ -5,6 +5,7 @@ A body that has arrived is taken without a wait, and a disconnect is noticed wit
 """
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from typing import cast
 
@@ -12,8 +13,6 @@ from uvicorn.protocols.http.httptools_impl import (
     HttpToolsProtocol,
     RequestResponseCycle,
 )
-
-from proxy.protocol.batching import BatchedTransport
 
 EXTENSION = "pd_proxy.shortcut"
 # What a slow client has yet to take. Below this its engine is not held up, and can finish.
@@ -27,6 +26,9 @@ _HEAD_TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n"
     b"the request line and headers are over %d bytes\n" % MAX_HEAD_BYTES
 )
+
+_due_by_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, list["BatchedTransport"]]
+_due_by_loop = weakref.WeakKeyDictionary()
 
 
 class Shortcut:
@@ -127,3 +129,47 @@ class ShortcutProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
         for shortcut in self._shortcuts:
             shortcut.disconnect()
+
+
+class BatchedTransport:
+    """What uvicorn uses of a transport. It puts off writes until the event loop's iteration ends.
+
+    An answer's headers and body then share a packet. And a write evicts the interpreter from the
+    CPU's caches, so many tokens are cheaper if they are written together.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing, self.get_extra_info = transport.is_closing, transport.get_extra_info
+        self.pause_reading, self.resume_reading = transport.pause_reading, transport.resume_reading
+        self.abort, self.set_write_buffer_limits = (
+            transport.abort,
+            transport.set_write_buffer_limits,
+        )
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._due = _due_by_loop.setdefault(self._loop, [])
+        self._unsent: list[bytes] = []
+
+    def write(self, data: bytes) -> None:
+        if not self._due:
+            self._loop.call_soon(self._flush_all)
+        self._due.append(self)
+        self._unsent.append(data)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def get_write_buffer_size(self) -> int:
+        return self._transport.get_write_buffer_size() + sum(map(len, self._unsent))
+
+    def _flush_all(self) -> None:
+        due = self._due.copy()
+        self._due.clear()
+        for each in due:
+            each.flush()
+
+    def flush(self) -> None:
+        if self._unsent and not self._transport.is_closing():
+            self._transport.writelines(self._unsent)
+        self._unsent.clear()

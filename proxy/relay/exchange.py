@@ -11,7 +11,7 @@ from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Client
-from proxy.relay.continuation.answer import ContinuableAnswer
+from proxy.relay.continuation.completions import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
 from proxy.relay.evictions import CheckedResponse
 from proxy.relay.legs import Legs, Relay

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from proxy.config.settings import Settings
 from proxy.protocol.body import MAX_COPIED_BYTES, TRANSFER_PARAMS, Body
 from proxy.protocol.errors import Failure
+from proxy.protocol.order import Order, SamplingOptions, StopConditions
 from proxy.protocol.routes import ROUTES
 from proxy.relay.hints import MAX_PRIORITY, read_hints
-from proxy.relay.tokens.order import Order, SamplingOptions, StopConditions
 from proxy.store.view import View
 from tests.support.fuzz import damaged, fuzzed, json_of, made_of, written
 

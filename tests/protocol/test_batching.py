@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from proxy.protocol.batching import BatchedTransport
+from proxy.protocol.shortcut import BatchedTransport
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from proxy.protocol.body import Body
 from proxy.protocol.errors import Reply
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
-from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.completions import ContinuableAnswer
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,

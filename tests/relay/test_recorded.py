@@ -14,11 +14,11 @@ from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Client
-from proxy.relay.continuation.answer import ContinuableAnswer
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.completions import ContinuableAnswer
+from proxy.relay.continuation.generate import TokenAnswer
 from proxy.relay.continuation.spelling import LEAD_TOKENS
 from proxy.relay.stream import EventStream
-from proxy.relay.tokens.answer import TokenAnswer
 from proxy.relay.watchdog import Watch
 from proxy.telemetry.trace import Trace
 from tests.support.basics import capture

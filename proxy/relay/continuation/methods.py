@@ -11,7 +11,7 @@ from proxy.protocol.request import Request
 from proxy.relay.answer import Ask
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.resume_point import ResumePoint
+from proxy.relay.continuation.segment import ResumePoint
 from proxy.relay.continuation.spelling import spell
 from proxy.relay.continuation.transcript import Transcript
 

@@ -4,12 +4,15 @@ import re
 from typing import TypeVar
 
 import msgspec
+import xxhash
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure, Fault
 from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk, without_ids
-from proxy.relay.continuation.prompt_ids import PromptIds
+
+# About 2,500 tokens. A longer prompt's are asked for again by the few answers that need them.
+MAX_KEPT_BYTES = 16 * 1024
 
 T = TypeVar("T")
 
@@ -30,6 +33,28 @@ _SPECIAL = frozenset(b'"\\\n')
 # Most events differ from the one before in their text and their id alone. These are the bytes
 # before, between and after the two, and all that follows the text once the id is hidden.
 _Template = tuple[bytes, bytes, bytes, bytes]
+
+
+class PromptIds:
+    """As the first engine gave them. They are half as large again as the prompt's text."""
+
+    __slots__ = ("_digest", "count", "kept")
+
+    def __init__(self, listed: bytes = b"", must_keep: bool = False) -> None:
+        """`listed` is a list in JSON, or empty."""
+        listed = compact(listed)
+        self.count = listed.count(b",") + 1 if listed else 0
+        self.kept = listed if must_keep or len(listed) <= MAX_KEPT_BYTES else b""
+        self._digest = 0 if self.kept else xxhash.xxh3_128_intdigest(listed)
+
+    def restore(self, listed: bytes) -> None:
+        """Takes them back, if they are the same."""
+        if xxhash.xxh3_128_intdigest(listed) == self._digest:
+            self.kept = listed
+
+
+def compact(listed: bytes) -> bytes:
+    return listed.replace(b" ", b"")
 
 
 class Transcript:

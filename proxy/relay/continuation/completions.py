@@ -1,25 +1,29 @@
-"""An answer that survives its engines."""
+"""Chats and text completions that survive their engines."""
 
+import msgspec
+
+from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Recovery
 from proxy.relay.continuation.chunk import (
+    REASONING_FIELDS,
+    TEXT_FIELDS,
     Chunk,
     split_off_prompt_ids,
     split_off_sglang_ids,
     without_ids,
 )
-from proxy.relay.continuation.collector import Collector
 from proxy.relay.continuation.methods import Methods
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.prompt_ids import PromptIds, compact
-from proxy.relay.continuation.resume_point import ResumePoint
-from proxy.relay.continuation.segment import Segment
-from proxy.relay.continuation.transcript import Transcript
+from proxy.relay.continuation.segment import ResumePoint, Segment
+from proxy.relay.continuation.transcript import PromptIds, Transcript, compact
 
 FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
 PLANNED = (Fault.EVICTED, Fault.MOVED)
+
+CHUNK_BYTES = 1500  # a parsed event
 
 
 class ContinuableAnswer(Answer):
@@ -215,3 +219,57 @@ class ContinuableAnswer(Answer):
             self._complete_with(self._collector.reply(self._options.wants_ids))
         else:
             self.unsent += sse.DONE_EVENT
+
+
+class Collector:
+    """Lets an unstreamed answer go on as a stream, and turns that back into one reply."""
+
+    def __init__(self, interrupted: Reply) -> None:
+        self._reply = interrupted
+        self._chunks: list[Chunk] = []
+
+    def interrupted_part(self) -> Chunk | None:
+        """What the reply had, as one event. None if a stream could not go on from it."""
+        fields: Json = msgspec.json.decode(self._reply.body)
+        choice = fields["choices"][0]
+        if "message" in choice:
+            choice["delta"] = choice.pop("message")
+        chunk = Chunk(fields)
+        # A whole reply's reasoning has been trimmed, and routed experts are not in events.
+        is_unusable = choice.get("routed_experts") or set(chunk.text_fields) & {*REASONING_FIELDS}
+        return None if is_unusable else chunk
+
+    def add(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+
+    def count_bytes(self) -> int:
+        return len(self._reply.body) + CHUNK_BYTES * len(self._chunks)
+
+    def clear(self) -> None:
+        self._chunks.clear()
+
+    def reply(self, wants_ids: bool) -> Reply:
+        whole = Chunk(msgspec.json.decode(self._reply.body))
+        choice, message = whole.choice, whole.choice.get("message", whole.choice)
+        for field in TEXT_FIELDS:
+            text = "".join(chunk.said.get(field) or "" for chunk in self._chunks)
+            if text or message.get(field):
+                message[field] = text
+        logprobs: dict[str, list[object]] = {}
+        for chunk in self._chunks:
+            for name, entries in (chunk.choice.get("logprobs") or {}).items():
+                logprobs.setdefault(name, []).extend(entries or ())
+            if chunk.is_finish:
+                choice |= {
+                    name: chunk.choice.get(name) for name in ("finish_reason", "stop_reason")
+                }
+        choice["logprobs"] = logprobs or None
+        choice["token_ids"] = [each for chunk in self._chunks for each in chunk.ids or ()]
+        if not wants_ids:
+            whole.hide("token_ids")
+            whole.hide("prompt_token_ids")
+        # The first engines' figures for the prompt are the true ones.
+        usage = {**(self._chunks[-1].fields.get("usage") or {})} if self._chunks else {}
+        usage.pop("prompt_tokens_details", None)
+        whole.fields["usage"] = (whole.fields.get("usage") or {}) | usage
+        return self._reply._replace(body=whole.encode())
