@@ -161,7 +161,9 @@ class Inference:
     ) -> None:
         if answer and client.status:
             trace.finish("broken", failure.cause)
-            await client.end(self._route.error_events(failure, answer.opening, answer.last_sent))
+            await client.write(
+                self._route.error_events(failure, answer.opening, answer.last_sent), is_last=True
+            )
         else:
             trace.is_turned_away = failure.fault is Fault.NO_ROOM
             trace.is_refused = failure.fault is Fault.REFUSED

@@ -4,17 +4,16 @@ The first goes ahead. The others follow it to its prefiller once that has the pr
 Each is retried and continued by itself, and the client gets them as one engine would give them.
 
 A request with more sequences than its tenant's cap, from choices or from a list of prompts, is
-taken apart in the same way, so that they can take turns.
+taken apart in the same way, so that some can wait for the others.
 """
 
 import asyncio
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
-from starlette.types import Message
 
 from proxy.core.aliases import Headers, Json
 from proxy.core.memory import REQUEST_BYTES
@@ -25,7 +24,7 @@ from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer
-from proxy.relay.client import Client
+from proxy.relay.client import Sink
 from proxy.relay.exchange import Exchange
 from proxy.relay.hints import model_of
 from proxy.relay.legs import Relay
@@ -36,10 +35,7 @@ MAX_CHOICES = 128  # a request for more goes whole to one backend, unless it is 
 MAX_PARTS = 2048  # of one that is
 MAX_WAITING = 16  # of one request's choices, in the queue or at a prefiller
 
-_REPLACED = frozenset(
-    b"content-length x-request-id server-timing x-degraded "
-    b"x-prefill-backend x-decode-backend".split()
-)
+_OF_ONE_CHOICE = b"x-request-id server-timing x-degraded x-prefill-backend x-decode-backend".split()
 
 
 def must_fan_out(request: Request, relay: Relay, account: Account | None) -> bool:
@@ -63,6 +59,23 @@ def must_fan_out(request: Request, relay: Relay, account: Account | None) -> boo
     )
 
 
+class _ChoiceSink(Sink):
+    """Hands on the events of one choice. A whole reply stays in its Answer."""
+
+    def __init__(self, take: Callable[[Headers, bytes], Awaitable[None]]) -> None:
+        self._take = take
+
+    async def reply(self, reply: Reply, extra: Headers) -> None:
+        self.is_answered = True
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.status, self._headers = status, headers
+
+    async def write(self, data: bytes, is_last: bool = False) -> None:
+        await self._take(self._headers, data)
+        self.is_answered = is_last
+
+
 class Choices(Answer):
     def __init__(self, request: Request, answer_for: Callable[[Request], Answer]) -> None:
         super().__init__(request)
@@ -74,7 +87,6 @@ class Choices(Answer):
         self._last_ended = -math.inf
         self._envelope: Json = {}  # what all events share: that of the first to come
         self._usages: dict[int, Json] = {}  # the events that have nothing else, by choice
-        self._headers: Headers = []
         self._writing = asyncio.Lock()
 
     def count_prompt(self) -> tuple[int, int]:
@@ -87,22 +99,20 @@ class Choices(Answer):
         answers = sum(each.count_bytes() for each in self._answers.values())
         return super().count_bytes() + answers + REQUEST_BYTES * len(self._exchanges)
 
-    async def run(
-        self, relay: Relay, client: Client, trace: Trace, account: Account | None
-    ) -> None:
+    async def run(self, relay: Relay, sink: Sink, trace: Trace, account: Account | None) -> None:
         """Answers the client, or raises the first Failure that ends a choice."""
-        self._relay, self._client, self._trace, self._account = relay, client, trace, account
+        self._relay, self._sink, self._trace, self._account = relay, sink, trace, account
         prefilled: asyncio.Future[Charge] = asyncio.get_running_loop().create_future()
 
         def on_prefilled(charge: Charge) -> None:
             if not prefilled.done():
                 prefilled.set_result(charge)
 
-        turns = asyncio.Semaphore(max(1, min(MAX_WAITING, relay.config.queue_size // 4)))
+        permits = asyncio.Semaphore(max(1, min(MAX_WAITING, relay.config.queue_size // 4)))
 
         async def serve_later(index: int) -> Failure | None:
-            await turns.acquire()
-            end_turn = functools.cache(turns.release)  # so that it happens once
+            await permits.acquire()
+            let_next_in = functools.cache(permits.release)  # so that it happens once
             try:
                 first = (
                     prefilled.result() if prefilled.done() and index < self._per_prompt else None
@@ -110,9 +120,9 @@ class Choices(Answer):
                 own = trace.for_part(b"%s-%d" % (trace.request_id, index))
                 request = _later_choice_of(self.request, index, first)
                 request.hints.repeats_prompt = index % self._per_prompt > 0
-                return await self._serve(request, index, own, lambda _: end_turn())
+                return await self._serve(request, index, own, lambda _: let_next_in())
             finally:
-                end_turn()
+                let_next_in()
 
         async with Tasks() as tasks:  # leaving it cancels the choices that are under way
             first = _choice_of(self.request, 0)
@@ -130,19 +140,18 @@ class Choices(Answer):
         self, request: Request, index: int, trace: Trace, on_prefilled: Callable[[Charge], None]
     ) -> Failure | None:
         answer = self._answers[index] = self._answer_for(request)
-        client = Client(asyncio.Future, functools.partial(self._take, index, answer, trace))
+        sink = _ChoiceSink(functools.partial(self._pass_on, index, trace))
+        exchange = None
         try:
-            exchange = Exchange(self._relay, answer, client, trace, self._account)
+            exchange = Exchange(self._relay, answer, sink, trace, self._account)
             exchange.placer.on_prefilled = on_prefilled
             exchange.placer.is_behind_sibling = self._has_been_on_an_engine
             self._exchanges.add(exchange)
-            try:
-                await exchange.run()
-            finally:
-                self._exchanges.remove(exchange)
+            await exchange.run()
         except Failure as failure:
             return failure
         finally:
+            self._exchanges.discard(exchange)
             self._trace.take_in(trace)
         self._last_ended = time.monotonic()
         trace.finish("ok")
@@ -154,15 +163,14 @@ class Choices(Answer):
         lately = time.monotonic() - self._relay.config.queue_timeout
         return self._last_ended > lately or any(each.placer.is_placed for each in self._exchanges)
 
-    async def _take(self, index: int, answer: Answer, trace: Trace, message: Message) -> None:
-        """Stands where the client's connection would, for one choice."""
-        if message["type"] == "http.response.start":
-            kept = [each for each in message["headers"] if each[0] not in _REPLACED]
-            self._headers = self._headers or kept
-        elif not answer.whole:
-            events = sse.split_events(message["body"])
-            if merged := b"".join(self._renumbered(each, index, trace) for each in events):
-                await self._write(merged)
+    async def _pass_on(self, index: int, trace: Trace, headers: Headers, events: bytes) -> None:
+        merged = b"".join(self._renumbered(each, index, trace) for each in sse.split_events(events))
+        if merged:
+            async with self._writing:
+                if not self._sink.status:
+                    await self._sink.start(200, _shared(headers) + self._trace.headers())
+                await self._sink.write(merged)
+            self.last_sent = merged
 
     def _renumbered(self, event: bytes, index: int, trace: Trace) -> bytes:
         data = sse.data_of(event)
@@ -187,31 +195,26 @@ class Choices(Answer):
             }
         return self._envelope
 
-    async def _write(self, events: bytes) -> None:
-        async with self._writing:
-            if not self._client.status:
-                await self._client.start(200, self._headers + self._trace.headers())
-            await self._client.write(events)
-        self.last_sent = events
-
     async def _finish(self) -> None:
         self.is_complete = True
-        if self._client.status:
+        if self._sink.status:
             total = self._usages and _with_all_usage(self._usages, self._per_prompt)
             usage = sse.event_of(msgspec.json.encode(total)) if total else b""
-            await self._client.end(usage + sse.DONE_EVENT)
+            await self._sink.write(usage + sse.DONE_EVENT, is_last=True)
             return
-        replies: list[Json] = [
-            decode_or({}, each.whole and each.whole.body, Json)
-            for _, each in sorted(self._answers.items())
-        ]
+        wholes = [each.whole or Reply(200, [], b"") for _, each in sorted(self._answers.items())]
+        replies: list[Json] = [decode_or({}, each.body, Json) for each in wholes]
         if not all(each.get("choices") for each in replies):
             raise Failure(Fault.ERROR, 502, "an engine's answer has no choice")
         choices = [each["choices"][0] | {"index": index} for index, each in enumerate(replies)]
         total = _with_all_usage(dict(enumerate(replies)), self._per_prompt)
         body = msgspec.json.encode(total | {"choices": choices})
-        self.whole = Reply(200, self._headers, body)
-        await self._client.reply(self.whole, self._trace.headers())
+        self.whole = Reply(200, _shared(wholes[0].headers), body)
+        await self._sink.reply(self.whole, self._trace.headers())
+
+
+def _shared(headers: Headers) -> Headers:
+    return [each for each in headers if each[0] not in _OF_ONE_CHOICE]
 
 
 def _choice_of(request: Request, index: int) -> Request:

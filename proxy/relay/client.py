@@ -1,7 +1,4 @@
-"""The client's side of a request, on plain ASGI.
-
-Starlette's StreamingResponse costs more per event, and does not always notice a disconnect.
-"""
+"""Where an answer goes: to a client, into another answer, or nowhere."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -19,10 +16,34 @@ class ClientGone(Exception):
     pass
 
 
-class Client:
+class Sink:
+    """Takes an answer's output. This one drops it, for a caller that reads the Answer itself."""
+
+    status = 0  # until the headers are sent
+    is_answered = False
+
+    async def reply(self, reply: Reply, extra: Headers) -> None:
+        if not self.status:
+            headers = [*reply.headers, *extra, (b"content-length", b"%d" % len(reply.body))]
+            await self.start(reply.status, headers)
+        await self.write(reply.body, is_last=True)
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.status = status
+
+    async def write(self, data: bytes, is_last: bool = False) -> None:
+        """Waits while the reader is slow."""
+        self.is_answered = is_last
+
+    def try_to_write(self, data: bytes) -> bool:
+        """The fast path for tokens, which fails rather than wait."""
+        return False
+
+
+class Client(Sink):
+    """On plain ASGI. Starlette's StreamingResponse costs more, and can miss a disconnect."""
+
     def __init__(self, receive: Receive, send: Send, shortcut: Shortcut | None = None) -> None:
-        self.status = 0  # until the headers are sent
-        self.is_answered = False
         self.shortcut = shortcut
         self.receive = receive
         self._send = send
@@ -48,23 +69,16 @@ class Client:
                 elif shortcut:
                     shortcut.call_on_disconnect(None)
 
-    async def reply(self, reply: Reply, extra: Headers) -> None:
-        if not self.status:
-            headers = [*reply.headers, *extra, (b"content-length", b"%d" % len(reply.body))]
-            await self.start(reply.status, headers)
-        await self.end(reply.body)
-
     async def start(self, status: int, headers: Headers) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         self.status = status
 
-    async def write(self, data: bytes) -> None:
-        """Waits while the client is slow to read."""
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    async def write(self, data: bytes, is_last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        self.is_answered = is_last
 
-    async def end(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data})
-        self.is_answered = True
+    def try_to_write(self, data: bytes) -> bool:
+        return self.shortcut is not None and self.shortcut.try_to_write(data)
 
     async def _call_on_disconnect(self, callback: Callable[[], None]) -> None:
         while (await self.receive())["type"] != "http.disconnect":

@@ -2,15 +2,13 @@
 
 import asyncio
 
-from starlette.types import Message
-
 from proxy.core.aliases import Json
 from proxy.core.placement import Leg
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Recovery
-from proxy.relay.client import Client
+from proxy.relay.client import Sink
 from proxy.relay.continuation.completions import ContinuableAnswer
 from proxy.relay.continuation.options import can_continue
 from proxy.relay.evictions import CheckedResponse
@@ -47,14 +45,14 @@ class Exchange:
         self,
         relay: Relay,
         answer: Answer,
-        client: Client,
+        sink: Sink,
         trace: Trace,
         account: Account | None = None,
         parent: Placer | None = None,
     ) -> None:
         self._relay = relay
         self._answer = answer
-        self._client = client
+        self._sink = sink
         self._trace = trace
         self._is_subrequest = parent is not None  # asked on behalf of a request that will go on
         self.placer = placer = Placer(
@@ -62,7 +60,7 @@ class Exchange:
         )
         trace.forecast = placer.forecast
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
-        self._stream = EventStream(answer, client, trace)
+        self._stream = EventStream(answer, sink, trace)
         self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
@@ -90,7 +88,7 @@ class Exchange:
             self._release(will_return=self._is_subrequest)
             if self.placer.account and not self._is_subrequest:
                 self._bill(self.placer.account)
-        if not self._client.is_answered:
+        if not self._sink.is_answered:
             await self._stream.flush()
 
     async def _attempt(self) -> None:
@@ -135,7 +133,7 @@ class Exchange:
     def _note_placement(self) -> None:
         placer, trace = self.placer, self._trace
         if not self._answer.has_output:
-            if not self._client.status:  # or the client has the id already
+            if not self._sink.status:  # or the client has the id already
                 trace.tag(placer.tags)
             trace.prompt_tokens = placer.cost.tokens
             trace.cached_share = (placer.prefiller or placer.decoder).cached
@@ -196,15 +194,12 @@ class Exchange:
         return len(self.placer.avoidance.fallen) >= self._relay.config.max_engine_failures
 
     async def _ask(self, request: Request) -> Json | None:
-        async def discard(message: Message) -> None:
-            pass
-
         if self._is_poison():
             return None
-        answer, nobody = Answer(request), Client(asyncio.Future, discard)
+        answer = Answer(request)
         trace, placer = self._trace.for_part(self._trace.request_id), self.placer
         try:
-            await Exchange(self._relay, answer, nobody, trace, placer.account, placer).run()
+            await Exchange(self._relay, answer, Sink(), trace, placer.account, placer).run()
         except Failure:
             return None
         return decode_or(None, answer.whole.body, Json) if answer.whole else None

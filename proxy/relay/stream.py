@@ -1,4 +1,4 @@
-"""Moves a decoder's events into the answer, and the answer on to the client."""
+"""Moves a decoder's events into the answer, and the answer on to its sink."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from proxy.protocol import headers, sse
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.relay.answer import Answer
-from proxy.relay.client import Client
+from proxy.relay.client import Sink
 from proxy.relay.watchdog import NO_LIMIT, Watch
 from proxy.telemetry.trace import Trace
 from proxy.upstream.connection import Connection
@@ -20,12 +20,11 @@ _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
 class EventStream:
-    def __init__(self, answer: Answer, client: Client, trace: Trace) -> None:
+    def __init__(self, answer: Answer, sink: Sink, trace: Trace) -> None:
         self.has_events = False  # from the current decoder, if only a preamble
         self._engines_headers = _EVENT_STREAM
         self._answer = answer
-        self._request = answer.request  # as the client made it
-        self._client = client
+        self._sink = sink
         self._trace = trace
         # Apart from the answer, since they are no output: the request can still start again.
         self._comments = b""
@@ -33,7 +32,8 @@ class EventStream:
 
     @property
     def _is_wanted(self) -> bool:
-        return self._request.route.generates and self._request.body.get("stream", False, bool)
+        asked = self._answer.asked
+        return asked.route.generates and asked.body.get("stream", False, bool)
 
     def keep_alive(self, seconds: float | None) -> asyncio.Task[None] | None:
         """Starts sending a comment whenever the client has had nothing for this long."""
@@ -42,7 +42,7 @@ class EventStream:
         )
 
     def take_reply(self, reply: Reply) -> None:
-        if self._client.status:
+        if self._sink.status:
             raise Failure(Fault.ERROR, 502, "the engine did not stream its answer")
         self._answer.take_reply(reply)
 
@@ -53,7 +53,7 @@ class EventStream:
         stall_timeout: float,
         on_first_token: Callable[[], None],
     ) -> None:
-        answer, framer, shortcut = self._answer, sse.Framer(), self._client.shortcut
+        answer, framer, sink = self._answer, sse.Framer(), self._sink
         self._engines_headers = headers.for_client(connection.headers)
         is_first = True
 
@@ -73,7 +73,7 @@ class EventStream:
                     return False
                 if not answer.unsent:
                     return True
-            if not (shortcut and shortcut.try_to_write(answer.unsent)):
+            if not sink.try_to_write(answer.unsent):
                 return False
             answer.last_sent, answer.unsent = answer.unsent, b""
             return True
@@ -97,7 +97,7 @@ class EventStream:
         answer = self._answer
         if answer.whole:
             self._trace.note_reply(answer.whole.body)
-            await self._client.reply(answer.whole, self._trace.headers())
+            await self._sink.reply(answer.whole, self._trace.headers())
         elif answer.unsent or self._comments:
             if not answer.last_sent:
                 self._trace.note_reply(answer.unsent)
@@ -118,11 +118,10 @@ class EventStream:
         return events
 
     async def _write(self, data: bytes, is_last: bool) -> None:
-        client = self._client
-        if not client.status:
+        if not self._sink.status:
             head = [*self._engines_headers, *_STREAM_HEADERS, *self._trace.headers()]
-            await client.start(200, head)
-        await (client.end if is_last else client.write)(data)
+            await self._sink.start(200, head)
+        await self._sink.write(data, is_last)
 
     async def _keep_alive(self, seconds: float) -> None:
         answer, silent_checks, last_sent = self._answer, 0, b""

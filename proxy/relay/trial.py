@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import httpx
 import msgspec
-from starlette.types import Message
 
 from proxy.connectors import connector_named
 from proxy.core.aliases import Headers, Json
@@ -24,7 +23,7 @@ from proxy.protocol.request import Hints, Request
 from proxy.protocol.routes import COMPLETIONS, ROUTES
 from proxy.protocol.routes.base import Route
 from proxy.relay.answer import Answer
-from proxy.relay.client import Client
+from proxy.relay.client import Sink
 from proxy.relay.exchange import Exchange
 from proxy.relay.legs import Relay
 from proxy.telemetry.trace import Trace
@@ -80,7 +79,7 @@ class Trials:
         self._prober = prober
         self._client = client
         self._headers = [*headers, JSON_TYPE]
-        self._turns = asyncio.Semaphore(DECODERS_AT_ONCE)
+        self._permits = asyncio.Semaphore(DECODERS_AT_ONCE)
 
     async def run(self, pairs: list[Pair], connector: str) -> list[Trial]:
         relay = self._relay
@@ -99,7 +98,7 @@ class Trials:
                 for _ in range(2):
                     salt = secrets.token_hex(8)
                     answer = self._answer_to(pair, route, cache_salt=salt, **fields)
-                    await self._exchange(answer, self._relay, _new_trace())
+                    await _exchange(answer, self._relay, _new_trace())
                     cached = answer.count_prompt()[1]
             if cached:
                 found.append(route.path)
@@ -109,11 +108,11 @@ class Trials:
         # One at a time on each decoder, or its counter would not tell whose KV has come.
         locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-        async def in_turn(pair: Pair) -> Trial:
-            async with locks[pair.decoder.address], self._turns:
+        async def try_alone(pair: Pair) -> Trial:
+            async with locks[pair.decoder.address], self._permits:
                 return await self._try(pair, relay)
 
-        return list(await asyncio.gather(*map(in_turn, pairs)))
+        return list(await asyncio.gather(*map(try_alone, pairs)))
 
     async def _try(self, pair: Pair, relay: Relay) -> Trial:
         prefiller, decoder = pair
@@ -132,7 +131,7 @@ class Trials:
     async def _send(self, pair: Pair, relay: Relay, trial: Trial) -> None:
         answer = self._answer_to(pair, COMPLETIONS, prompt=_new_prompt(pair), max_tokens=2)
         try:
-            await self._exchange(answer, relay, trace := _new_trace())
+            await _exchange(answer, relay, trace := _new_trace())
         except TimeoutError:
             trial.problem = f"no answer within {TRIAL_SECONDS} s"
         except Failure as failure:
@@ -150,13 +149,6 @@ class Trials:
         body = Body({}).changed(without=(), model=pair.decoder.base_model, **fields)
         return Answer(Request(route, b"", self._headers, body, hints=hints))
 
-    async def _exchange(self, answer: Answer, relay: Relay, trace: Trace) -> None:
-        async def discard(message: Message) -> None:
-            pass
-
-        async with asyncio.timeout(TRIAL_SECONDS):
-            await Exchange(relay, answer, Client(asyncio.Future, discard), trace).run()
-
     async def _has_pulled_since(self, decoder: Backend, before: int) -> bool:
         deadline = time.monotonic() + COUNTER_SECONDS
         while ((await self._prober.read(decoder)).tokens_pulled or 0) <= before:
@@ -164,6 +156,11 @@ class Trials:
                 return False
             await asyncio.sleep(POLL_SECONDS)
         return True
+
+
+async def _exchange(answer: Answer, relay: Relay, trace: Trace) -> None:
+    async with asyncio.timeout(TRIAL_SECONDS):
+        await Exchange(relay, answer, Sink(), trace).run()
 
 
 def _new_prompt(pair: Pair) -> str:

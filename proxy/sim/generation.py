@@ -92,11 +92,11 @@ async def _stream(answer: Answer, ready: AsyncIterator[Choice], client: Client) 
         await client.write(b'data: {"id":"half an ev')
         raise
     except EndedEarly:
-        await client.end(b"")
+        await client.write(b"", is_last=True)
         return
     if answer.last_bytes:
         await client.write(answer.last_bytes)
-    await client.end(b"")
+    await client.write(b"", is_last=True)
 
 
 async def _after_comments(

@@ -13,7 +13,7 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_UNREAD_BYTES = 64 * 1024
 
 # Takes a piece of a body, and says whether it wants the next.
-Sink = Callable[[bytes], bool]
+Consumer = Callable[[bytes], bool]
 
 
 class Connection(asyncio.Protocol):
@@ -32,7 +32,7 @@ class Connection(asyncio.Protocol):
         self._keep_alive = False
         self._error: httpx.TransportError | None = None
         self._waiter: asyncio.Future[bool] | None = None
-        self._sink: Sink | None = None
+        self._consumer: Consumer | None = None
 
     @property
     def reusable(self) -> bool:
@@ -76,17 +76,17 @@ class Connection(asyncio.Protocol):
             await self._progress(timeout)
         return self._take_unread()
 
-    async def pump(self, sink: Sink) -> bool:
-        """Feeds the body to `sink` as it arrives, waking no task. Returns False at its end."""
-        while not self._unread or sink(self._take_unread()):
+    async def pump(self, consumer: Consumer) -> bool:
+        """Feeds the body to `consumer` as it comes, waking no task. Returns False at its end."""
+        while not self._unread or consumer(self._take_unread()):
             if self._complete:
                 return False
-            self._sink = sink
+            self._consumer = consumer
             try:
                 if await self._progress(None):
                     break
             finally:
-                self._sink = None
+                self._consumer = None
         return True
 
     def _take_unread(self) -> bytes:
@@ -102,7 +102,7 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
 
     async def _progress(self, timeout: float | None) -> bool:
-        """Waits for news, and says whether it is that the sink has had enough."""
+        """Waits for news, and says whether it is that the consumer has had enough."""
         if self._error:
             raise self._error
         self._waiter = self._loop.create_future()
@@ -135,12 +135,12 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._fail("the answer's headers are too long")
-        unread, sink, waiter = self._unread, self._sink, self._waiter
-        if unread and sink and waiter and not (self._complete or self._error or waiter.done()):
+        unread, consumer, waiter = self._unread, self._consumer, self._waiter
+        if unread and consumer and waiter and not (self._complete or self._error or waiter.done()):
             body = b"".join(unread)
             unread.clear()
             try:
-                if not sink(body):
+                if not consumer(body):
                     waiter.set_result(True)
             except Exception as problem:
                 waiter.set_exception(problem)

@@ -13,7 +13,7 @@ from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.relay.answer import Answer, Recovery
-from proxy.relay.client import Client
+from proxy.relay.client import Sink
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.completions import ContinuableAnswer
 from proxy.relay.continuation.generate import TokenAnswer
@@ -68,15 +68,15 @@ class Reads:
         return next(self.pieces, b"")
 
 
-class Reader:
+class Reader(Sink):
     """A client, and the relay that feeds it."""
 
     def __init__(self, answer):
         self.answer, self.written = answer, []
-        self.stream = EventStream(answer, Client(None, self.send), Trace(b"id", "/"))
+        self.stream = EventStream(answer, self, Trace(b"id", "/"))
 
-    async def send(self, message):
-        self.written += [message["body"]] if "body" in message else []
+    async def write(self, data, is_last=False):
+        self.written.append(data)
 
     @property
     def data(self):
