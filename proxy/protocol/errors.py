@@ -7,6 +7,7 @@ import httpx
 import msgspec
 
 from proxy.core.aliases import Headers
+from proxy.core.placement import Leg
 
 JSON_TYPE = (b"content-type", b"application/json")
 RETRY_AFTER_SECONDS = 1
@@ -68,6 +69,10 @@ class Failure(Exception):
     @property
     def can_retry(self) -> bool:
         return self.fault not in _FINAL
+
+    @property
+    def leg(self) -> Leg:
+        return "prefill" if self.is_prefillers else "decode"
 
     @property
     def reply(self) -> Reply:

@@ -8,6 +8,7 @@ import msgspec
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
+from proxy.protocol.attempt import Attempt
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
@@ -89,10 +90,13 @@ class Answer:
         """Of a reply that is still being read."""
         self._arriving = size
 
-    def check_prefill(self, answer: bytes, tokens: int, cached: int | None) -> None:
+    def check_prefill(self, answer: bytes, attempt: Attempt) -> None:
         # A later prefill finds in the cache what this request itself has put there.
         if not self._prefilled_tokens:
-            self._prefilled_tokens, self.cached_tokens = tokens, cached
+            self._prefilled_tokens, self.cached_tokens = (
+                attempt.prompt_tokens,
+                attempt.cached_tokens,
+            )
 
     def take_reply(self, reply: Reply) -> None:
         if self.request.route.has_sign(reply.body):

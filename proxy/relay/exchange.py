@@ -1,9 +1,11 @@
 """One request's life: reserve, prefill, decode, go on elsewhere if need be, and release."""
 
 import asyncio
+import copy
+import time
 
 from proxy.core.aliases import Json
-from proxy.core.placement import Leg
+from proxy.protocol.attempt import Attempt, Handoff
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
@@ -17,7 +19,7 @@ from proxy.relay.placer import Placer
 from proxy.relay.retries import RetryState
 from proxy.relay.stream import EventStream
 from proxy.scheduler.account import Account, Tokens
-from proxy.telemetry.trace import Attempt, Trace
+from proxy.telemetry.trace import Trace
 
 MAX_RETRY_DELAY_SECONDS = 30
 # These are no fault of the request's or of an engine's, and take an operator's command each time.
@@ -61,7 +63,8 @@ class Exchange:
         trace.forecast = placer.forecast
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, sink, trace)
-        self._legs = Legs(relay, placer, self._retry_state, answer, self._stream, trace)
+        self._handoff: Handoff | None = None
+        self._last_placed: Attempt | None = None
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
 
@@ -71,93 +74,82 @@ class Exchange:
         keeping_alive = self._stream.keep_alive(self._relay.config.keep_alive)
         try:
             while not self._answer.is_complete:
-                try:
-                    await self._attempt()
-                except Failure as failure:
-                    if not (self._answer.is_complete or await self._recover(failure)):
-                        raise
-            if self.placer.is_placed:
-                self._retry_state.answered()
-        except asyncio.CancelledError:
-            if self.placer.is_placed:
-                self._retry_state.abandoned()
-            raise
+                attempt = await self._attempt()
+                if attempt.failure and not await self._recover(attempt, attempt.failure):
+                    # The original's traceback would hold the request in a cycle.
+                    raise copy.copy(attempt.failure)
         finally:
             if keeping_alive:
                 keeping_alive.cancel()
             self._release(will_return=self._is_subrequest)
-            if self.placer.account and not self._is_subrequest:
-                self._bill(self.placer.account)
+            if self.placer.account and self._last_placed and not self._is_subrequest:
+                self._bill(self.placer.account, self._last_placed)
         if not self._sink.is_answered:
             await self._stream.flush()
 
-    async def _attempt(self) -> None:
-        placer, attempt = self.placer, Attempt()
-        self._trace.attempts.append(attempt)
-
-        self._trace.enter("queue")
-        is_last = self._fruitless_attempts == self._relay.config.max_retries - 1
-        if not (self._legs.has_fresh_prefill and await placer.swap_decoder(is_last)):
-            self._release(will_return=True)
-            with self._trace.queue():
-                await placer.reserve(self._answer.request, is_last)
-            self._note_placement()
-        self._retry_state.placed(placer.prefiller, placer.decoder)
-        attempt.prefill = placer.prefiller.backend if placer.prefiller else None
-        attempt.decode = placer.decoder.backend
-        self._trace.won_by = (
-            placer.prefiller.why if placer.prefiller else None,
-            placer.decoder.why,
-        )
-        self._trace.is_degraded = placer.is_degraded
-
+    async def _attempt(self) -> Attempt:
+        placer, answer, trace = self.placer, self._answer, self._trace
+        legs = Legs(self._relay, placer, self._retry_state, answer, self._stream, trace)
+        trace.under_way = legs.so_far
         try:
-            await self._legs.run()
-        except Failure:
-            if not self._answer.awaits_check:  # or only the end of the connection was lost
-                raise
-        if self._answer.awaits_check:
-            self._retry_state.answered()
-            self._release(will_return=True)  # the check may need the slot
-            await self._answer.check(self._ask, may_be_evicted=placer.decoder.role == "decode")
+            try:
+                await legs.run(await self._place())
+            except Failure:
+                if not (answer.is_complete or answer.awaits_check):  # or only the end was lost
+                    raise
+            if answer.awaits_check:
+                self._retry_state.ended(legs.end(), is_answered=True)
+                self._release(will_return=True)  # the check may need the slot
+                await answer.check(self._ask, may_be_evicted=placer.decoder.role == "decode")
+        except Failure as failure:
+            legs.fail(failure)
+        finally:  # also when the client has left
+            trace.add(attempt := legs.end())
+            if attempt.decoder:
+                self._last_placed, self._handoff = attempt, attempt.handoff
+                if placer.is_placed:
+                    self._retry_state.ended(attempt, answer.is_complete)
+        return attempt
 
-    def _bill(self, account: Account) -> None:
-        answer, asked = self._answer, self._answer.asked
-        if self._trace.has_reached_an_engine:
-            prompt, cached = answer.count_prompt()
-            prompt = prompt or asked.body.prompt.tokens
-            paid_for = (0, 0) if asked.hints.repeats_prompt else (prompt, cached)
-            unseen = self._legs.unseen_seconds * asked.route.count_sequences(asked.body)
-            account.add(Tokens(*paid_for, answer.count_tokens()), unseen)
-
-    def _note_placement(self) -> None:
+    async def _place(self) -> Handoff | None:
+        """Hands over an earlier attempt's prefill, if only its decoder had to be replaced."""
         placer, trace = self.placer, self._trace
+        is_last = self._fruitless_attempts == self._relay.config.max_retries - 1
+        if self._has_fresh_prefill() and await placer.swap_decoder(is_last):
+            handoff, self._handoff = self._handoff, None
+            return handoff
+        self._release(will_return=True)
+        with trace.queue():
+            await placer.reserve(self._answer.request, is_last)
         if not self._answer.has_output:
             if not self._sink.status:  # or the client has the id already
                 trace.tag(placer.tags)
             trace.prompt_tokens = placer.cost.tokens
             trace.cached_share = (placer.prefiller or placer.decoder).cached
+        return None
 
-    async def _recover(self, failure: Failure) -> bool:
-        attempt = self._trace.attempts[-1]
-        attempt.cause = failure.cause
-        backend = attempt.prefill if failure.is_prefillers else attempt.decode
-        if backend and failure.can_retry and failure.fault not in (*_ORDERED, Fault.REFUSED):
-            self._trace.erred.append(backend)
-        self._trace.enter(None)
-        request = self._answer.request
-        if failure.fault is Fault.REFUSED and request.route.needs_one_engine(request.body):
-            failure.fault = Fault.REJECTED
-        if attempt.decode and self._legs.may_do_without_ids(failure):
+    def _has_fresh_prefill(self) -> bool:
+        handoff, request = self._handoff, self._answer.request
+        return bool(handoff and handoff.request is request and time.monotonic() < handoff.expires)
+
+    def _bill(self, account: Account, last: Attempt) -> None:
+        answer, asked = self._answer, self._answer.asked
+        prompt, cached = answer.count_prompt()
+        prompt = prompt or asked.body.prompt.tokens
+        paid_for = (0, 0) if asked.hints.repeats_prompt else (prompt, cached)
+        unseen = last.unseen_seconds * asked.route.count_sequences(asked.body)
+        account.add(Tokens(*paid_for, answer.count_tokens()), unseen)
+
+    async def _recover(self, attempt: Attempt, failure: Failure) -> bool:
+        """Prepares for another attempt, if there is to be one."""
+        if attempt.may_refuse_ids:
             return True
-        leg: Leg = "prefill" if failure.is_prefillers else "decode"
-        is_free = backend and not self.placer.is_pinned(leg)
-        if backend and is_free and self.placer.avoidance.needs_longer_context(backend, failure):
+        placer, backend = self.placer, attempt.failed_backend
+        may_move = backend and not placer.is_pinned(failure.leg)
+        if may_move and placer.avoidance.needs_longer_context(backend, failure):
+            failure = Failure(Fault.MOVED, failure.status, failure.message)  # to another backend
             self._release(will_return=True)
-            failure.fault = Fault.MOVED  # another backend will do, and this one is not at fault
-        if self.placer.is_placed:
-            self._retry_state.failed(failure)
-        if not self._legs.has_fresh_prefill:
+        elif failure.fault is Fault.PARKED or not self._has_fresh_prefill():
             self._release(will_return=failure.can_retry)
         await self._stream.flush()
 
@@ -179,15 +171,12 @@ class Exchange:
         return True
 
     def _may_retry(self, failure: Failure) -> bool:
-        placer = self.placer
+        placer, avoidance, leg = self.placer, self.placer.avoidance, failure.leg
         if self._fruitless_attempts == self._relay.config.max_retries:
             return False
-        if failure.fault is Fault.REFUSED:
-            leg: Leg = "prefill" if failure.is_prefillers else "decode"
-            if placer.is_pinned(leg) or placer.avoidance.refusers.issuperset(
-                placer.avoidance.peers(leg)
-            ):
-                return False
+        is_refused = failure.fault is Fault.REFUSED
+        if is_refused and (placer.is_pinned(leg) or avoidance.refusers >= {*avoidance.peers(leg)}):
+            return False
         return placer.is_retry_free(failure) or self._relay.budget.spend()
 
     def _is_poison(self) -> bool:
@@ -213,6 +202,7 @@ class Exchange:
 
     def _release(self, will_return: bool) -> None:
         """Gives back all that the request holds. It never waits, so it cannot be cancelled."""
-        self._retry_state.end_attempt()
         self.placer.release(will_return)
-        self._legs.free_blocks()
+        handoff, self._handoff = self._handoff, None
+        if handoff and handoff.params:
+            self._relay.releaser.release(handoff.params, self.placer.model, handoff.request.headers)

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.core.backend import ROLES, Role
-from proxy.core.placement import ANY_RANK, Charge, Leg, SchedulingRequest
+from proxy.core.placement import ANY_RANK, Leg, SchedulingRequest
+from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.scheduler.outliers import RECENT_SECONDS, Incident, Scope, Target
@@ -81,10 +82,7 @@ class Avoidance:
         reply, backend = failure.engines_reply, self._view.backends.get(address)
         if not (reply and reply.status == 400 and backend and _TOO_LONG.search(reply.body)):
             return False
-        peers = map(
-            self._view.backends.__getitem__,
-            self.peers("prefill" if failure.is_prefillers else "decode"),
-        )
+        peers = map(self._view.backends.__getitem__, self.peers(failure.leg))
         if not 0 < backend.context < max((each.context for each in peers), default=0):
             return False
         backends = self._view.backends.values()
@@ -159,9 +157,10 @@ class _Unconfirmed(NamedTuple):
 
 
 class RetryState:
-    """It is told how each attempt goes, in the order of its methods."""
+    """Reads each attempt's result. Signs of health are told sooner, as a stream may last long."""
 
     def __init__(self, scheduler: Scheduler, avoidance: Avoidance, request: Request) -> None:
+        self.refusers_of_ids: set[str] = set()  # decoders, for this request
         self._request = request
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
@@ -171,66 +170,78 @@ class RetryState:
         self._unconfirmed: list[_Unconfirmed] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
-        self._prefiller = prefiller.backend if prefiller else None
-        self._decoder = decoder.backend
-        self._charges = {each.backend: each for each in (prefiller, decoder) if each}
-        self._is_alone = not prefiller and decoder.role == "decode"
-        self._began = self._leg_began = time.monotonic()
-        self._has_prefilled = self._has_token = False
+    def placed(self, attempt: Attempt) -> None:
+        prefiller, decoder = attempt.backends
         self._presumed_ill: list[Target] = []  # ejected because this attempt merely lasts
         self._trials = self._outliers.begin_trials(
-            self._prefiller, self._decoder, self._avoidance.scope, self._request.route.runs_model
+            prefiller or None, decoder, self._avoidance.scope, self._request.route.runs_model
         )
 
-    def prefilled(self) -> None:
-        assert self._prefiller
-        self._has_prefilled = True
-        self._note_answer(self._prefiller)
-        self._outliers.note_room(self._prefiller)
-        self._got_through("prefill")
+    def prefilled(self, attempt: Attempt) -> None:
+        assert attempt.prefiller
+        self._note_answer(attempt.prefiller.backend)
+        self._outliers.note_room(attempt.prefiller.backend)
+        self._got_through("prefill", attempt)
 
-    def decode_sent(self) -> None:
-        self._leg_began = time.monotonic()
+    def decode_sent(self, attempt: Attempt) -> None:
         if (self._unconfirmed or self._trials) and not self._request.body.is_set("stream"):
             ejections = filter(None, map(self._outliers.ejections.get, self._trials))
             times = [each.incident.took for each in self._unconfirmed]
             times += [each.incident.took for each in ejections]
             seconds = ACCEPTED_AFTER_SECONDS + 2 * max(times, default=0)
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._presume_accepted)
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(seconds, self._presume_accepted, attempt)
 
-    def got_first_token(self) -> None:
-        self._has_token = True
-        self._note_answer(self._decoder)
-        if self._prefiller:
-            self._outliers.note_transfer(self._prefiller, self._decoder)
-        self._accepted()
+    def got_first_token(self, attempt: Attempt) -> None:
+        prefiller, decoder = attempt.backends
+        self._note_answer(decoder)
+        if prefiller:
+            self._outliers.note_transfer(prefiller, decoder)
+        self._accepted(attempt)
 
-    def answered(self) -> None:
-        if not self._has_token:
-            self.got_first_token()
-        self._outliers.note_room(self._decoder)
+    def ended(self, attempt: Attempt, is_answered: bool) -> None:
+        self._stop_timer()
+        took = attempt.ended_at - (attempt.decode_sent_at or attempt.placed_at)
+        if attempt.may_refuse_ids:
+            self.refusers_of_ids.add(attempt.backends[1])
+        elif attempt.failure:
+            self._failed(attempt, attempt.failure, took)
+        elif is_answered:
+            self._answered(attempt)
+        elif not attempt.first_token_at and took > self._view.config.slow_first_token:
+            # Clients that leave before any timeout would otherwise keep a hung rank in use.
+            for charge in filter(None, (attempt.prefiller, attempt.decoder)):
+                self._rank_health.doubt(charge, avoid=False)
+
+    def _answered(self, attempt: Attempt) -> None:
+        decoder = attempt.backends[1]
+        if not attempt.first_token_at:
+            self.got_first_token(attempt)
+        self._outliers.note_room(decoder)
         for failed in self._unconfirmed:
-            self._confirm(failed)
+            self._confirm(failed, attempt)
+        # An engine that keeps its model cards from the probes shows its kind only this way. Any
+        # 400 may quote the request, so a refusal counts only once it is answered without ids.
+        backend = decoder in self.refusers_of_ids and self._view.backends.get(decoder)
+        if backend and not backend.owned_by:
+            self._passive_health.refuse_ids.add(decoder)
 
-    def failed(self, failure: Failure) -> None:
-        self.end_attempt()
-        fault = failure.fault
+    def _failed(self, attempt: Attempt, failure: Failure, took: float) -> None:
+        fault, (prefiller, decoder) = failure.fault, attempt.backends
         for target in self._presumed_ill if fault in (Fault.ERROR, Fault.REFUSED) else ():
             self._outliers.ejections.pop(target, None)
         if fault in (Fault.REJECTED, Fault.PARKED):
             return
-        leg: Leg = "prefill" if self._prefiller and failure.is_prefillers else "decode"
-        reporter = self._prefiller if self._prefiller and leg == "prefill" else self._decoder
+        leg = failure.leg if prefiller else "decode"
+        reporter = prefiller if prefiller and leg == "prefill" else decoder
         suspects = [reporter]
         # A decoder that cannot pull the KV answers with an error, or waits.
         is_transfer = leg == "decode" and fault in (Fault.ERROR, Fault.STALLED)
-        if self._prefiller and is_transfer and not self._has_token:
-            suspects = [self._prefiller, self._decoder]
+        if prefiller and is_transfer and not attempt.first_token_at:
+            suspects = [prefiller, decoder]
         self._avoidance.failures.update(suspects)
 
-        took = time.monotonic() - self._leg_began
-        incident = Incident(failure.cause, leg, self._began, took, fault is Fault.OVERLOADED)
+        incident = Incident(failure.cause, leg, attempt.placed_at, took, fault is Fault.OVERLOADED)
         if fault in (*_SIGNS_OF_ILLNESS, Fault.OVERLOADED, Fault.REFUSED):
             self._outliers.note_failure(reporter, incident.is_overload)
         if incident.is_overload and self._avoidance.has_working_peer(leg):
@@ -241,22 +252,14 @@ class RetryState:
         elif fault is Fault.REFUSED or fault in _SIGNS_OF_ILLNESS:
             # An engine that lacks one model or route may well have the others.
             scope = self._avoidance.scope if failure.status == 404 else None
-            failed = _Unconfirmed(incident, suspects, scope, bool(self._prefiller), self._has_token)
-            self._unconfirmed.append(failed)
+            had = bool(prefiller), bool(attempt.first_token_at)
+            self._unconfirmed.append(_Unconfirmed(incident, suspects, scope, *had))
         if fault is Fault.REFUSED:
             self._avoidance.refusers.add(reporter)
-            failure.is_fleets_fault |= leg == "decode" and self._has_prefilled
         elif fault in _SIGNS_OF_ILLNESS:
-            self._have_probed(fault, reporter, suspects)
+            self._have_probed(attempt, fault, reporter, suspects)
 
-    def abandoned(self) -> None:
-        """Clients that leave before any timeout would otherwise keep a hung rank in use."""
-        waited = time.monotonic() - self._leg_began
-        if not self._has_token and waited > self._view.config.slow_first_token:
-            for charge in self._charges.values():
-                self._rank_health.doubt(charge, avoid=False)
-
-    def end_attempt(self) -> None:
+    def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -266,14 +269,17 @@ class RetryState:
             self._outliers.note_answer(address)
             self._passive_health.errors.pop(address, None)
 
-    def _have_probed(self, fault: Fault, reporter: str, suspects: list[str]) -> None:
+    def _have_probed(
+        self, attempt: Attempt, fault: Fault, reporter: str, suspects: list[str]
+    ) -> None:
         passive_health = self._passive_health
         passive_health.to_probe.update(suspects)
-        for address in suspects if fault is Fault.STALLED else ():
-            self._rank_health.doubt(self._charges[address], avoid=address == reporter)
+        for charge in (attempt.prefiller, attempt.decoder) if fault is Fault.STALLED else ():
+            if charge and charge.backend in suspects:
+                self._rank_health.doubt(charge, avoid=charge.backend == reporter)
         if fault in _SIGNS_OF_DEATH:
             self._avoidance.fallen.add(reporter)
-        if (suspects[0] if fault is Fault.ERROR else reporter) == self._prefiller:
+        if (suspects[0] if fault is Fault.ERROR else reporter) == attempt.backends[0]:
             self._avoidance.ill_prefillers.add(suspects[0])
         if fault is Fault.ERROR:
             for address in suspects:
@@ -283,30 +289,31 @@ class RetryState:
         elif passive_health.last_alive.get(reporter, 0) < time.monotonic() - RECENT_SECONDS:
             passive_health.suspect(reporter, stalled=True)
 
-    def _presume_accepted(self) -> None:
+    def _presume_accepted(self, attempt: Attempt) -> None:
         before = set(self._outliers.ejections)
-        self._accepted()
+        self._accepted(attempt)
         self._presumed_ill = list(self._outliers.ejections.keys() - before)
 
-    def _accepted(self) -> None:
-        self.end_attempt()
-        if not self._prefiller:
-            self._got_through("prefill")
-        self._got_through("decode")
+    def _accepted(self, attempt: Attempt) -> None:
+        self._stop_timer()
+        if not attempt.prefiller:
+            self._got_through("prefill", attempt)
+        self._got_through("decode", attempt)
         self._trials = []
 
-    def _got_through(self, leg: Leg) -> None:
+    def _got_through(self, leg: Leg, attempt: Attempt) -> None:
         for target in self._trials:
-            self._outliers.pass_trial(target, leg, self._began)
-        for failed in [each for each in self._unconfirmed if each.incident.leg == leg]:
-            if not failed.had_token:
+            self._outliers.pass_trial(target, leg, attempt.placed_at)
+        for failed in self._unconfirmed.copy():
+            if failed.incident.leg == leg and not failed.had_token:
                 self._unconfirmed.remove(failed)
-                self._confirm(failed)
+                self._confirm(failed, attempt)
 
-    def _confirm(self, failed: _Unconfirmed) -> None:
-        if failed.had_prefiller and self._is_alone:
+    def _confirm(self, failed: _Unconfirmed, attempt: Attempt) -> None:
+        is_alone = not attempt.prefiller and attempt.decoder and attempt.decoder.role == "decode"
+        if failed.had_prefiller and is_alone:
             return  # it was asked for something else
-        guilty = [each for each in failed.suspects if each not in (self._prefiller, self._decoder)]
+        guilty = [each for each in failed.suspects if each not in attempt.backends]
         if len(guilty) == 2:
             self._outliers.eject_pair(guilty[0], guilty[1], failed.incident)
         elif guilty:

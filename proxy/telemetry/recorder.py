@@ -69,8 +69,8 @@ class Recorder:
             self.notable.append({"time": round(time.time(), 3), "why": why} | trace.fields(status))
 
     def _count_times(self, trace: Trace) -> None:
-        tally, seconds = self.tally, trace.seconds
-        tally.queue.observe(seconds["queue"])
+        tally, (queue, prefill, decoder_wait) = self.tally, trace.seconds
+        tally.queue.observe(queue)
         if trace.first_token:
             waited, attempt = trace.first_token
             self.pulse.first_token.observe(waited)
@@ -78,9 +78,9 @@ class Recorder:
                 if address:
                     tally.of(address).first_token.observe(waited)
         if trace.outcome in ANSWERS:
-            if seconds["prefill"]:
-                tally.prefill.observe(seconds["prefill"])
-            tally.decode.observe(seconds["decoder_wait"] + trace.streaming)
+            if prefill:
+                tally.prefill.observe(prefill)
+            tally.decode.observe(decoder_wait + trace.streaming)
             if trace.first_token and trace.output_tokens > 1:
                 tally.between_tokens.observe((trace.total - waited) / (trace.output_tokens - 1))
 
@@ -93,6 +93,6 @@ class Recorder:
             waited = trace.first_token[0]
             if waited > allowed or not trace.output_tokens:
                 return waited > allowed
-        elif trace.seconds["queue"] + trace.seconds["prefill"] > allowed:
+        elif sum(trace.seconds[:2]) > allowed:  # in the queue and the prefill
             return True
         return trace.total > allowed + trace.output_tokens * self._view.config.slow_token

@@ -5,12 +5,15 @@ import logging
 import re
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from proxy.core.aliases import Headers
 from proxy.core.placement import Charge
+from proxy.protocol.attempt import Attempt
+from proxy.protocol.errors import Fault
 from proxy.scheduler.forecast import Forecast
 
 if TYPE_CHECKING:
@@ -21,7 +24,6 @@ logger = logging.getLogger("proxy.request")
 MAX_LOGGED_CHARACTERS = 200  # of anything that a client chose
 MAX_LOGGED_ATTEMPTS = 32
 
-Phase = Literal["queue", "prefill", "decoder_wait"]
 Outcome = Literal["ok", "degraded", "rejected", "failed", "broken", "disconnected"]
 ANSWERS = ("ok", "degraded")
 FAILURES = ("failed", "broken")
@@ -30,10 +32,12 @@ _REPLY_ID = re.compile(rb'"id": ?"([ -!#-~]{1,%d})"' % MAX_LOGGED_CHARACTERS)
 _REPLY_ID_BYTES = 400  # it comes early
 _NO_SPAN = contextlib.nullcontext()
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
-_NO_SECONDS: dict[Phase, float] = {"queue": 0, "prefill": 0, "decoder_wait": 0}
+_NO_ERRORS = (Fault.MOVED, Fault.PARKED, Fault.REFUSED)  # of a backend's, though they are retried
 
 
-class Attempt(msgspec.Struct):
+class Logged(msgspec.Struct):
+    """What is kept of an attempt."""
+
     prefill: str | None = None
     decode: str | None = None
     cause: str | None = None  # why it ended
@@ -51,9 +55,10 @@ class Trace(msgspec.Struct, eq=False):
     unsalted_on: frozenset[str] = frozenset()  # backends that would not keep its cache apart
     used_prompt: tuple[int, int] = (0, 0)  # for a tenant: its tokens, and the cached ones
     is_turned_away: bool = False  # by a limit, or by the queue
-    attempts: deque[Attempt] = msgspec.field(
+    attempts: deque[Logged] = msgspec.field(
         default_factory=lambda: deque(maxlen=MAX_LOGGED_ATTEMPTS)
     )
+    under_way: Callable[[], Attempt] | None = None  # for the headers of a stream
     is_degraded: bool = False
     is_refused: bool = False  # the client got an engine's 401, 403 or 404
     prompt_tokens: int = 0
@@ -67,19 +72,17 @@ class Trace(msgspec.Struct, eq=False):
     retries: int = 0
     continuations: int = 0
     output_tokens: int = 0
-    first_token: tuple[float, Attempt] | None = None  # of a stream: after how long
-    seconds: dict[Phase, float] = msgspec.field(default_factory=_NO_SECONDS.copy)
+    first_token: tuple[float, Logged] | None = None  # of a stream: after how long
+    seconds: tuple[float, float, float] = (0, 0, 0)  # see Attempt.seconds; of all attempts
     streaming: float = 0.0
     total: float = 0.0
     outcome: Outcome = "failed"
     cause: str | None = None
 
-    _other_attempts: tuple[Attempt, ...] = ()  # of later choices that were retried
+    _other_attempts: tuple[Logged, ...] = ()  # of later choices that were retried
     _untagged_id: bytes = b""
-    _is_settled: bool = False
-    _started: float = msgspec.field(default_factory=time.perf_counter)
-    _phase: Phase | None = None
-    _phase_started: float = 0.0
+    _has_taught: bool = False
+    _started: float = msgspec.field(default_factory=time.monotonic)
     _in_no_phase: float = 0.0
 
     @property
@@ -93,7 +96,7 @@ class Trace(msgspec.Struct, eq=False):
     @property
     def is_id_new(self) -> bool:
         """Whether it is certain that no engine has seen it."""
-        return self.is_id_ours and len(self.attempts) == 1
+        return self.is_id_ours and not self.attempts
 
     @property
     def id_for_engines(self) -> bytes:
@@ -131,19 +134,23 @@ class Trace(msgspec.Struct, eq=False):
             self._untagged_id = self._untagged_id or self.request_id
             self.request_id = b"%s-%s" % (self._untagged_id, tags)
 
-    def enter(self, phase: Phase | None) -> None:
-        """Ends the current phase. A phase's time adds up over the attempts."""
-        now = time.perf_counter()
-        if self._phase:
-            self.seconds[self._phase] += now - self._phase_started
-        self._phase, self._phase_started = phase, now
+    def add(self, attempt: Attempt) -> None:
+        (prefill, decode), failure = attempt.backends, attempt.failure
+        logged = Logged(prefill or None, decode or None, failure.cause if failure else None)
+        self.attempts.append(logged)
+        self.seconds, self.under_way = self._seconds_with(attempt), None
+        if attempt.decoder:
+            self.is_degraded = attempt.is_degraded
+            self.won_by = attempt.prefiller.why if attempt.prefiller else None, attempt.decoder.why
+        if failure and failure.can_retry and failure.fault not in _NO_ERRORS:
+            self.erred += filter(None, [attempt.failed_backend])
+        if attempt.first_token_at and not self.first_token:
+            self.first_token = (attempt.first_token_at - self._started, logged)
+            self._in_no_phase = self.first_token[0] - sum(self.seconds)
 
-    def got_first_token(self) -> None:
-        self.enter(None)
-        if not self.first_token:
-            waited = self._phase_started - self._started
-            self.first_token = (waited, self.attempts[-1])
-            self._in_no_phase = waited - sum(self.seconds.values())
+    def _seconds_with(self, attempt: Attempt) -> tuple[float, float, float]:
+        (queue, prefill, decoder_wait), more = self.seconds, attempt.seconds
+        return queue + more[0], prefill + more[1], decoder_wait + more[2]
 
     def finish(self, outcome: Outcome, cause: str | None = None) -> None:
         self.outcome, self.cause = outcome, cause
@@ -152,18 +159,17 @@ class Trace(msgspec.Struct, eq=False):
 
     def end(self, output_tokens: int, is_whole: bool) -> None:
         """Stops the clock. The tokens are 0 if they are not known."""
-        self.enter(None)
-        self.output_tokens, self.total = output_tokens, self._phase_started - self._started
+        self.output_tokens, self.total = output_tokens, time.monotonic() - self._started
         if is_whole:
             self.first_token = None  # the client saw none, even if an engine streamed to us
         elif self.first_token:
-            self.streaming = self.total - self._in_no_phase - sum(self.seconds.values())
-        if self.forecast and self.outcome != "rejected" and not self._is_settled:
-            self._is_settled = True  # by the first of several choices, whose pace is its own
-            self._settle(self.forecast)
+            self.streaming = self.total - self._in_no_phase - sum(self.seconds)
+        if self.forecast and self.outcome != "rejected" and not self._has_taught:
+            self._has_taught = True  # as the first of several choices, whose pace is its own
+            self._teach(self.forecast)
 
-    def _settle(self, forecast: Forecast) -> None:
-        queue, prefill, decoder_wait = self.seconds.values()
+    def _teach(self, forecast: Forecast) -> None:
+        queue, prefill, decoder_wait = self.seconds
         if self.outcome not in ANSWERS:
             forecast.unanswered(self.outcome in FAILURES, queue, self.total)
         elif self.first_token:
@@ -174,18 +180,20 @@ class Trace(msgspec.Struct, eq=False):
             forecast.answered(queue + prefill, self.total - queue - prefill, self.output_tokens, 0)
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        self.enter(self._phase)
-        queue, prefill, wait = self.seconds.values()
-        headers = [
-            (b"x-request-id", self.request_id),
-            (b"server-timing", _TIMING % (queue * 1000, prefill * 1000, wait * 1000)),
-        ]
-        last = self.attempts[-1] if self.attempts else Attempt()
-        if last.decode and self.names_backends:
+        last = self.attempts[-1] if self.attempts else Logged()
+        prefill, decode = last.prefill, last.decode
+        seconds, is_degraded = self.seconds, self.is_degraded
+        if self.under_way:
+            attempt = self.under_way()
+            (prefill, decode), is_degraded = attempt.backends, attempt.is_degraded
+            seconds = self._seconds_with(attempt)
+        timing = _TIMING % (seconds[0] * 1000, seconds[1] * 1000, seconds[2] * 1000)
+        headers = [(b"x-request-id", self.request_id), (b"server-timing", timing)]
+        if decode and self.names_backends:
             # Without a prefill leg, the one backend did both.
-            headers.append((b"x-prefill-backend", (last.prefill or last.decode).encode()))
-            headers.append((b"x-decode-backend", last.decode.encode()))
-        if self.is_degraded:
+            headers.append((b"x-prefill-backend", (prefill or decode).encode()))
+            headers.append((b"x-decode-backend", decode.encode()))
+        if is_degraded:
             headers.append((b"x-degraded", b"no-prefiller"))
         return headers
 
@@ -195,7 +203,7 @@ class Trace(msgspec.Struct, eq=False):
             logger.log(level, "request", extra={"fields": self.fields(status)})
 
     def fields(self, status: int) -> dict[str, Any]:
-        queue, prefill, decoder_wait = self.seconds.values()
+        queue, prefill, decoder_wait = self.seconds
         return {
             "id": _cut(self.request_id),
             **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),

@@ -4,6 +4,7 @@ import msgspec
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
+from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Ask, Recovery
@@ -56,9 +57,9 @@ class ContinuableAnswer(Answer):
             held += len(self.request.prompt_ids or b"") + self.request.body.count_bytes()
         return held + (self._collector.count_bytes() if self._collector else 0)
 
-    def check_prefill(self, answer: bytes, tokens: int, cached: int | None) -> None:
+    def check_prefill(self, answer: bytes, attempt: Attempt) -> None:
         if not self._resume_point:
-            super().check_prefill(answer, tokens, cached)
+            super().check_prefill(answer, attempt)
         elif used := split_off_prompt_ids(answer)[1]:
             self._check_prompt(used)
 
