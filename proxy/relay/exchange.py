@@ -11,7 +11,7 @@ from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Sink
-from proxy.relay.continuation.completions import ContinuableAnswer
+from proxy.relay.continuation.completions import CompletionAnswer
 from proxy.relay.continuation.options import can_continue
 from proxy.relay.evictions import CheckedResponse
 from proxy.relay.legs import Legs, Relay
@@ -36,8 +36,7 @@ def answer_for(request: Request, relay: Relay) -> Answer:
     elif continuation == "never" or not can_continue(request):
         answer = Answer(request)
     else:
-        answer = ContinuableAnswer(request, after_failures=continuation == "always")
-        answer.are_ids_ours = not request.body.is_set("return_token_ids")
+        answer = CompletionAnswer(request, continuation)
     answer.is_usage_ours = is_usage_ours
     return answer
 

@@ -10,7 +10,7 @@ from proxy.protocol.errors import Reply
 from proxy.protocol.request import Request
 from proxy.protocol.routes import ROUTES
 from proxy.relay.continuation.chunk import Chunk
-from proxy.relay.continuation.completions import ContinuableAnswer
+from proxy.relay.continuation.completions import CompletionAnswer
 from tests.support.basics import until
 from tests.support.requests import (
     assert_right,
@@ -347,7 +347,7 @@ async def test_sglangs_ids_reach_only_the_client_that_asked(pair):
     assert (await pair.interrupted(body, ("abort", 9))).json()["choices"] == whole.json()["choices"]
 
     request = Request(ROUTES[0], b"", [], Body({}).changed(**chat(**LONG)))
-    answer = ContinuableAnswer(request, after_failures=True)
+    answer = CompletionAnswer(request, "always")
     answer.take_reply(Reply(200, [], whole.content))
     [choice] = json.loads(answer.whole.body)["choices"]
     assert not [name for name, value in choice.items() if "token_ids" in name and value]

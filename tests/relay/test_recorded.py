@@ -15,7 +15,7 @@ from proxy.protocol.routes import ROUTES
 from proxy.relay.answer import Answer, Recovery
 from proxy.relay.client import Sink
 from proxy.relay.continuation.chunk import Chunk
-from proxy.relay.continuation.completions import ContinuableAnswer
+from proxy.relay.continuation.completions import CompletionAnswer
 from proxy.relay.continuation.generate import TokenAnswer
 from proxy.relay.continuation.spelling import LEAD_TOKENS
 from proxy.relay.stream import EventStream
@@ -170,7 +170,7 @@ def rest_of(name, request):
     st.lists(st.tuples(st.integers(0, 9999), arbitrary_cuts), max_size=6),
 )
 async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids, interruptions):
-    answer = ContinuableAnswer(request_of(name, return_token_ids=wants_ids), after_failures=True)
+    answer = CompletionAnswer(request_of(name, return_token_ids=wants_ids), "always")
     reader = Reader(answer)
     for stop, cuts in interruptions:
         data = rest_of(name, answer.request)
@@ -189,13 +189,13 @@ async def test_interrupted_streams_add_up_to_the_recorded_answer(name, wants_ids
 async def test_plain_events_are_not_parsed(monkeypatch):
     name, parses = "decode_chat_stream_until_eos", []
     monkeypatch.setattr(Chunk, "parse", lambda data: parses.append(data) or Chunk(json.loads(data)))
-    reader, data = Reader(ContinuableAnswer(request_of(name), True)), recorded(name)
+    reader, data = Reader(CompletionAnswer(request_of(name), "always")), recorded(name)
     await reader.relay(data, itertools.accumulate(map(len, sse.split_events(data))))
     assert (reader.data, len(parsed(data))) == (data, 9)
     assert len(parses) == 3  # the role, the first token and the finish
 
 
-@pytest.mark.parametrize("kind", [Answer, lambda request: ContinuableAnswer(request, True)])
+@pytest.mark.parametrize("kind", [Answer, lambda request: CompletionAnswer(request, "always")])
 class TestEitherKindOfAnswer:
     @pytest.mark.parametrize("cuts", [(), range(9999)], ids=["one read", "byte by byte"])
     @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def chat_events(*tokens):
 )
 async def test_text_that_a_reasoning_parser_held_back_is_not_lost(true_texts, wanted):
     detokenize = detokenizer(true_texts)
-    answer = ContinuableAnswer(request_of("decode_chat_stream"), after_failures=True)
+    answer = CompletionAnswer(request_of("decode_chat_stream"), "always")
     reader = Reader(answer)
     failure = await reader.relay(chat_events((2, "reasoning", "Okay"), (3, "reasoning", ".")))
     assert await answer.recover(failure, detokenize) is (
@@ -292,7 +292,7 @@ SPELLINGS = {
 async def test_ids_are_used_only_if_they_spell_all_of_the_text(lead, tokens, is_whole):
     # Hidden reasoning rules out the text, so that the ids decide.
     request = request_of("decode_chat_stream", include_reasoning=False, max_tokens=99)
-    reader, numbered = Reader(ContinuableAnswer(request, True)), list(enumerate(tokens, 2))
+    reader, numbered = Reader(CompletionAnswer(request, "always")), list(enumerate(tokens, 2))
     failure = await reader.relay(chat_events(*((i, *token[1:]) for i, token in numbered)))
     ask = detokenizer({1: lead} | {i: token[0] for i, token in numbered})
     assert await reader.answer.recover(failure, ask) is (
@@ -310,12 +310,12 @@ async def test_generate_passes_over_no_text_without_ids(ids):
 
 async def test_a_stream_without_ids_is_counted_by_its_usage():
     name = "decode_chat_stream_include_usage"
-    reader = Reader(ContinuableAnswer(request_of(name), True))
+    reader = Reader(CompletionAnswer(request_of(name), "always"))
     await reader.relay(recorded(name))
     assert reader.answer.count_tokens() == parsed(reader.data)[-1]["usage"]["completion_tokens"]
 
 
 async def test_tokens_that_never_have_text_still_stream():
-    reader = Reader(ContinuableAnswer(request_of("decode_chat_stream_until_eos"), True))
+    reader = Reader(CompletionAnswer(request_of("decode_chat_stream_until_eos"), "always"))
     await reader.relay(chat_events(*((number, "content", "") for number in range(20))))
     assert [Chunk(event).ids for event in parsed(reader.data)[1:]] == [[n] for n in range(20)]

@@ -7,7 +7,8 @@ from proxy.protocol import sse
 from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Answer, Ask, Recovery
+from proxy.relay.answer import Ask
+from proxy.relay.continuation.answer import FALSE_FINISHES, ContinuableAnswer
 from proxy.relay.continuation.chunk import (
     REASONING_FIELDS,
     TEXT_FIELDS,
@@ -21,28 +22,32 @@ from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.segment import ResumePoint, Segment
 from proxy.relay.continuation.transcript import PromptIds, Transcript, compact
 
-FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
-PLANNED = (Fault.EVICTED, Fault.MOVED)
-
 CHUNK_BYTES = 1500  # a parsed event
 
 
-class ContinuableAnswer(Answer):
-    def __init__(self, request: Request, after_failures: bool) -> None:
+class CompletionAnswer(ContinuableAnswer):
+    def __init__(self, request: Request, continuation: str) -> None:
         self._options = Options(request)
+        is_ours = not request.body.is_set("return_token_ids")
         # vLLM leaves the echo out when it is asked for ids.
         if not self._options.echoes:
             request = request._replace(body=request.body.changed(return_token_ids=True))
-        super().__init__(request)
-        self._first = request
-        self._after_failures = after_failures
         self._collector: Collector | None = None
-        self._resume_point: ResumePoint | None = None
-        self._can_scan = self._has_progressed = False
-        self._start_over()
+        super().__init__(request, continuation)
+        self.are_ids_ours = is_ours
 
-    def can_move(self) -> bool:
-        return not self.has_output or self._methods.are_sure_to_work()
+    def _start_over(self) -> None:
+        self._resume_point: ResumePoint | None = None
+        self._transcript = Transcript(self._options.is_chat)
+        self._methods = Methods(self._first, self._options, self._transcript)
+        if self._collector:
+            self._collector.chunks.clear()
+        super()._start_over()
+
+    def _begin_segment(self) -> None:
+        super()._begin_segment()
+        self._segment = Segment(self._options, self._transcript, self._resume_point)
+        self._can_scan = self._has_begun = False
 
     def count_tokens(self) -> int:
         return max(self._transcript.count_ids(), super().count_tokens())  # either may lack some
@@ -89,65 +94,39 @@ class ContinuableAnswer(Answer):
         self._events += 1
         return True
 
-    def take_events(self, events: bytes) -> None:
-        segment = self._segment
-        for event in sse.split_events(events):
-            data = sse.data_of(event)
-            if not data:
-                self.unsent += event if self.has_output else b""
-            elif data == b"[DONE]":
-                segment.end()
-            else:
-                self._take_chunk(data)
-            if segment.released or segment.is_complete:
-                self._pass_on()
-            if self.is_complete:
-                return
-        self.has_token = segment.has_token
-        self._can_scan = self._has_progressed and not (
-            self._resume_point or self._collector or segment.held
-        )
-
-    async def recover(self, failure: Failure, ask: Ask) -> Recovery:
-        if failure.fault is Fault.REJECTED and self._resume_point:
-            self._methods.give_up_current()  # it is our continuation that is at fault
-            may_go_on = True
-        elif not failure.can_retry:
-            return Recovery.GIVE_UP
-        elif not self._has_progressed:
-            self._begin_segment()
-            return Recovery.START_AGAIN
+    def _take_event(self, event: bytes, data: bytes) -> Failure | None:
+        segment, false_finish = self._segment, None
+        if not data:
+            self.unsent += event if self.has_output else b""
+        elif data == b"[DONE]":
+            segment.end()
         else:
-            may_go_on = self._after_failures or failure.fault in PLANNED
-
-        resumption = await self._methods.resume(ask) if may_go_on else None
-        if not resumption:
-            if self.has_output:
-                return Recovery.GIVE_UP
-            self._start_over()
-            return Recovery.START_AGAIN
-        self._resume_point, self.request = (
-            resumption.resume_point,
-            resumption.request or self.request,
-        )
-        self._resume_point.cached_tokens = self.cached_tokens
-        self._begin_segment()
-        if not resumption.request:
-            self._segment.finish_early(resumption.resume_point.untold, "length")
+            false_finish = self._take_chunk(data)
+        self.has_token = segment.has_token
+        if segment.released or segment.is_complete:
             self._pass_on()
-        return Recovery.GO_ON
+        is_plain = not (self._resume_point or self._collector or segment.held)
+        self._can_scan = self._has_progressed and is_plain
+        return false_finish
 
-    def _start_over(self) -> None:
-        self.request, self._resume_point = self._first, None
-        self._transcript = Transcript(self._options.is_chat)
-        self._methods = Methods(self._first, self._options, self._transcript)
-        if self._collector:
-            self._collector.clear()
+    async def _go_on(self, ask: Ask) -> bool:
+        if not (point := await self._methods.resume(ask)):
+            return False
+        self._resume_point, self.request = point, point.request or self.request
+        point.cached_tokens = self.cached_tokens
         self._begin_segment()
+        if not point.request:
+            self._segment.finish_early(point.untold, "length")
+            self._pass_on()
+        return True
 
-    def _begin_segment(self) -> None:
-        self._segment = Segment(self._options, self._transcript, self._resume_point)
-        self.has_token = self._can_scan = self._has_begun = self._has_progressed = False
+    def _is_sure_to_go_on(self) -> bool:
+        return self._methods.are_sure_to_work()
+
+    def _give_up_method(self) -> bool:
+        if self._resume_point:
+            self._methods.give_up_current()
+        return bool(self._resume_point)
 
     def _go_on_as_a_stream(self, reply: Reply, prompt_ids: bytes) -> None:
         """That way, the next interruption loses nothing either."""
@@ -160,28 +139,16 @@ class ContinuableAnswer(Answer):
             self._segment.take_false_finish(chunk)
             self._pass_on()
 
-    def _take_chunk(self, data: bytes) -> None:
+    def _take_chunk(self, data: bytes) -> Failure | None:
         bare, prompt_ids = (data, b"") if self._has_begun else split_off_prompt_ids(data)
         data = data if self._options.wants_ids else bare
-        false_finish = None
-        try:
-            if self.request.route.has_sign(data):
-                self._kind_of(data)
-        except Failure as failure:
-            if failure.fault not in FALSE_FINISHES:
-                raise
-            false_finish = failure
+        false_finish = self._false_finish_in(data)
         if not self._has_begun:
             self._has_begun = True
             self._check_prompt(prompt_ids)
-        chunk = Chunk.parse(self._corrected(data))
-        if not false_finish:
-            self._segment.take(chunk, len(data))
-            return
-        self._segment.take_false_finish(chunk)
-        if not self._segment.is_complete:  # as it is if its text completed a stop string
-            self._pass_on()
-            raise false_finish
+        take = self._segment.take_false_finish if false_finish else self._segment.take
+        take(Chunk.parse(self._corrected(data)), len(data))
+        return false_finish
 
     def _check_prompt(self, used: bytes) -> None:
         wanted = self.request.prompt_ids
@@ -199,7 +166,7 @@ class ContinuableAnswer(Answer):
         for chunk in self._segment.released:
             self._has_progressed = True
             if self._collector:
-                self._collector.add(chunk)
+                self._collector.chunks.append(chunk)
                 continue
             if not self._options.wants_ids:
                 chunk.hide("token_ids")
@@ -212,22 +179,19 @@ class ContinuableAnswer(Answer):
             self.unsent += sse.event_of(data)
         self._segment.released.clear()
         if self._segment.is_complete:
-            self._complete()
-
-    def _complete(self) -> None:
-        self.is_complete = self.has_token = True
-        if self._collector:
-            self._complete_with(self._collector.reply(self._options.wants_ids))
-        else:
-            self.unsent += sse.DONE_EVENT
+            self.is_complete = self.has_token = True
+            if self._collector:
+                self._complete_with(self._collector.reply(self._options.wants_ids))
+            else:
+                self.unsent += sse.DONE_EVENT
 
 
 class Collector:
-    """Lets an unstreamed answer go on as a stream, and turns that back into one reply."""
+    """Lets an unstreamed answer go on as a stream, and makes one reply of that."""
 
     def __init__(self, interrupted: Reply) -> None:
         self._reply = interrupted
-        self._chunks: list[Chunk] = []
+        self.chunks: list[Chunk] = []
 
     def interrupted_part(self) -> Chunk | None:
         """What the reply had, as one event. None if a stream could not go on from it."""
@@ -240,24 +204,18 @@ class Collector:
         is_unusable = choice.get("routed_experts") or set(chunk.text_fields) & {*REASONING_FIELDS}
         return None if is_unusable else chunk
 
-    def add(self, chunk: Chunk) -> None:
-        self._chunks.append(chunk)
-
     def count_bytes(self) -> int:
-        return len(self._reply.body) + CHUNK_BYTES * len(self._chunks)
-
-    def clear(self) -> None:
-        self._chunks.clear()
+        return len(self._reply.body) + CHUNK_BYTES * len(self.chunks)
 
     def reply(self, wants_ids: bool) -> Reply:
         whole = Chunk(msgspec.json.decode(self._reply.body))
         choice, message = whole.choice, whole.choice.get("message", whole.choice)
         for field in TEXT_FIELDS:
-            text = "".join(chunk.said.get(field) or "" for chunk in self._chunks)
+            text = "".join(chunk.said.get(field) or "" for chunk in self.chunks)
             if text or message.get(field):
                 message[field] = text
         logprobs: dict[str, list[object]] = {}
-        for chunk in self._chunks:
+        for chunk in self.chunks:
             for name, entries in (chunk.choice.get("logprobs") or {}).items():
                 logprobs.setdefault(name, []).extend(entries or ())
             if chunk.is_finish:
@@ -265,12 +223,12 @@ class Collector:
                     name: chunk.choice.get(name) for name in ("finish_reason", "stop_reason")
                 }
         choice["logprobs"] = logprobs or None
-        choice["token_ids"] = [each for chunk in self._chunks for each in chunk.ids or ()]
+        choice["token_ids"] = [each for chunk in self.chunks for each in chunk.ids or ()]
         if not wants_ids:
             whole.hide("token_ids")
             whole.hide("prompt_token_ids")
         # The first engines' figures for the prompt are the true ones.
-        usage = {**(self._chunks[-1].fields.get("usage") or {})} if self._chunks else {}
+        usage = {**(self.chunks[-1].fields.get("usage") or {})} if self.chunks else {}
         usage.pop("prompt_tokens_details", None)
         whole.fields["usage"] = (whole.fields.get("usage") or {}) | usage
         return self._reply._replace(body=whole.encode())

@@ -1,4 +1,4 @@
-"""POST /generate: turns a completion's events into events of ids, on any number of engines."""
+"""POST /generate, whose events of ids are made from a completion's, and go on from those ids."""
 
 import msgspec
 
@@ -7,8 +7,9 @@ from proxy.protocol import sse
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Answer, Ask, Recovery
-from proxy.relay.continuation.completions import FALSE_FINISHES, PLANNED
+from proxy.relay.answer import Ask, Recovery
+from proxy.relay.continuation.answer import ContinuableAnswer
+from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
 
 ID_BYTES = 40  # in a list
@@ -26,23 +27,16 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
 
 
-class TokenAnswer(Answer):
+class TokenAnswer(ContinuableAnswer):
     def __init__(self, request: Request, hidden_ids: list[int], continuation: str) -> None:
-        super().__init__(request)
-        self._first = request
         self._hidden_ids = hidden_ids
+        self._options = Options(request)
         self._count: int = request.body.get("n", 1, int)
-        # Several sequences stop separately, and one prompt cannot go on from them all.
-        self._continuation = continuation if self._count == 1 else "never"
-        self._stops: list[str] = request.body.get("stop", [], list[str])
         self._told: list[int] = []
         self._told_count = 0
         self._finished: set[int] = set()
-        self._begin_attempt()
-
-    def can_move(self) -> bool:
-        can_go_on = self._continuation != "never" and not self._holdback.may_end_inside_character
-        return can_go_on or not self.has_output
+        # Several sequences stop separately, and one prompt cannot go on from them all.
+        super().__init__(request, continuation if self._count == 1 else "never")
 
     def count_tokens(self) -> int:
         return self._told_count
@@ -58,50 +52,44 @@ class TokenAnswer(Answer):
     def take_reply(self, reply: Reply) -> None:
         raise Failure(Fault.REJECTED, 502, "the engine did not stream its answer")
 
-    def take_events(self, events: bytes) -> None:
-        for event in sse.split_events(events):
-            data = sse.data_of(event)
-            if data == b"[DONE]":
-                if not self._complete_if_finished():
-                    raise Failure(Fault.DISCONNECTED, 502, "the engine's stream had no finish")
-                return
-            if data:
-                self._take_chunk(data)
-
     async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         if self._complete_if_finished():  # only the end of the stream was lost
             return Recovery.GO_ON
-        if not failure.can_retry:
-            return Recovery.GIVE_UP
-        if not self._has_progressed:
-            self._begin_attempt()
-            return Recovery.START_AGAIN
-        is_planned = self._continuation == "planned" and failure.fault in PLANNED
-        if not (is_planned or self._continuation == "always") or not await self._ends_cleanly(ask):
-            return Recovery.GIVE_UP
-        self._go_on()
-        return Recovery.GO_ON
+        return await super().recover(failure, ask)
 
-    def _begin_attempt(self) -> None:
-        self.has_token = self._has_progressed = False
-        self._holdback = Holdback(self._stops if self._continuation != "never" else [])
-
-    def _take_chunk(self, data: bytes) -> None:
-        false_finish = None
-        try:
-            if self.request.route.has_sign(data):
-                self._kind_of(data)
-        except Failure as failure:
-            if failure.fault not in FALSE_FINISHES:
-                raise
-            false_finish = failure
+    def _take_event(self, event: bytes, data: bytes) -> Failure | None:
+        if data == b"[DONE]" and not self._complete_if_finished():
+            raise Failure(Fault.DISCONNECTED, 502, "the engine's stream had no finish")
+        if self.is_complete or not data:
+            return None
+        false_finish = self._false_finish_in(data)
         chunk: _Chunk | None = decode_or(None, data, _Chunk)
         if chunk is None:
             raise Failure(Fault.ERROR, 502, "the engine sent a malformed event")
         for choice in chunk.choices:
             self._take_choice(choice, None if false_finish else choice.finish_reason)
-        if false_finish:
-            raise false_finish
+        return false_finish
+
+    async def _go_on(self, ask: Ask) -> bool:
+        first, told = self._first, self._told
+        if not self._is_sure_to_go_on():
+            text = await detokenize(first, told[-MAX_TOKENS_IN_A_CHARACTER:], ask)
+            if text is None or text.endswith("\ufffd"):
+                return False
+        if (limits := self._options.limits_after(len(told))) is None:
+            self._tell(0, [], "length")
+            return self._complete_if_finished()
+        prompt: list[int] = decode_or([], first.body.fields["prompt"], list[int])
+        self.request = first._replace(body=first.body.changed(prompt=prompt + told, **limits))
+        self._begin_segment()
+        return True
+
+    def _is_sure_to_go_on(self) -> bool:
+        return not self._holdback.may_end_inside_character
+
+    def _begin_segment(self) -> None:
+        super()._begin_segment()
+        self._holdback = Holdback(self._options.stops if self._continued_after else [])
 
     def _take_choice(self, choice: _Choice, finish_reason: str | None) -> None:
         # No parser runs on completions, so only a finish can bring the text of earlier tokens.
@@ -117,21 +105,20 @@ class TokenAnswer(Answer):
             if finish_reason == "stop" and ids and ids[-1] in self._hidden_ids:
                 ids.pop()
                 self._told_count += 1
-            self._finish(choice.index, ids, finish_reason, choice.stop_reason)
-        elif ids:
-            self._tell(choice.index, ids, {})
+        if ids or finish_reason:
+            self._tell(choice.index, ids, finish_reason, choice.stop_reason)
 
-    def _finish(self, index: int, ids: list[int], reason: str, stop: int | str | None) -> None:
-        self._finished.add(index)
-        why = {} if stop is None else {"stop_reason": stop}
-        self._tell(index, ids, {"finish_reason": reason, **why})
-
-    def _tell(self, index: int, ids: list[int], ending: Json) -> None:
+    def _tell(self, index: int, ids: list[int], finish: str | None, stop: object = None) -> None:
         self._has_progressed = True
         self._told_count += len(ids)
-        if self._continuation != "never":
+        if self._continued_after:
             self._told += ids
-        event = {"token_ids": ids, **ending} | ({"index": index} if self._count > 1 else {})
+        event: Json = {"token_ids": ids}
+        if finish:
+            self._finished.add(index)
+            event |= {"finish_reason": finish} | ({} if stop is None else {"stop_reason": stop})
+        if self._count > 1:
+            event["index"] = index
         self.unsent += sse.event_of(msgspec.json.encode(event))
 
     def _complete_if_finished(self) -> bool:
@@ -139,25 +126,6 @@ class TokenAnswer(Answer):
             self.is_complete = self.has_token = True
             self.unsent += sse.DONE_EVENT
         return self.is_complete
-
-    async def _ends_cleanly(self, ask: Ask) -> bool:
-        if not self._holdback.may_end_inside_character:
-            return True
-        text = await detokenize(self._first, self._told[-MAX_TOKENS_IN_A_CHARACTER:], ask)
-        return text is not None and not text.endswith("\ufffd")
-
-    def _go_on(self) -> None:
-        body, told = self._first.body, self._told
-        limits: Json = {"max_tokens": body.get("max_tokens", 0, int) - len(told)}
-        if limits["max_tokens"] < 1:
-            self._finish(0, [], "length", None)
-            self._complete_if_finished()
-            return
-        if least := body.get("min_tokens", 0, int):
-            limits["min_tokens"] = max(0, least - len(told))
-        prompt: list[int] = decode_or([], body.fields["prompt"], list[int])
-        self.request = self._first._replace(body=body.changed(prompt=prompt + told, **limits))
-        self._begin_attempt()
 
 
 class Holdback:

@@ -1,6 +1,6 @@
 """The two ways to ask an engine for the rest of an answer. Each gives None where it would err."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -16,11 +16,6 @@ from proxy.relay.continuation.spelling import spell
 from proxy.relay.continuation.transcript import Transcript
 
 
-class Resumption(NamedTuple):
-    request: Request | None  # None if the limit is spent
-    resume_point: ResumePoint
-
-
 class Methods:
     def __init__(self, first: Request, options: Options, transcript: Transcript) -> None:
         self._first = first
@@ -32,10 +27,10 @@ class Methods:
         # The first one that works. Once an answer has gone on by text, its ids no longer fit.
         self._left = [Methods._from_ids, Methods._from_text]
 
-    async def resume(self, ask: Ask) -> Resumption | None:
+    async def resume(self, ask: Ask) -> ResumePoint | None:
         while self._left and self._transcript.is_just_text:
-            if resumption := await self._left[0](self, ask):
-                return resumption
+            if point := await self._left[0](self, ask):
+                return point
             self.give_up_current()
         return None
 
@@ -74,7 +69,7 @@ class Methods:
             or not (options.is_chat or _text_prompt(first) is not None)
         )
 
-    async def _from_ids(self, ask: Ask) -> Resumption | None:
+    async def _from_ids(self, ask: Ask) -> ResumePoint | None:
         transcript, options = self._transcript, self._options
         if not (self._has_ids() and await self._restore_prompt_ids(ask)):
             self._are_ids_ahead = self._has_ids() and self._may_hold_text_back()
@@ -87,9 +82,9 @@ class Methods:
         context, prompt = transcript.context, transcript.prompt_ids.count
         body = self._first.body.changed(without=("truncate_prompt_tokens",))
         body = body if options.is_chat else body.changed(prompt=Raw(context))
-        return self._resumption(body, context, prompt, transcript.count_ids(), spelling.untold)
+        return self._resume_point(body, context, prompt, transcript.count_ids(), spelling.untold)
 
-    async def _from_text(self, ask: Ask) -> Resumption | None:
+    async def _from_text(self, ask: Ask) -> ResumePoint | None:
         transcript, options, first = self._transcript, self._options, self._first.body
         extend = _extend_chat if options.is_chat else _extend_prompt
         body = extend(first, transcript.text, options.echoes) if self._is_text_enough() else None
@@ -102,7 +97,7 @@ class Methods:
         if not (prompt and context) or context - prompt <= self._generated:
             return None
         self._generated = context - prompt
-        return self._resumption(body, None, prompt, self._generated, "")
+        return self._resume_point(body, None, prompt, self._generated, "")
 
     async def _count(self, body: Body, ask: Ask) -> int | None:
         """An event may hold any number of tokens, so only an engine can count them."""
@@ -124,21 +119,19 @@ class Methods:
         body = body.changed(without=("stream_options", "echo"), stream=False)
         return await ask(self._first._replace(body=body)) or {}
 
-    def _resumption(
+    def _resume_point(
         self, body: Body, ids: bytes | None, prompt: int, generated: int, untold: str
-    ) -> Resumption:
+    ) -> ResumePoint:
         options, transcript = self._options, self._transcript
         longest_stop = max(map(len, options.stops), default=1)
         min_tokens = max(0, options.min_tokens - generated)
-        limits: Json = {}
-        if options.limit is not None:
-            limits["max_tokens"] = options.limit - generated
-            if "max_completion_tokens" in body.fields:
-                limits["max_completion_tokens"] = limits["max_tokens"]
-        if options.min_tokens:
-            limits["min_tokens"] = min_tokens
+        request = None
+        if (limits := options.limits_after(generated)) is not None:
+            body = body.changed(without=("echo", "return_prompt_text"), **limits)
+            request = self._first._replace(body=body, prompt_ids=ids)
         is_reasoning = transcript.field in REASONING_FIELDS
-        resume_point = ResumePoint(
+        return ResumePoint(
+            request=request,
             prompt_tokens=prompt,
             generated=generated,
             reasoning_tokens=generated if is_reasoning else transcript.reasoning_tokens,
@@ -149,10 +142,6 @@ class Methods:
             min_tokens=min_tokens,
             includes_stop=options.includes_stop,
         )
-        if limits.get("max_tokens", 1) < 1:
-            return Resumption(None, resume_point)
-        body = body.changed(without=("echo", "return_prompt_text"), **limits)
-        return Resumption(self._first._replace(body=body, prompt_ids=ids), resume_point)
 
 
 def _text_prompt(body: Body) -> str | None:

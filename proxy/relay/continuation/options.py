@@ -62,6 +62,16 @@ class Options:
     def min_tokens(self) -> int:
         return self._body.get("min_tokens", 0, int)
 
+    def limits_after(self, generated: int) -> Json | None:
+        """For the rest of the answer. None if nothing is left."""
+        limits: Json = (
+            {"min_tokens": max(0, self.min_tokens - generated)} if self.min_tokens else {}
+        )
+        if (limit := self.limit) is None:
+            return limits
+        names = {"max_tokens"} | ({"max_completion_tokens"} & self._body.fields.keys())
+        return limits | dict.fromkeys(names, limit - generated) if limit > generated else None
+
     @property
     def stops(self) -> list[str]:
         stop: str | list[str] = self._body.get("stop", [], str | list[str])

@@ -6,10 +6,10 @@ engine fails is dropped, and generated again.
 """
 
 import dataclasses
-from typing import NamedTuple
 
 from proxy.core.aliases import Json
 from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.request import Request
 from proxy.relay.answer import check_held
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.options import Options
@@ -19,15 +19,11 @@ from proxy.relay.continuation.transcript import Transcript
 MAX_SILENT_EVENTS = 8
 
 
-class Stop(NamedTuple):
-    stop: str
-    text_before: str  # that the client has yet to be told
-
-
 @dataclasses.dataclass
 class ResumePoint:
     """Joins a continuation's events to the answer so far."""
 
+    request: Request | None  # for the rest; None if the limit is spent
     prompt_tokens: int  # of the client's own request
     generated: int  # tokens before the resume point
     reasoning_tokens: int
@@ -45,29 +41,17 @@ class ResumePoint:
         """How much new text may still complete a stop string that began before the resume point."""
         return max(map(len, self.stops), default=1) - 1
 
-    def check(self, new_text: str) -> None:
-        """Raises if the first text shows that this way of going on gives a wrong answer."""
-        # With its text lagging, nothing says which token completed the match.
-        if self.min_tokens and self.find_stop(new_text):
-            raise Failure(Fault.REJECTED, 502, "the answer broke off inside a stop string")
-
-    def find_stop(self, new_text: str) -> Stop | None:
-        """A stop string across the resume point, which neither engine can see."""
-        text, resume_point = self.told + self.untold + new_text, len(self.told + self.untold)
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self.stops
-            if (
-                start := text.find(
-                    stop, max(0, resume_point - len(stop) + 1), resume_point + len(stop) - 1
-                )
-            )
-            >= 0
-        ]
+    def find_stop(self, new_text: str) -> tuple[str, str] | None:
+        """A stop string that neither engine sees whole: the untold text up to it, and itself."""
+        text, seam = self.told + self.untold + new_text, len(self.told + self.untold)
+        starts = {s: text.find(s, max(0, seam - len(s) + 1), seam + len(s) - 1) for s in self.stops}
+        matches = [(start + len(stop), start, stop) for stop, start in starts.items() if start >= 0]
         if not matches:
             return None
+        if self.min_tokens:  # with its text lagging, nothing says which token completed the match
+            raise Failure(Fault.REJECTED, 502, "the answer broke off inside a stop string")
         end, start, stop = min(matches)
-        return Stop(stop, text[len(self.told) : end if self.includes_stop else start])
+        return text[len(self.told) : end if self.includes_stop else start], stop
 
     def adjust(self, chunk: Chunk, head: Json) -> None:
         """Makes an event read as if the first engine had sent it."""
@@ -114,7 +98,7 @@ class Segment:
         self._transcript = transcript
         self._resume_point = resume_point
 
-    def take(self, chunk: Chunk, size: int = 0) -> None:
+    def take(self, chunk: Chunk, size: int) -> None:
         if self._resume_point:
             if chunk.is_only_a_role:
                 return
@@ -131,13 +115,13 @@ class Segment:
         if not (self._is_finishing or is_waiting):
             self._release()
 
-    def take_false_finish(self, chunk: Chunk) -> None:
+    def take_false_finish(self, chunk: Chunk, size: int = 0) -> None:
         """Keeps its tokens, but not the text that the finish flushed out."""
         if not self._options.may_call_tools:  # or that text may be half a tool call
             chunk.unfinish()
             chunk.fields.pop("usage", None)
             chunk.drop_text(self._options.lag)
-            self.take(chunk)
+            self.take(chunk, size)
 
     def end(self) -> None:
         self.is_complete = True
@@ -161,9 +145,8 @@ class Segment:
     def _release(self) -> None:
         if self._resume_point and not self._is_joined:
             text = "".join(chunk.text for chunk in self.held)
-            self._resume_point.check(text)
             if found := self._resume_point.find_stop(text):
-                self.finish_early(found.text_before, "stop", found.stop)
+                self.finish_early(found[0], "stop", stop=found[1])
                 return
             if len(text) < self._resume_point.reach and not self.is_complete:
                 return
