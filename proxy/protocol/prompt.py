@@ -4,6 +4,8 @@ The prompt is first respelt as an engine will see it, however the client wrote t
 numbers and hashes are kept, so a reading takes no memory to speak of.
 """
 
+import bisect
+import itertools
 import operator
 import re
 from collections.abc import Mapping
@@ -13,7 +15,12 @@ import msgspec
 import xxhash
 from msgspec import Raw
 
-from proxy.protocol.prefixes import Prefixes, hash_prefixes
+# Lengths that grow by half: few hashes cover any prompt, and all prompts share them.
+_LADDER = [round(512 * 1.5**step) for step in range(64)]
+MAX_RUNGS = 6
+# The ends of the latest turns tell apart conversations whose own part is small beside a shared
+# system prompt.
+MAX_TURNS = 3
 
 BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 1000  # an image or a sound, whatever the length of its base64
@@ -47,6 +54,45 @@ _LINK_BYTES = 256  # it comes early
 _UUID = re.compile(rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"\s*:')
 _BYTES_OF_A_STEP = 50  # an element takes as long as so many bytes, however short it is
 _MOST_ESCAPING = 3  # `\u0436` for two bytes
+
+
+class Prefixes(NamedTuple):
+    """Hashes by which Redis knows a prompt again without seeing any of its text."""
+
+    digests: list[bytes]
+    lengths: list[int]  # in bytes, of the prefix that each stands for
+    length: int  # of the whole prompt
+    opening: bytes  # a hash of what all turns share: all before the model's first answer
+
+    def salted(self, salt: bytes) -> list[str]:
+        seed = xxhash.xxh3_64_intdigest(salt)
+        return [xxhash.xxh3_64_hexdigest(digest, seed) for digest in self.digests]
+
+
+def hash_prefixes(pieces: list[bytes], turn_ends: list[int]) -> Prefixes:
+    """`turn_ends` has the index of the last piece of each turn's prompt."""
+    ends = list(itertools.accumulate(map(len, pieces)))
+    if not (ends and ends[-1]):
+        return Prefixes([], [], 0, b"")
+    top = bisect.bisect_left(_LADDER, ends[-1])
+    turns = map(ends.__getitem__, turn_ends[-MAX_TURNS:])
+    lengths = sorted({*_LADDER[max(0, top - MAX_RUNGS) : top], *turns})
+    opening = ends[turn_ends[0] if turn_ends else -1]
+    digests = _digests_at(sorted({*lengths, opening}), pieces)
+    return Prefixes([digests[each] for each in lengths], lengths, ends[-1], digests[opening])
+
+
+def _digests_at(lengths: list[int], pieces: list[bytes]) -> dict[int, bytes]:
+    digests: dict[int, bytes] = {}
+    state, hashed, start = xxhash.xxh3_64(), 0, 0
+    for piece in pieces:
+        data, end = memoryview(piece), start + len(piece)
+        for length in lengths[len(digests) : bisect.bisect_right(lengths, end)]:
+            state.update(data[hashed - start : length - start])
+            digests[length], hashed = state.digest(), length
+        state.update(data[hashed - start :])
+        hashed = start = end
+    return digests
 
 
 class Prompt(NamedTuple):

@@ -16,8 +16,8 @@ from proxy.protocol.request import Request
 from proxy.protocol.routes import COMPLETIONS
 from proxy.relay.answer import Answer, Ask
 from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.methods import detokenize
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.spelling import detokenize
 
 EndTokens = defaultdict[str, set[int]]  # by backend's base model; a model has a few
 

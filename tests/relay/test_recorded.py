@@ -17,7 +17,7 @@ from proxy.relay.client import Sink
 from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.completions import CompletionAnswer
 from proxy.relay.continuation.generate import TokenAnswer
-from proxy.relay.continuation.spelling import LEAD_TOKENS
+from proxy.relay.continuation.methods import LEAD_TOKENS
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import Watch
 from proxy.telemetry.trace import Trace

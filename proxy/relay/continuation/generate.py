@@ -9,8 +9,8 @@ from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
 from proxy.relay.answer import Ask, Recovery
 from proxy.relay.continuation.answer import ContinuableAnswer
+from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER, detokenize
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.spelling import MAX_TOKENS_IN_A_CHARACTER, detokenize
 
 ID_BYTES = 40  # in a list
 
