@@ -38,6 +38,10 @@ def split_events(events: bytes) -> Iterator[bytes]:
         start = end
 
 
+def has_comments(events: bytes) -> bool:
+    return events.startswith(b":") or b"\n:" in events
+
+
 def split_off_comments(events: bytes) -> tuple[bytes, bytes]:
     """The other events, and those that hold nothing but comments."""
     parts: tuple[list[bytes], list[bytes]] = ([], [])

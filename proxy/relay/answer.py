@@ -1,4 +1,4 @@
-"""What the client is told, over all attempts. This kind passes an engine's answer on as it is."""
+"""What the client is told over all attempts, and when an interrupted answer goes on."""
 
 import enum
 import re
@@ -17,6 +17,9 @@ from proxy.protocol.routes.base import Kind
 # Makes a side request through the whole relay, and gives its answer if it has one.
 Ask = Callable[[Request], Awaitable[Json | None]]
 
+FALSE_FINISHES = (Fault.EVICTED, Fault.ABORTED)
+# By --continuation, the faults after which an answer goes on.
+_CONTINUED = {"always": tuple(Fault), "planned": (Fault.EVICTED, Fault.MOVED), "never": ()}
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
@@ -41,9 +44,14 @@ class Recovery(enum.Enum):
 
 
 class Answer:
-    def __init__(self, request: Request) -> None:
-        self.asked = request
-        self.request = request  # for the next attempt
+    """Passes an engine's answer on as it is. Each attempt's part of it is a segment.
+
+    A route that can be continued has an adapter: a subclass with its own `take_plain`,
+    `_take_event`, `_go_on` and `_is_sure_to_go_on`.
+    """
+
+    def __init__(self, request: Request, continuation: str = "never") -> None:
+        self.asked = self._first = request
         self.unsent = b""
         self.last_sent = b""
         self.is_complete = False
@@ -52,13 +60,13 @@ class Answer:
         self.usage: Json = {}  # all that the decoder has said of it so far
         self.opening: Json = {}  # see Route.opening_of
         self.cached_tokens: int | None = None  # as the first prefiller counted them
-        self.has_token = False  # in the current attempt
         self.are_ids_ours = False  # the request asks for token ids, but its client did not
         self.is_usage_ours = False  # likewise, for the usage of a stream
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
-        self._preamble = bytearray()
+        self._continued_after = _CONTINUED[continuation]
         self._prefilled_tokens = self._events = self._arriving = 0
+        self._start_over()
 
     @property
     def has_output(self) -> bool:
@@ -66,7 +74,7 @@ class Answer:
 
     def can_move(self) -> bool:
         """Whether the client would lose nothing if this attempt were ended now."""
-        return not self.has_output
+        return not self.has_output or bool(self._continued_after and self._is_sure_to_go_on())
 
     def count_tokens(self) -> int:
         """Of the output. Where the engine has not said, each event with output counts as one."""
@@ -104,48 +112,93 @@ class Answer:
         self._complete_with(reply)
 
     def take_plain(self, events: bytes) -> bool:
-        """Takes events that are known to be nothing but further tokens, and leaves any others."""
-        return False
+        """The fast path: takes events that are nothing but further tokens, and no others."""
+        route = self.request.route
+        if not self.has_token or route.has_sign(events) or b'_tokens"' in events:
+            return False
+        if b"data:" not in events or sse.has_comments(events):
+            return False
+        self.unsent += events
+        self._events += events.count(route.token_mark)
+        return True
 
     def take_events(self, events: bytes) -> None:
-        mark = self.request.route.token_mark
-        if self.has_token and not (self.request.route.has_sign(events) or b'_tokens"' in events):
-            self.unsent += events
-            self._events += events.count(mark)
-            return
-        # Until the client has output, the request can be tried again. So a preamble is held
-        # back: a decoder whose prefiller has died sends its role, and then an error.
         for event in sse.split_events(events):
-            data = sse.data_of(event)
-            kind = self._kind_of(data) if data else Kind.PREAMBLE
-            if b'"usage"' in data:
-                self._note_usage(data)
-                if self.is_usage_ours and _NO_CHOICES.search(data):
-                    continue
-            self._events += kind is Kind.OUTPUT and mark in event
-            if kind is Kind.PREAMBLE and not self.has_output:
-                self.opening = self.request.route.opening_of(data) or self.opening
-            corrected = self._corrected(data)
-            self._preamble += event if corrected is data else sse.with_data(event, corrected)
-            self.has_token |= kind is not Kind.PREAMBLE
-            if self.has_token:
-                self.unsent += self._preamble
-                self._preamble.clear()
-            if kind is Kind.DONE:
-                self.is_complete = True
-                break
-        check_held(len(self._preamble))
+            false_finish = self._take_event(event, sse.data_of(event))
+            if self.is_complete or self.awaits_check:
+                return
+            if false_finish:
+                raise false_finish
 
     async def check(self, ask: Ask, may_be_evicted: bool) -> None:
         """Completes an answer that `awaits_check`, or raises Failure."""
 
     async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         """Prepares for another attempt, if there can be one."""
-        self.has_token = False
-        self._preamble.clear()
-        return (
-            Recovery.START_AGAIN if failure.can_retry and not self.has_output else Recovery.GIVE_UP
-        )
+        is_our_fault = failure.fault is Fault.REJECTED and self._give_up_method()
+        if not (is_our_fault or failure.can_retry):
+            return Recovery.GIVE_UP
+        if not (is_our_fault or self._has_progressed):
+            self._begin_segment()
+            return Recovery.START_AGAIN
+        if (is_our_fault or failure.fault in self._continued_after) and await self._go_on(ask):
+            return Recovery.GO_ON
+        if self.has_output:
+            return Recovery.GIVE_UP
+        self._start_over()
+        return Recovery.START_AGAIN
+
+    def _start_over(self) -> None:
+        self.request = self._first  # for the next attempt
+        self._begin_segment()
+
+    def _begin_segment(self) -> None:
+        self.has_token = self._has_progressed = False
+        self._preamble = bytearray()
+
+    def _take_event(self, event: bytes, data: bytes) -> Failure | None:
+        """An adapter takes the tokens of an event with a false finish too, and returns that."""
+        route, kind = self.request.route, self._kind_of(data) if data else Kind.PREAMBLE
+        if b'"usage"' in data:
+            self._note_usage(data)
+            if self.is_usage_ours and _NO_CHOICES.search(data):
+                return None
+        self._events += kind is Kind.OUTPUT and route.token_mark in event
+        if kind is Kind.PREAMBLE and not self.has_output:
+            self.opening = route.opening_of(data) or self.opening
+        # Until the client has output, the request can be tried again. So a preamble is held
+        # back: a decoder whose prefiller has died sends its role, and then an error.
+        corrected = self._corrected(data)
+        self._preamble += event if corrected is data else sse.with_data(event, corrected)
+        if self.has_token or kind is not Kind.PREAMBLE:
+            self.has_token = self._has_progressed = True
+            self.unsent += self._preamble
+            self._preamble.clear()
+        check_held(len(self._preamble))
+        self.is_complete = kind is Kind.DONE
+        return None
+
+    async def _go_on(self, ask: Ask) -> bool:
+        """Sets `request` and begins a segment, or completes the answer. False if it cannot."""
+        return False
+
+    def _is_sure_to_go_on(self) -> bool:
+        return False
+
+    def _give_up_method(self) -> bool:
+        """Whether an engine has rejected a way of going on, rather than the client's request."""
+        return False
+
+    def _false_finish_in(self, data: bytes) -> Failure | None:
+        """Any other bad end is raised."""
+        try:
+            if self.request.route.has_sign(data):
+                self._kind_of(data)
+        except Failure as failure:
+            if failure.fault in FALSE_FINISHES:
+                return failure
+            raise
+        return None
 
     def _complete_with(self, reply: Reply) -> None:
         self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True

@@ -50,14 +50,10 @@ class CheckedResponse(Answer):
     def take_reply(self, reply: Reply) -> None:
         self._end, self.awaits_check = reply, True
 
-    def take_events(self, events: bytes) -> None:
-        if _COMPLETED not in events:
-            return super().take_events(events)
-        for event in sse.split_events(events):
-            if "response" in _fields_of(sse.data_of(event)) and _COMPLETED in event:
-                self._end, self.awaits_check = event, True
-                return None
-            super().take_events(event)
+    def _take_event(self, event: bytes, data: bytes) -> Failure | None:
+        if _COMPLETED not in data or "response" not in _fields_of(data):
+            return super()._take_event(event, data)
+        self._end, self.awaits_check = event, True
         return None
 
     async def check(self, ask: Ask, may_be_evicted: bool) -> None:
@@ -74,7 +70,8 @@ class CheckedResponse(Answer):
             super().take_reply(end._replace(body=data))
         else:
             event["response"] = Raw(data)
-            super().take_events(sse.with_data(end, msgspec.json.encode(event)))
+            data = msgspec.json.encode(event)
+            super()._take_event(sse.with_data(end, data), data)
 
     async def _is_whole(self, response: _Response, ask: Ask) -> bool:
         if response.output_messages is None:

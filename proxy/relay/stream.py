@@ -109,10 +109,9 @@ class EventStream:
     def _take_events(self, events: bytes) -> bytes:
         """Returns those that are not comments."""
         comments = b""
-        if events.startswith(b":") or b"\n:" in events:
+        if sse.has_comments(events):
             events, comments = sse.split_off_comments(events)
-        if events:
-            self._answer.take_events(events)
+        self._answer.take_events(events)
         if comments and self._is_wanted and not self._answer.is_complete:
             self._comments += comments
         return events

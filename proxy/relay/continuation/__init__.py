@@ -1,1 +1,1 @@
-"""Finishing an interrupted completion on other engines. docs/continuation.md has the rules."""
+"""Adapters by which interrupted answers go on elsewhere. docs/continuation.md has the rules."""

@@ -7,8 +7,7 @@ from proxy.protocol import sse
 from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Ask
-from proxy.relay.continuation.answer import FALSE_FINISHES, ContinuableAnswer
+from proxy.relay.answer import FALSE_FINISHES, Answer, Ask
 from proxy.relay.continuation.chunk import (
     REASONING_FIELDS,
     TEXT_FIELDS,
@@ -25,7 +24,7 @@ from proxy.relay.continuation.transcript import PromptIds, Transcript, compact
 CHUNK_BYTES = 1500  # a parsed event
 
 
-class CompletionAnswer(ContinuableAnswer):
+class CompletionAnswer(Answer):
     def __init__(self, request: Request, continuation: str) -> None:
         self._options = Options(request)
         is_ours = not request.body.is_set("return_token_ids")

@@ -7,8 +7,7 @@ from proxy.protocol import sse
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import Ask, Recovery
-from proxy.relay.continuation.answer import ContinuableAnswer
+from proxy.relay.answer import Answer, Ask, Recovery
 from proxy.relay.continuation.methods import MAX_TOKENS_IN_A_CHARACTER, detokenize
 from proxy.relay.continuation.options import Options
 
@@ -27,7 +26,7 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
 
 
-class TokenAnswer(ContinuableAnswer):
+class TokenAnswer(Answer):
     def __init__(self, request: Request, hidden_ids: list[int], continuation: str) -> None:
         self._hidden_ids = hidden_ids
         self._options = Options(request)
@@ -51,6 +50,9 @@ class TokenAnswer(ContinuableAnswer):
 
     def take_reply(self, reply: Reply) -> None:
         raise Failure(Fault.REJECTED, 502, "the engine did not stream its answer")
+
+    def take_plain(self, events: bytes) -> bool:
+        return False
 
     async def recover(self, failure: Failure, ask: Ask) -> Recovery:
         if self._complete_if_finished():  # only the end of the stream was lost
