@@ -114,14 +114,8 @@ class Body:
         if (raw := self.fields.get(name)) is None:
             return default
         if len(raw) > MAX_OPTION_BYTES:
-            raise _too_large(name)
+            raise Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
         return decode_or(default, raw, shape)
-
-    def check_options(self, names: frozenset[str]) -> None:
-        """Raises now what `get` would raise later."""
-        for name in names.intersection(self.fields):
-            if len(self.fields[name]) > MAX_OPTION_BYTES:
-                raise _too_large(name)
 
     def inner(self, name: str) -> "Body":
         """The object in a field, or an empty one."""
@@ -197,10 +191,6 @@ def _is_crowded(data: bytes | bytearray) -> bool:
     commas = data.count(b",")
     has_many = commas > MAX_BRACKETS and data.count(b"{") + data.count(b"[") > MAX_BRACKETS
     return has_many or commas > MAX_COMMAS
-
-
-def _too_large(name: str) -> Failure:
-    return Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
 
 
 def _has_countless_items(prompt: bytes) -> bool:

@@ -185,7 +185,8 @@ class Legs:
             response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints)
             return request._replace(body=request.body.changed(request_id=response_id))
         # SGLang refuses a streamed chat that asks for token ids.
-        self._asks_for_own_ids = self._answer.are_ids_ours and _is_streamed_chat(request)
+        is_streamed_chat = "messages" in request.body.fields and request.body.is_set("stream")
+        self._asks_for_own_ids = self._answer.are_ids_ours and is_streamed_chat
         if self._asks_for_own_ids and (
             (backend and not backend.capabilities.streams_chat_ids)
             or decoder.backend in self._retry_state.refusers_of_ids
@@ -329,10 +330,6 @@ def _with_base_before_adapter(request: Request, backend: Backend, model: str | N
     if request.route.stores_answers:
         raise Failure(Fault.REJECTED, 400, "SGLang would answer /v1/responses without the adapter")
     return request._replace(body=request.body.changed(model=f"{backend.base_model}:{model}"))
-
-
-def _is_streamed_chat(request: Request) -> bool:
-    return "messages" in request.body.fields and request.body.is_set("stream")
 
 
 def _usage_event(request: Request, events: bytes) -> bytes:

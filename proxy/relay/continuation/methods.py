@@ -16,7 +16,7 @@ from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.request import Request
 from proxy.protocol.routes import COMPLETIONS, DETOKENIZE
 from proxy.relay.answer import Ask
-from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
+from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.segment import ResumePoint
 from proxy.relay.continuation.transcript import Transcript
@@ -71,11 +71,8 @@ class Methods:
 
     def _has_ids(self) -> bool:
         transcript = self._transcript
-        return (
-            bool(transcript.prompt_ids.count)
-            and transcript.has_all_ids
-            and not self._options.echoes
-        )
+        has_all = bool(transcript.prompt_ids.count) and transcript.has_all_ids
+        return has_all and not self._options.echoes
 
     def _is_text_enough(self) -> bool:
         options, first = self._options, self._first.body
@@ -107,7 +104,7 @@ class Methods:
     async def _from_text(self, ask: Ask) -> ResumePoint | None:
         transcript, options, first = self._transcript, self._options, self._first.body
         extend = _extend_chat if options.is_chat else _extend_prompt
-        body = extend(first, transcript.text, options.echoes) if self._is_text_enough() else None
+        body = extend(first, transcript.text, options) if self._is_text_enough() else None
         if body is None:
             return None
         known = transcript.prompt_ids.count or self._prompt_tokens
@@ -142,26 +139,11 @@ class Methods:
     def _resume_point(
         self, body: Body, ids: bytes | None, prompt: int, generated: int, untold: str
     ) -> ResumePoint:
-        options, transcript = self._options, self._transcript
-        longest_stop = max(map(len, options.stops), default=1)
-        min_tokens = max(0, options.min_tokens - generated)
         request = None
-        if (limits := options.limits_after(generated)) is not None:
+        if (limits := self._options.limits_after(generated)) is not None:
             body = body.changed(without=("echo", "return_prompt_text"), **limits)
             request = self._first._replace(body=body, prompt_ids=ids)
-        is_reasoning = transcript.field in REASONING_FIELDS
-        return ResumePoint(
-            request=request,
-            prompt_tokens=prompt,
-            generated=generated,
-            reasoning_tokens=generated if is_reasoning else transcript.reasoning_tokens,
-            text_offset=transcript.text_offset,
-            told=transcript.text[-longest_stop:],
-            untold=untold,
-            stops=options.stops if min_tokens < longest_stop else [],
-            min_tokens=min_tokens,
-            includes_stop=options.includes_stop,
-        )
+        return ResumePoint(request, self._options, self._transcript, prompt, generated, untold)
 
 
 def _text_prompt(body: Body) -> str | None:
@@ -169,20 +151,20 @@ def _text_prompt(body: Body) -> str | None:
     return decode_or(None, next(iter(body.prompts()), None), str)
 
 
-def _extend_prompt(body: Body, text: str, is_echoed: bool) -> Body | None:
+def _extend_prompt(body: Body, text: str, options: Options) -> Body | None:
     prompt = _text_prompt(body) or ""
-    return body.changed(prompt=prompt + (text.removeprefix(prompt) if is_echoed else text))
+    return body.changed(prompt=prompt + (text.removeprefix(prompt) if options.echoes else text))
 
 
-def _extend_chat(body: Body, text: str, is_echoed: bool) -> Body | None:
+def _extend_chat(body: Body, text: str, options: Options) -> Body | None:
     messages: list[Any] = decode_or([], body.fields.get("messages"), list[Raw])
     last: Fields = decode_or({}, messages[-1], Fields)
     is_assistants = decode_or("", last.get("role"), str) == "assistant"
     content: str | list[Json] = decode_or([], last.get("content"), str | list[Json])
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if is_echoed and is_assistants:
+    if options.echoes and is_assistants:
         text = text.removeprefix("\n".join(part.get("text", "") for part in parts))
-    if not body.get("continue_final_message", False, bool):
+    if not options.extends_final_message:
         messages.append({"role": "assistant", "content": text})
     elif is_assistants and parts and "text" in parts[-1]:
         parts[-1]["text"] += text

@@ -5,13 +5,12 @@ their text, and the finish waits for the end of the stream. What is still held b
 engine fails is dropped, and generated again.
 """
 
-import dataclasses
 
 from proxy.core.aliases import Json
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.relay.answer import check_held
-from proxy.relay.continuation.chunk import Chunk
+from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.transcript import Transcript
 
@@ -19,27 +18,30 @@ from proxy.relay.continuation.transcript import Transcript
 MAX_SILENT_EVENTS = 8
 
 
-@dataclasses.dataclass
 class ResumePoint:
     """Joins a continuation's events to the answer so far."""
 
-    request: Request | None  # for the rest; None if the limit is spent
-    prompt_tokens: int  # of the client's own request
-    generated: int  # tokens before the resume point
-    reasoning_tokens: int
-    text_offset: int
-    # The end of the text so far: what the client has, and what the engine held back.
-    told: str
-    untold: str
-    stops: list[str]
-    includes_stop: bool
-    min_tokens: int  # still to be generated before a stop string counts
-    cached_tokens: int | None = None  # as the first prefiller counted them
-
-    @property
-    def reach(self) -> int:
-        """How much new text may still complete a stop string that began before the resume point."""
-        return max(map(len, self.stops), default=1) - 1
+    def __init__(
+        self,
+        request: Request | None,  # for the rest; None if the limit is spent
+        options: Options,
+        transcript: Transcript,
+        prompt_tokens: int,  # of the client's own request
+        generated: int,
+        untold: str,  # the end of the text, which the engine held back
+    ) -> None:
+        self.request, self.untold = request, untold
+        self.cached_tokens: int | None = None  # as the first prefiller counted them
+        self.prompt_tokens, self.generated = prompt_tokens, generated
+        is_reasoning = transcript.field in REASONING_FIELDS
+        self.reasoning_tokens = generated if is_reasoning else transcript.reasoning_tokens
+        self.text_offset = transcript.text_offset
+        self.told = transcript.text[-options.longest_stop :]
+        self.min_tokens = max(0, options.min_tokens - generated)  # before a stop string counts
+        self.stops = options.stops if self.min_tokens < options.longest_stop else []
+        self.includes_stop = options.includes_stop
+        # How much new text may still complete a stop string that began before the resume point.
+        self.reach = options.longest_stop - 1 if self.stops else 0
 
     def find_stop(self, new_text: str) -> tuple[str, str] | None:
         """A stop string that neither engine sees whole: the untold text up to it, and itself."""
