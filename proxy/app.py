@@ -132,13 +132,13 @@ class Replica:
             self.watchdog.count_silent,
         )
         self._metrics = Metrics(
-            scheduler, membership, journal, usage, workers, client, settings, auth
+            scheduler, membership, journal, usage, workers, prober, settings, auth
         )
         activity = Activity(journal, auth)
 
-        models = Models(scheduler, client, auth)
+        models = Models(scheduler, prober, auth)
         status = Status(scheduler, membership, journal, prober, self.readiness, discovery, auth)
-        contexts = ContextLengths(view, client)
+        contexts = ContextLengths(view, prober)
         admin = Admin(view, membership, monitor, prober, client, auth)
         sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client), auth)
         config = ConfigRoutes(configuration, heartbeat, view, auth)

@@ -1,16 +1,14 @@
 """POST /generate, which the engines see as a completion."""
 
 import asyncio
-import operator
 import time
 
-import httpx
+from msgspec.structs import replace
 
 from proxy.api.inference import AnswerFor, Inference, Parts
-from proxy.api.models import reply_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
-from proxy.fleet.cards import Card, read_cards
+from proxy.fleet.probe import Prober
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.order import Order
 from proxy.protocol.request import Request
@@ -23,66 +21,55 @@ FRESH_SECONDS = 30
 # After an engine's silence. The requests that queued up meanwhile do not each wait for it again.
 RETRY_SECONDS = 1
 
-# What a record says of its engine's cards. Its other fields change without them.
-_listing_of = operator.attrgetter("address", "incarnation", "models", "context")
-
 
 class ContextLengths:
-    """How many tokens the fleet's models take, by the engines' own model cards."""
+    """Each backend's `context`, or what its engine tells a client if it tells the probes none."""
 
-    def __init__(self, view: View, client: httpx.AsyncClient) -> None:
+    def __init__(self, view: View, prober: Prober) -> None:
         self._view = view
-        self._client = client
+        self._prober = prober
         self._asking = asyncio.Lock()
-        self._asked: list[Backend] = []
-        self._cards: dict[str, list[Card]] = {}  # by address
+        self._asked: list[tuple[str, str]] = []
+        self._told: dict[str, Backend] = {}  # by address
         self._expires = 0.0
 
     async def of(self, model: str | None, headers: Headers) -> int:
         """The shortest among its engines, since any of them may get the request."""
-        async with self._asking:
-            await self._refresh(headers)
-        its_own = [each for each in self._asked if self._serves(each, model)] or self._asked
-        listings = [self._cards[each.address] for each in its_own if each.address in self._cards]
-        if not listings:
+        # Sleeping engines count too, as the request is to wait for them.
+        engines = [b for b in self._view.engines() if b.role != "prefill" and b.health == "up"]
+        known = {b.address: b for b in engines if b.context and not b.wants_key}
+        if unknown := [each for each in engines if each.address not in known]:
+            async with self._asking:
+                known |= await self._ask(unknown, headers, may_refuse=not known)
+        its_own = [b for b in engines if model in known.get(b.address, b).models] or engines
+        contexts = [known[each.address].context for each in its_own if each.address in known]
+        if not contexts:
             raise Failure(Fault.NO_BACKEND, 503, "no decode backend is available")
-        lengths = [card.max_model_len for cards in listings for card in cards if card.max_model_len]
-        if not lengths:
+        if not any(contexts):
             message = "set stop_conditions.max_tokens: the engines do not list a max_model_len"
             raise Failure(Fault.REJECTED, 400, message)
-        return min(lengths)
+        return min(filter(None, contexts))
 
-    def _serves(self, engine: Backend, model: str | None) -> bool:
-        """Probes know no models of an engine that wants the client's key."""
-        cards = self._cards.get(engine.address, ())
-        return model in engine.models or any(card.id == model for card in cards)
-
-    async def _refresh(self, headers: Headers) -> None:
-        # Sleeping engines list their models too, and the request is to wait for them.
-        engines = [
-            each
-            for each in self._view.backends.values()
-            if each.role != "prefill" and each.health == "up"
-        ]
-        is_same = list(map(_listing_of, engines)) == list(map(_listing_of, self._asked))
-        if not engines or (is_same and time.monotonic() < self._expires):
-            return
-        answers = await asyncio.gather(
-            *(
-                read_cards(self._client, each, self._view.config.probe_timeout, headers)
-                for each in engines
-            )
-        )
-        refusals = [answer.refusal for answer in answers if answer.refusal]
-        if refusals and not any(answer.cards for answer in answers):
-            raise Failure.of_engine(reply_of(refusals[0]))  # of this client, so it is not kept
-        before, self._asked, self._cards = self._cards, engines, {}
-        for engine, (cards, _) in zip(engines, answers, strict=True):
-            if (latest := before.get(engine.address) if cards is None else cards) is not None:
-                self._cards[engine.address] = latest
-        known = {card.id for cards in self._cards.values() for card in cards}
-        is_whole = known and all(known.issuperset(each.models) for each in engines)
+    async def _ask(
+        self, engines: list[Backend], headers: Headers, may_refuse: bool
+    ) -> dict[str, Backend]:
+        asked = [(each.address, each.incarnation) for each in engines]
+        if asked == self._asked and time.monotonic() < self._expires:
+            return self._told
+        listings = await asyncio.gather(*(self._prober.list_models(b, headers) for b in engines))
+        refusal = next((each.refusal for each in listings if each.refusal), None)
+        if refusal and may_refuse and not any(each.cards for each in listings):
+            raise Failure.of_engine(refusal)  # of this client, so it is not kept
+        before, self._asked, self._told = self._told, asked, {}
+        for engine, listing in zip(engines, listings, strict=True):
+            if listing.cards is not None:
+                told = replace(engine, models=tuple(listing.cards), context=listing.context or 0)
+                self._told[engine.address] = told
+            elif engine.address in before:
+                self._told[engine.address] = before[engine.address]
+        is_whole = len(self._told) == len(engines)
         self._expires = time.monotonic() + (FRESH_SECONDS if is_whole else RETRY_SECONDS)
+        return self._told
 
 
 class TokenInference(Inference):

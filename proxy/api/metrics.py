@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-import httpx
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from starlette.requests import Request
@@ -22,7 +21,7 @@ from proxy.core.tasks import Tasks
 from proxy.diagnosis.latency import latency_families
 from proxy.diagnosis.verdict import Code, Verdict, degraded, judge
 from proxy.fleet.membership import Membership, Snapshot
-from proxy.fleet.metrics import scrape
+from proxy.fleet.probe import Prober
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import Journal
 from proxy.store.usage import UsageBook
@@ -32,6 +31,7 @@ from proxy.telemetry.workers import Workers
 
 logger = logging.getLogger(__name__)
 
+_AS_TEXT = (b"accept", b"text/plain; version=0.0.4")
 _STATES = [state for state in get_args(State) if state != "removed"]
 # The others are one replica's, and have metrics of their own.
 _PROBLEMS = [code for code in get_args(Code) if code not in ("no-redis", "discovery-fails")]
@@ -45,7 +45,7 @@ class Metrics:
         journal: Journal,
         usage: UsageBook,
         workers: Workers,
-        client: httpx.AsyncClient,
+        prober: Prober,
         settings: Settings,
         auth: Auth,
     ) -> None:
@@ -55,7 +55,7 @@ class Metrics:
         self._journal = journal
         self._usage = usage
         self._workers = workers
-        self._client = client
+        self._prober = prober
         self._settings = settings
         self._auth = auth
         self._merging: asyncio.Task[list[bytes]] | None = None
@@ -86,7 +86,13 @@ class Metrics:
     async def _merge(self) -> list[bytes]:
         try:
             backends = list(self._scheduler.view.backends.values())
-            pages = await scrape(self._client, backends, self._settings.metrics_timeout)
+            timeout, fetches = self._settings.metrics_timeout, {}
+            async with asyncio.TaskGroup() as group:
+                for backend in backends:
+                    fetching = self._prober.fetch(backend, "/metrics", [_AS_TEXT], timeout)
+                    fetches[backend.address] = group.create_task(fetching)
+                    await asyncio.sleep(0)  # a hundred requests at once would hold up the streams
+            pages = {address: fetches.pop(address).result() for address in list(fetches)}
             return await self._merge_pages(pages, labels_of(backends))
         finally:
             self._merging = None

@@ -1,9 +1,7 @@
 """GET /v1/models: the engines' own model cards, each model once."""
 
 import asyncio
-import itertools
 
-import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -12,8 +10,8 @@ from proxy.api.errors import response_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
 from proxy.core.tasks import Tasks
-from proxy.fleet.cards import Card, Listing, read_cards
-from proxy.protocol.errors import JSON_TYPE, Failure, Reply, error_reply
+from proxy.fleet.probe import Listing, Prober
+from proxy.protocol.errors import Failure, error_reply
 from proxy.scheduler.outliers import Target
 from proxy.scheduler.scheduler import Scheduler
 
@@ -24,11 +22,11 @@ MAX_REFUSALS = 7
 
 
 class Models:
-    def __init__(self, scheduler: Scheduler, client: httpx.AsyncClient, auth: Auth) -> None:
+    def __init__(self, scheduler: Scheduler, prober: Prober, auth: Auth) -> None:
         self._view = scheduler.view
         self._passive_health = scheduler.passive_health
         self._outliers = scheduler.outliers
-        self._client = client
+        self._prober = prober
         self._auth = auth
 
     async def list_models(self, request: Request) -> Response:
@@ -41,14 +39,13 @@ class Models:
         headers = self._auth.for_engine(request.headers.raw)
         ready = [each for each in self._view.engines() if _can_answer(each)]
         answers = await self._ask_all(ready, headers)
-        if not any(isinstance(answer, list) for answer in answers):
+        if all(answer.cards is None for answer in answers):
             others = [each for each in self._view.engines() if not _can_answer(each)]
             answers += await self._ask_all(others, headers)
-        refusals = [answer for answer in answers if isinstance(answer, Reply)]
-        if refusals and len(refusals) == len(answers):
-            return response_of(refusals[0])
-        listings = (answer for answer in answers if isinstance(answer, list))
-        cards = {card.id: card.fields for card in itertools.chain(*listings)}
+        if answers and all(answer.cards is None for answer in answers):
+            silence = error_reply(503, "no engine listed its models")
+            return response_of(answers[0].refusal or silence)
+        cards = {name: card for answer in answers for name, card in (answer.cards or {}).items()}
         for alias, members in self._view.config.aliases.items():
             if served := [cards[model] for model in members if members[model] and model in cards]:
                 cards[alias] = served[0] | {"id": alias}
@@ -60,7 +57,7 @@ class Models:
             return response_of(error_reply(404, f"the model `{name[:200]}` does not exist"))
         return JSONResponse(cards[name])
 
-    async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[list[Card] | Reply]:
+    async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[Listing]:
         """One answer for each group of backends that serve the same models."""
         groups: dict[tuple[str, ...], list[Backend]] = {}
         for backend in sorted(backends, key=self._is_doubted):
@@ -73,34 +70,22 @@ class Models:
             is_ejected or backend.health != "up" or backend.address in self._passive_health.avoided
         )
 
-    async def _ask(self, backends: list[Backend], headers: Headers) -> list[Card] | Reply:
-        refusals: list[httpx.Response] = []
+    async def _ask(self, backends: list[Backend], headers: Headers) -> Listing:
+        refusals: list[Listing] = []
         asking: set[asyncio.Task[Listing]] = set()
         asked = 0
         async with Tasks() as tasks:
             while (asking or asked < len(backends)) and len(refusals) < MAX_REFUSALS:
                 for backend in backends[asked : 2 * asked + 1]:
-                    asking.add(
-                        tasks.start(
-                            read_cards(
-                                self._client, backend, self._view.config.probe_timeout, headers
-                            )
-                        )
-                    )
+                    asking.add(tasks.start(self._prober.list_models(backend, headers)))
                 asked = min(2 * asked + 1, len(backends))
                 done, asking = await asyncio.wait(asking, timeout=ROUND_SECONDS)
-                for cards, refusal in (each.result() for each in done):
-                    if cards is not None:
-                        return cards
-                    refusals += [refusal] if refusal else []
-        return (
-            reply_of(refusals[0]) if refusals else error_reply(503, "no engine listed its models")
-        )
+                for listing in (each.result() for each in done):
+                    if listing.cards is not None:
+                        return listing
+                    refusals += [listing] if listing.refusal else []
+        return refusals[0] if refusals else Listing()
 
 
 def _can_answer(backend: Backend) -> bool:
     return backend.role != "prefill" and backend.state in ("serving", "asleep")
-
-
-def reply_of(refusal: httpx.Response) -> Reply:
-    return Reply(refusal.status_code, [JSON_TYPE], refusal.content)

@@ -1,20 +1,14 @@
-"""An engine's metrics page: fetching it, and picking out the few figures that scheduling needs."""
+"""Picks the few figures that scheduling needs out of an engine's metrics page."""
 
-import asyncio
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Annotated
 
-import httpx
 import msgspec
 
-from proxy.core.backend import Backend, Reading
+from proxy.core.backend import Reading
 from proxy.protocol.body import decode_or
-
-MAX_PAGE_BYTES = 8 * 1024**2
-
 
 _FIGURES = {
     "num_requests_running": "running",
@@ -58,39 +52,6 @@ class _Load(msgspec.Struct):
 
 class _Loads(msgspec.Struct):
     loads: list[_Load]
-
-
-async def scrape(
-    client: httpx.AsyncClient, backends: Iterable[Backend], timeout: float
-) -> dict[str, bytes | str]:
-    """Address -> its page, or as text why there is none."""
-    fetches = {}
-    async with asyncio.TaskGroup() as group:
-        for backend in backends:
-            fetches[backend.address] = group.create_task(_fetch(client, backend, timeout))
-            await asyncio.sleep(0)  # a hundred requests in one turn would hold up the streams
-    return {address: fetch.result() for address, fetch in fetches.items()}
-
-
-async def _fetch(client: httpx.AsyncClient, backend: Backend, timeout: float) -> bytes | str:
-    headers = {"accept": "text/plain; version=0.0.4", "accept-encoding": "identity"}
-    page = bytearray()
-    try:
-        async with asyncio.timeout(timeout):
-            # vLLM has redirected this path to the one with a slash. No other place is followed.
-            for path in ("/metrics", "/metrics/"):
-                async with client.stream("GET", backend.url + path, headers=headers) as answer:
-                    if answer.status_code == 200:
-                        async for chunk in answer.aiter_raw():
-                            page += chunk
-                            if len(page) > MAX_PAGE_BYTES:
-                                return f"it is over {MAX_PAGE_BYTES} bytes"
-                        return bytes(page)
-                if not answer.is_redirect:
-                    break
-            return f"status {answer.status_code}"
-    except (TimeoutError, httpx.HTTPError) as error:
-        return str(error) or f"no answer within {timeout:g} s"
 
 
 def read_page(page: str) -> Reading:

@@ -9,21 +9,24 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
+from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend, Reading, Setup
 from proxy.fleet import setup
-from proxy.fleet.cards import MAX_OWNER_CHARACTERS, read_cards
 from proxy.fleet.metrics import read_loads, read_page, read_rank, read_ranks
 from proxy.protocol.body import decode_or
+from proxy.protocol.errors import JSON_TYPE, Reply
 from proxy.protocol.headers import RANK
 from proxy.store.view import View
 
 WEDGED = "answers /health but does not generate"
+MAX_PAGE_BYTES = 8 * 1024**2
 MAX_MODELS = 1000
 MAX_RANKS = 64  # each is scored for each request; an engine with more chooses by itself
 READINGS_PER_WAIT = 4  # of an engine's counters, while it is waited for
 
 # A new connection each time, because an old one can outlive the engine's port.
-_CLOSE = ((b"connection", b"close"),)
+_CLOSE = [(b"connection", b"close")]
+_UNCOMPRESSED = (b"accept-encoding", b"identity")
 
 _Asking = Awaitable[httpx.Response | None]
 
@@ -36,12 +39,35 @@ class Verdict(NamedTuple):
     wants_key: bool = False
 
 
+class Listing(NamedTuple):
+    """What an engine says in /v1/models."""
+
+    cards: dict[str, Json] | None = None  # by model; None if the engine would not say
+    refusal: Reply | None = None  # its 4xx, as for a missing key
+
+    @property
+    def context(self) -> int | None:
+        length = self._of_base_model("max_model_len")
+        return length if isinstance(length, int) and 0 < length < 2**40 else None
+
+    @property
+    def owned_by(self) -> str:
+        return str(self._of_base_model("owned_by") or "")[: setup.MAX_NAME_CHARACTERS]
+
+    def _of_base_model(self, field: str) -> object:
+        return next(iter(self.cards.values())).get(field) if self.cards else None
+
+
+class _Cards(msgspec.Struct):
+    data: list[Json]
+
+
 class _Version(msgspec.Struct):
     version: str = ""
 
 
 class _Sleep(msgspec.Struct):
-    is_sleeping: bool
+    is_sleeping: bool | None = None
 
 
 class Prober:
@@ -63,14 +89,10 @@ class Prober:
         """An engine that must generate does so on `rank`, or else on one of its own choice."""
         if problem := await self._check_health(backend):
             return Verdict(problem)
-        cards, refusal = await read_cards(
-            self._client, backend, self._view.config.probe_timeout, _CLOSE
-        )
-        verdict = Verdict(None, wants_key=refusal is not None and refusal.status_code in (401, 403))
-        if cards is not None:
-            models = tuple(dict.fromkeys(card.id for card in cards[:MAX_MODELS]))
-            kind = (cards[0].owned_by, cards[0].max_model_len) if cards else (None, None)
-            verdict = Verdict(None, models, *kind)
+        cards, refusal = listing = await self.list_models(backend, _CLOSE)
+        models = None if cards is None else tuple(cards)[:MAX_MODELS]
+        wants_key = refusal is not None and refusal.status in (401, 403)
+        verdict = Verdict(None, models, listing.owned_by or None, listing.context, wants_key)
         listed = replace(backend, models=verdict.models or backend.models)
         if must_generate and not await self._generates(listed, rank, watched=None):
             return Verdict(WEDGED)
@@ -99,28 +121,52 @@ class Prober:
 
     async def read_setup(self, backend: Backend) -> Setup:
         found = setup.read_setup(await self._text_at(backend, setup.PATH))
-        return replace(found, release=await self._read_version(backend))
-
-    async def _read_version(self, backend: Backend) -> str:
         page = await self._text_at(backend, backend.capabilities.paths.get("/version", "/version"))
-        return decode_or(_Version(), page.encode(), _Version).version[:MAX_OWNER_CHARACTERS]
+        version = decode_or(_Version(), page.encode(), _Version).version
+        return replace(found, release=version[: setup.MAX_NAME_CHARACTERS])
 
     async def is_sleeping(self, backend: Backend) -> bool | None:
+        page = await self._text_at(backend, "/is_sleeping")
+        return decode_or(_Sleep(), page.encode(), _Sleep).is_sleeping
+
+    async def list_models(self, backend: Backend, headers: Headers) -> Listing:
         try:
-            page = await self._get(backend, "/is_sleeping")
-            return msgspec.json.decode(page.content, type=_Sleep).is_sleeping
+            async with asyncio.timeout(self._view.config.probe_timeout):
+                answer = await self._client.get(f"{backend.url}/v1/models", headers=headers)
+            if answer.is_client_error:
+                return Listing(refusal=Reply(answer.status_code, [JSON_TYPE], answer.content))
+            cards = msgspec.json.decode(answer.content, type=_Cards).data
+            return Listing({msgspec.convert(card.get("id"), str): card for card in cards})
         except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
-            return None
+            return Listing()
+
+    async def fetch(
+        self, backend: Backend, path: str, headers: Headers, timeout: float
+    ) -> bytes | str:
+        """The page, or as text why there is none."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._download(backend.url + path, [*headers, _UNCOMPRESSED])
+        except (TimeoutError, httpx.HTTPError) as error:
+            return str(error) or f"no answer within {timeout:g} s"
+
+    async def _download(self, url: str, headers: Headers) -> bytes | str:
+        async with self._client.stream("GET", url, headers=headers) as answer:
+            if answer.status_code == 200:
+                page = bytearray()
+                async for chunk in answer.aiter_raw():
+                    page += chunk
+                    if len(page) > MAX_PAGE_BYTES:
+                        return f"it is over {MAX_PAGE_BYTES} bytes"
+                return bytes(page)
+        # vLLM has redirected this path to the one with a slash. No other place is followed.
+        if answer.is_redirect and url.endswith("/metrics"):
+            return await self._download(url + "/", headers)
+        return f"status {answer.status_code}"
 
     async def _text_at(self, backend: Backend, path: str) -> str:
-        try:
-            return (await self._get(backend, path)).text
-        except (TimeoutError, httpx.HTTPError):
-            return ""
-
-    async def _get(self, backend: Backend, path: str) -> httpx.Response:
-        async with asyncio.timeout(self._view.config.probe_timeout):
-            return await self._client.get(backend.url + path, headers=_CLOSE)
+        page = await self.fetch(backend, path, _CLOSE, self._view.config.probe_timeout)
+        return page.decode(errors="replace") if isinstance(page, bytes) else ""
 
     async def _check_health(self, backend: Backend) -> str | None:
         try:

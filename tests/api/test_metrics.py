@@ -6,7 +6,7 @@ from starlette.responses import RedirectResponse, Response
 
 from proxy.api.metrics import labels_of
 from proxy.core.backend import Backend
-from proxy.fleet.metrics import MAX_PAGE_BYTES
+from proxy.fleet.probe import MAX_PAGE_BYTES
 from tests.support.basics import ROOT, until
 from tests.support.metrics import engine_with, scrape, vllm_page
 from tests.support.requests import assert_right, chat, completion

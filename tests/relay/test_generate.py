@@ -131,7 +131,7 @@ async def test_without_a_limit_the_shortest_context_ends_it_even_after_a_cut(fle
     assert (too_long.status_code, "context" in too_long.text) == (400, True)
 
 
-async def test_each_model_has_its_own_context_and_engines_are_not_asked_every_time(fleet):
+async def test_each_model_has_its_own_context_and_only_the_probes_ask_for_it(fleet):
     fleet.mixed += [await fleet.engine(model=f"m{size}", max_model_len=size) for size in (30, 50)]
     await fleet.up(0, 0)
     for size in (30, 50) * 2:
@@ -141,7 +141,7 @@ async def test_each_model_has_its_own_context_and_engines_are_not_asked_every_ti
         change = {"type": "mixed", "instances": fleet.mixed[0].address, "weight": size}
         assert (await fleet.post("/instances/add", change)).status_code == 200
     seen = fleet.mixed[0].seen
-    assert sum(each.path == "/v1/models" and "x-team" in each.headers for each in seen) == 1
+    assert sum(each.path == "/v1/models" and "x-team" in each.headers for each in seen) == 0
 
 
 async def engine_that_lists_only_to_probes(fleet):
@@ -184,6 +184,16 @@ async def test_an_unknown_context_asks_for_a_limit(fleet):
 async def test_an_empty_fleet_is_unavailable(fleet):
     await fleet.up(0, 0)
     assert (await fleet.post("/generate", order())).status_code == 503
+
+
+async def test_an_engine_that_wants_the_clients_key_is_asked_once_for_its_context(fleet):
+    await fleet.up(0, 0, mixed=1, api_key="theirs", max_model_len=30)
+    headers = {"authorization": "Bearer theirs"}
+    for _ in range(2):
+        response = await fleet.post("/generate", order(ignore_eos=True), headers=headers)
+        assert told(response)[0] == wanted(30 - len(PROMPT))
+    seen = fleet.mixed[0].seen_on("/v1/models")
+    assert sum("authorization" in each.headers for each in seen) == 1
 
 
 async def test_keys_are_checked_by_the_proxy_and_by_the_engines(fleet):
