@@ -83,7 +83,7 @@ class Connector:
 
     def release_body(self, params: Params) -> Body | None:
         """A completion that makes a decoder free the prefiller's blocks."""
-        # vLLM has no route for this, but frees the blocks of any request that it turns down.
+        # vLLM has no route for this, but frees the blocks of any request that it rejects.
         return Body({}).changed(
             model="pd-proxy-releases-blocks", prompt="x", max_tokens=1, kv_transfer_params=params
         )
