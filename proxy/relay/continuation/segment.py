@@ -5,7 +5,6 @@ their text, and the finish waits for the end of the stream. What is still held b
 engine fails is dropped, and generated again.
 """
 
-
 from proxy.core.aliases import Json
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request

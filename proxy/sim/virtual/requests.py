@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from proxy.core.aliases import Json
 from proxy.protocol.body import Body
-from proxy.protocol.prefixes import hash_prefixes
-from proxy.protocol.prompt import BYTES_PER_TOKEN, Prompt
+from proxy.protocol.prompt import BYTES_PER_TOKEN, Prompt, hash_prefixes
 from proxy.sim.virtual.engine import BLOCK_TOKENS
 
 
