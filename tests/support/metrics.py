@@ -126,5 +126,5 @@ class Prometheus:
 
 def _selectors(query):
     """Whatever is left of PromQL without its functions, keywords, groupings and ranges."""
-    bare = re.sub(r"\b(by|on) ?\(.*?\)|\[\w+\]|\bunless\b", "", query)
+    bare = re.sub(r"\b(by|on) ?\(.*?\)|\[\w+\]|\b(or|and|unless)\b", "", query)
     return re.findall(r"\b[a-z][\w:]*+(?:\{.*?\})?+(?! *\()", bare)
