@@ -15,27 +15,23 @@ from starlette.middleware import Middleware
 from starlette.routing import Route
 
 from proxy.api import errors
-from proxy.api.activity import Activity
-from proxy.api.adapters import AdapterRoutes
-from proxy.api.admin import Admin
-from proxy.api.auth import Auth
+from proxy.api.admin import Admin, DoctorRoute
+from proxy.api.auth import Auth, Cors
+from proxy.api.commands import AdapterRoutes, SleepRoutes
 from proxy.api.config import ConfigRoutes
-from proxy.api.cors import Cors
 from proxy.api.direct import EngineFacts
-from proxy.api.doctor import Doctor
-from proxy.api.generate import ContextLengths, TokenInference
+from proxy.api.generate import TokenInference
 from proxy.api.inference import Inference, Parts
 from proxy.api.intake import Intake
 from proxy.api.metrics import Metrics
 from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
-from proxy.api.sleep import SleepRoutes
-from proxy.api.status import Readiness, Status
+from proxy.api.status import Activity, Readiness, Status, UsageRoutes
 from proxy.api.stored import StoredResponses
-from proxy.api.usage import UsageRoutes
 from proxy.config.settings import Settings
 from proxy.connectors import connector_named
 from proxy.core.tasks import Tasks
+from proxy.diagnosis.doctor import Doctor
 from proxy.diagnosis.findings import log_findings
 from proxy.fleet.configuration import Configuration
 from proxy.fleet.ejections import EjectionMonitor
@@ -43,6 +39,7 @@ from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.membership import Membership
+from proxy.fleet.models import ContextLengths
 from proxy.fleet.pods import Pods
 from proxy.fleet.pools import refresh_adapter_pools
 from proxy.fleet.probe import Prober
@@ -145,7 +142,7 @@ class Replica:
         adapters = AdapterRoutes(view, monitor, client, auth)
         stored, facts = StoredResponses(view, client, auth), EngineFacts(view, client, auth)
         trials = Trials(relay, prober, client, auth.for_engine([]))
-        doctor = Doctor(scheduler, prober, trials, settings, auth)
+        doctor = DoctorRoute(Doctor(scheduler, prober, trials, settings), settings.connector, auth)
         self._tracer = tracer_for(os.environ)
         parts = Parts(relay, auth, intake, billing, recorder, stored, self._tracer)
         inference = {each.path: Inference(each, parts) for each in ROUTES}

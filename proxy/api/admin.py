@@ -2,7 +2,9 @@
 
 import difflib
 import itertools
-from typing import Annotated, TypeVar
+import logging
+from collections.abc import Awaitable, Collection
+from typing import Annotated, Any, TypeVar
 
 import httpx
 import msgspec
@@ -10,25 +12,29 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from proxy.api.auth import Auth
-from proxy.api.changes import apply_change, log_change
-from proxy.api.errors import AdminError
+from proxy.api.errors import AdminError, is_on
 from proxy.api.intake import read_admin_body
-from proxy.api.status import describe, members
-from proxy.config.settings import MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT
+from proxy.config.settings import CONNECTORS, MAX_GROUP_CHARACTERS, MAX_WEIGHT, MIN_WEIGHT
 from proxy.core.address import Address, parse_address, split_list
 from proxy.core.backend import ROLES, Role, progress_of
+from proxy.diagnosis.doctor import Doctor
+from proxy.diagnosis.status import describe, members
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.health import HealthMonitor
-from proxy.fleet.membership import Membership
+from proxy.fleet.membership import Interrupted, Membership, Refused
 from proxy.fleet.probe import Prober
 from proxy.protocol.body import Body
+from proxy.store.endpoint import RedisUnavailable
 from proxy.store.view import View
+from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 
 MAX_INSTANCES = 1000
 MAX_FIELDS_CHECKED = 20
 MAX_DRAIN_SECONDS = 30 * 86400
 # An engine that is up is in the reply to its add; one that hangs does not hold the reply up.
 FIRST_PROBE_SECONDS = 1
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Change(msgspec.Struct, kw_only=True):
@@ -155,3 +161,50 @@ def _refuse_misspellings(body: Body, shape: type[Change]) -> None:
 
 def _names(addresses: list[Address]) -> set[str]:
     return {address.name for address in addresses}
+
+
+async def apply_change(
+    request: Request, names: Collection[str], change: Awaitable[T], refusal_status: int = 400
+) -> T:
+    try:
+        result = await change
+    except Interrupted as refusal:
+        log_change(request, names, is_confirmed=False)
+        raise AdminError(409, str(refusal)) from None
+    except Refused as refusal:
+        raise AdminError(refusal_status, str(refusal)) from None
+    except RedisUnavailable:
+        log_change(request, names, is_confirmed=False)  # the script may yet run
+        message = "Redis is unavailable, so the change is not confirmed; send it again"
+        raise AdminError(503, message) from None
+    log_change(request, names)
+    return result
+
+
+def log_change(request: Request, names: Collection[str], is_confirmed: bool = True) -> None:
+    fields = {"route": request.scope["path"], "backends": sorted(names) or "all"}
+    logger.info(
+        "admin change", extra={"fields": fields | caller_of(request) | {"confirmed": is_confirmed}}
+    )
+
+
+def caller_of(request: Request) -> dict[str, Any]:
+    caller = {"caller": request.client and request.client.host}
+    if forwarded := request.headers.get("x-forwarded-for"):
+        return caller | {"forwarded_for": forwarded[-MAX_LOGGED_CHARACTERS:]}
+    return caller
+
+
+class DoctorRoute:
+    def __init__(self, doctor: Doctor, connector: str, auth: Auth) -> None:
+        self._doctor = doctor
+        self._connector = connector
+        self._auth = auth
+
+    async def examine(self, request: Request) -> Response:
+        self._auth.check_admin(request)
+        connector = request.query_params.get("connector") or self._connector
+        if connector not in CONNECTORS:
+            raise AdminError(400, f"connector must be one of {', '.join(CONNECTORS)}")
+        report = await self._doctor.examine(connector, is_on(request, "generate", default=True))
+        return Response(msgspec.json.encode(report), media_type="application/json")

@@ -3,10 +3,13 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from urllib.parse import urlsplit
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api.errors import AdminError
 from proxy.config.settings import Settings
@@ -157,3 +160,19 @@ def _is_loopback(host: str) -> bool:
     except ValueError:
         return False
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Cors:
+    def __init__(self, app: ASGIApp, origins: Collection[str], routes: Collection[Route]) -> None:
+        self._app = app
+        self._routes = routes
+        self._for_pages = CORSMiddleware(
+            app, origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=("*",)
+        )
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        is_from_page = scope["type"] == "http" and headers.find(scope["headers"], b"origin")
+        if is_from_page and any(each.path_regex.match(scope["path"]) for each in self._routes):
+            # Without the shortcut, which would write past the middleware.
+            return self._for_pages({**scope, "extensions": {}}, receive, send)
+        return self._app(scope, receive, send)

@@ -7,14 +7,12 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from proxy.api.admin import caller_of
 from proxy.api.auth import Auth
-from proxy.api.changes import caller_of
 from proxy.api.errors import AdminError, is_on
 from proxy.api.intake import read_admin_body
 from proxy.config.applied import Applied, ConfigError
-from proxy.config.flags import flags_of
-from proxy.config.fleet import FleetConfig
-from proxy.core.aliases import Json
+from proxy.diagnosis.status import settings_in_force
 from proxy.fleet.configuration import Configuration, Outdated
 from proxy.fleet.membership import Refused
 from proxy.store.endpoint import RedisUnavailable
@@ -80,13 +78,3 @@ class ConfigRoutes:
         reply = {"version": applied.version, "config": applied.document}
         reply["settings"] = settings_in_force(self._view)
         return JSONResponse(reply, headers={"etag": f'"{applied.version}"'})
-
-
-def settings_in_force(view: View) -> dict[str, Json]:
-    applied, settings = view.applied_names, {}
-    for field in flags_of(FleetConfig):
-        value = getattr(view.config, field.name)
-        source = "default" if value == field.default else "flags"
-        source = "applied" if field.name in applied else source
-        settings[field.name.replace("_", "-")] = {"value": value, "source": source}
-    return settings

@@ -1,8 +1,8 @@
 """The routes that say how a replica and its fleet are."""
 
-import asyncio
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -10,18 +10,24 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from proxy.api.auth import Auth, passes
-from proxy.api.config import settings_in_force
-from proxy.api.errors import is_on
-from proxy.core.backend import ROLES, Role
+from proxy.api.errors import AdminError, is_on
+from proxy.core.aliases import Json
+from proxy.core.backend import ROLES
 from proxy.diagnosis.latency import describe_models, describe_speed
+from proxy.diagnosis.status import describe, members, settings_in_force
 from proxy.diagnosis.verdict import add_up, degraded, judge, serving_roles
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.membership import BackendLoad, Membership, Snapshot
 from proxy.fleet.probe import Prober
 from proxy.scheduler.scheduler import Scheduler
-from proxy.store.journal import OUTCOME_SECONDS, Journal
+from proxy.store.endpoint import RedisUnavailable
+from proxy.store.journal import OUTCOME_SECONDS, STEP_SECONDS, Journal
+from proxy.store.usage import COUNTERS, UsageBook
+from proxy.telemetry.tally import quantile
+from proxy.telemetry.trace import MAX_LOGGED_CHARACTERS
 
 QUICK_SECONDS = 0.3
+ROWS_ON_THE_PAGE = 30
 
 
 @dataclasses.dataclass
@@ -139,54 +145,6 @@ class Status:
         return JSONResponse(_degradation(fleet) | details)
 
 
-def members(fleet: Snapshot, role: Role) -> list[BackendLoad]:
-    """A tainted backend counts until it is gone, and a waiting one does not count yet."""
-    return [
-        entry
-        for entry in fleet.backends
-        if entry.backend.role == role and entry.backend.health != "unknown"
-    ]
-
-
-async def describe(
-    entries: list[BackendLoad], prober: Prober, timeout: float | None = None
-) -> list[dict[str, Any]]:
-    async def describe_one(entry: BackendLoad) -> dict[str, Any]:
-        backend = entry.backend
-        sources = {"flags": backend.by_flags, "api": backend.by_api, "pod": backend.by_kubernetes}
-        description: dict[str, Any] = {
-            name: getattr(backend, name)
-            for name in ("address", "url", "role", "state", "models", "group", "weight", "reason")
-        }
-        description |= {
-            "load": entry.load,
-            "inflight": entry.inflight,
-            "declared_by": [source for source, declares in sources.items() if declares],
-            "failing": backend.failing,
-            "ejected": backend.ejected,
-            "engine": entry.reading
-            and {
-                "running": entry.reading.running,
-                "waiting": entry.reading.waiting,
-                "kv_usage": entry.reading.kv_usage,
-                "excess": entry.excess,
-            },
-            "ranks": msgspec.to_builtins(entry.ranks),
-            "pod": backend.pod,
-            "pod_problem": backend.pod_problem,
-        }
-        if backend.state == "drained":
-            # A replica that is cut off from Redis may still be using it.
-            count = None
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    count = await prober.count_requests(backend)
-            description |= {"engine_requests": count, "confirmed": count == 0}
-        return description
-
-    return list(await asyncio.gather(*map(describe_one, entries)))
-
-
 def _degradation(fleet: Snapshot) -> dict[str, Any]:
     reasons = degraded(fleet)
     return {"status": "degraded" if reasons else "ok", "degraded": reasons}
@@ -207,3 +165,78 @@ def _node(entry: BackendLoad) -> dict[str, Any]:
         "active_requests": entry.inflight,
         "state": entry.backend.state,
     }
+
+
+class Activity:
+    def __init__(self, journal: Journal, auth: Auth) -> None:
+        self._journal = journal
+        self._auth = auth
+
+    async def requests(self, request: Request) -> Response:
+        self._auth.check_status(request)
+        only_slow = is_on(request, "slow")
+        wanted = request.query_params.get("id", "").encode()[:MAX_LOGGED_CHARACTERS]
+        with _needing_redis():
+            recent = await self._journal.requests()
+        found = [
+            each
+            for each in recent
+            if any(name.startswith(wanted.decode(errors="replace")) for name in _ids_of(each))
+            and ("slow" in each["why"] or not only_slow)
+        ]
+        return JSONResponse({"requests": found})
+
+    async def activity(self, request: Request) -> Response:
+        self._auth.check_status(request)
+        with _needing_redis():
+            traffic, events, requests = await self._journal.latest(ROWS_ON_THE_PAGE)
+        points = [
+            {
+                "time": step.time,
+                "requests_per_second": step.requests / STEP_SECONDS,
+                "failures_per_second": step.failures / STEP_SECONDS,
+                "first_token_p50": quantile(0.5, step.first_token),
+                "first_token_p95": quantile(0.95, step.first_token),
+            }
+            for step in traffic
+        ]
+        return JSONResponse({"traffic": points, "events": events, "requests": requests})
+
+
+def _ids_of(request: Json) -> tuple[str, ...]:
+    """Its own, its reply's, and its trace's, which follows the version in a traceparent."""
+    return request["id"], request.get("reply_id", ""), request.get("traceparent", "")[3:]
+
+
+@contextlib.contextmanager
+def _needing_redis() -> Iterator[None]:
+    try:
+        yield
+    except RedisUnavailable:
+        raise AdminError(503, "this is kept in Redis, which is unavailable") from None
+
+
+class UsageRoutes:
+    def __init__(self, book: UsageBook, auth: Auth) -> None:
+        self._book = book
+        self._auth = auth
+
+    async def usage(self, request: Request) -> Response:
+        self._auth.check_status(request)
+        try:
+            since, tenants = await self._book.read()
+        except RedisUnavailable:
+            raise AdminError(503, "usage is kept in Redis, which is unavailable") from None
+        described = {
+            name: {
+                **{
+                    each: sum(counts[each] for counts in tenant.models.values())
+                    for each in COUNTERS
+                },
+                "inflight": tenant.inflight,
+                "queued": tenant.queued,
+                "models": tenant.models,
+            }
+            for name, tenant in tenants.items()
+        }
+        return JSONResponse({"since": since, "tenants": described})

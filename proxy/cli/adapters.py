@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlencode
 
-from proxy.cli.control import Api, Target
+from proxy.cli.client import Api, Target
 from proxy.config.flags import Parser
 
 

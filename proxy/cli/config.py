@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from proxy.cli.control import Api, Target
+from proxy.cli.client import Api, Target
 from proxy.cli.table import table
 from proxy.config.flags import Parser
 from proxy.config.tenants import hash_of, new_key

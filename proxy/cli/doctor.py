@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import urlencode
 
-from proxy.cli.control import Api, Target
+from proxy.cli.client import Api, Target
 from proxy.cli.table import printable, table
 from proxy.config.flags import Parser
 from proxy.core.aliases import Json

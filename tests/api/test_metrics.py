@@ -4,8 +4,8 @@ import re
 import pytest
 from starlette.responses import RedirectResponse, Response
 
-from proxy.api.metrics import labels_of
 from proxy.core.backend import Backend
+from proxy.diagnosis.metrics import labels_of
 from proxy.fleet.probe import MAX_PAGE_BYTES
 from tests.support.basics import ROOT, until
 from tests.support.metrics import engine_with, scrape, vllm_page

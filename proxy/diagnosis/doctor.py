@@ -1,4 +1,4 @@
-"""POST /doctor: inspects Redis and every engine, and then tries a request on pairs of them."""
+"""Inspects Redis and every engine, and then tries a request on pairs of them."""
 
 import asyncio
 import dataclasses
@@ -10,12 +10,8 @@ from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import asdict, replace
-from starlette.requests import Request
-from starlette.responses import Response
 
-from proxy.api.auth import Auth
-from proxy.api.errors import AdminError, is_on
-from proxy.config.settings import CONNECTORS, Settings
+from proxy.config.settings import Settings
 from proxy.core.aliases import Json
 from proxy.core.backend import Backend
 from proxy.diagnosis.findings import Finding, findings_in, grouped, key_refused, named
@@ -43,26 +39,19 @@ class Inspected(msgspec.Struct):
 
 class Doctor:
     def __init__(
-        self, scheduler: Scheduler, prober: Prober, trials: Trials, settings: Settings, auth: Auth
+        self, scheduler: Scheduler, prober: Prober, trials: Trials, settings: Settings
     ) -> None:
         self._scheduler = scheduler
         self._view = scheduler.view
         self._prober = prober
         self._trials = trials
         self._settings = settings
-        self._auth = auth
         self._one_at_a_time = asyncio.Lock()
         self._turns = asyncio.Semaphore(ENGINES_AT_ONCE)
 
-    async def examine(self, request: Request) -> Response:
-        self._auth.check_admin(request)
-        connector = request.query_params.get("connector") or self._settings.connector
-        if connector not in CONNECTORS:
-            raise AdminError(400, f"connector must be one of {', '.join(CONNECTORS)}")
-        generates = is_on(request, "generate", default=True)
+    async def examine(self, connector: str, generates: bool) -> Json:
         async with self._one_at_a_time:
-            report = await self._report(connector, generates)
-        return Response(msgspec.json.encode(report), media_type="application/json")
+            return await self._report(connector, generates)
 
     async def _report(self, connector: str, generates: bool) -> Json:
         await self._scheduler.heartbeat.refresh()
