@@ -16,9 +16,9 @@ from proxy.relay.continuation.chunk import (
     split_off_sglang_ids,
     without_ids,
 )
-from proxy.relay.continuation.methods import Methods
+from proxy.relay.continuation.methods import Methods, ResumePoint
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.segment import ResumePoint, Segment
+from proxy.relay.continuation.segment import Segment
 from proxy.relay.continuation.transcript import PromptIds, Transcript, compact
 
 CHUNK_BYTES = 1500  # a parsed event
