@@ -43,15 +43,6 @@ class Chunk:
             raise Failure(Fault.ERROR, 502, "the engine sent a malformed event") from None
         return chunk
 
-    @classmethod
-    def own(cls, head: Json, field: str, text: str, **ending: str | None) -> "Chunk":
-        """An event of the proxy's making, with text that no token of its own carries."""
-        said = {"text": text} if field == "text" else {"delta": {field: text} if text else {}}
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": None, **ending}
-        chunk = cls(head | {"choices": [choice]})
-        chunk.ids = []
-        return chunk
-
     @property
     def head(self) -> Json:
         return {name: self.fields[name] for name in _HEAD_FIELDS if name in self.fields}
@@ -69,15 +60,13 @@ class Chunk:
         has_more = self.text_fields or self.says_more_than_text or self.ids or self.is_finish
         return bool(self.said.get("role")) and not has_more
 
-    def drop_text(self, count: int) -> None:
-        """Takes `count` characters off the end."""
+    def unfinish(self, count: int) -> None:
+        """Takes away its finish, and the last `count` characters of its text."""
+        self.choice |= {"finish_reason": None, "stop_reason": None}
         for field in reversed(self.text_fields):
             text = self.said[field]
             self.said[field], count = text[: max(0, len(text) - count)], max(0, count - len(text))
         self.text_fields = list(filter(self.said.get, TEXT_FIELDS))
-
-    def unfinish(self) -> None:
-        self.choice |= {"finish_reason": None, "stop_reason": None}
 
     def hide(self, field: str) -> None:
         for holder in (self.fields, self.choice):

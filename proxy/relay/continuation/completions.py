@@ -1,4 +1,9 @@
-"""Chats and text completions that survive their engines."""
+"""Chats and text completions that survive their engines.
+
+An event is passed on only once the answer could go on from it. Tokens without text wait for
+their text, and the finish waits for the end of the stream. What is still held back when an
+engine fails is dropped, and generated again.
+"""
 
 import msgspec
 
@@ -7,7 +12,7 @@ from proxy.protocol import sse
 from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
-from proxy.relay.answer import FALSE_FINISHES, Answer, Ask
+from proxy.relay.answer import FALSE_FINISHES, Answer, Ask, check_held
 from proxy.relay.continuation.chunk import (
     REASONING_FIELDS,
     TEXT_FIELDS,
@@ -18,10 +23,11 @@ from proxy.relay.continuation.chunk import (
 )
 from proxy.relay.continuation.methods import Methods, ResumePoint
 from proxy.relay.continuation.options import Options
-from proxy.relay.continuation.segment import Segment
 from proxy.relay.continuation.transcript import PromptIds, Transcript, compact
 
 CHUNK_BYTES = 1500  # a parsed event
+# More than any character takes. Some engines and some tokens give no text at all.
+MAX_SILENT_EVENTS = 8
 
 
 class CompletionAnswer(Answer):
@@ -45,8 +51,10 @@ class CompletionAnswer(Answer):
 
     def _begin_segment(self) -> None:
         super()._begin_segment()
-        self._segment = Segment(self._options, self._transcript, self._resume_point)
-        self._can_scan = self._has_begun = False
+        self._held: list[Chunk] = []
+        self._held_bytes = self._silent_events = 0
+        self._can_scan = self._has_begun = self._is_finishing = False
+        self._unjoined = self._resume_point  # until no stop string can span it
 
     def count_tokens(self) -> int:
         return max(self._transcript.count_ids(), super().count_tokens())  # either may lack some
@@ -56,7 +64,7 @@ class CompletionAnswer(Answer):
         return prompt or self._transcript.prompt_ids.count, cached
 
     def count_bytes(self) -> int:
-        held = super().count_bytes() + self._transcript.count_bytes() + self._segment.held_bytes
+        held = super().count_bytes() + self._transcript.count_bytes() + self._held_bytes
         if self._resume_point:  # its request has the whole context
             held += len(self.request.prompt_ids or b"") + self.request.body.count_bytes()
         return held + (self._collector.count_bytes() if self._collector else 0)
@@ -94,17 +102,14 @@ class CompletionAnswer(Answer):
         return True
 
     def _take_event(self, event: bytes, data: bytes) -> Failure | None:
-        segment, false_finish = self._segment, None
+        false_finish = None
         if not data:
             self.unsent += event if self.has_output else b""
         elif data == b"[DONE]":
-            segment.end()
+            self._release(is_last=True)
         else:
-            false_finish = self._take_chunk(data)
-        self.has_token = segment.has_token
-        if segment.released or segment.is_complete:
-            self._pass_on()
-        is_plain = not (self._resume_point or self._collector or segment.held)
+            false_finish = self._take_data(data)
+        is_plain = not (self._resume_point or self._collector or self._held)
         self._can_scan = self._has_progressed and is_plain
         return false_finish
 
@@ -115,8 +120,7 @@ class CompletionAnswer(Answer):
         point.cached_tokens = self.cached_tokens
         self._begin_segment()
         if not point.request:
-            self._segment.finish_early(point.untold, "length")
-            self._pass_on()
+            self._finish_early(point, point.untold, "length")
         return True
 
     def _is_sure_to_go_on(self) -> bool:
@@ -135,18 +139,17 @@ class CompletionAnswer(Answer):
         self._start_over()
         self._keep_prompt_ids(prompt_ids)
         if chunk := self._collector.interrupted_part():
-            self._segment.take_false_finish(chunk)
-            self._pass_on()
+            self._hold_false_finish(chunk, 0)
 
-    def _take_chunk(self, data: bytes) -> Failure | None:
+    def _take_data(self, data: bytes) -> Failure | None:
         bare, prompt_ids = (data, b"") if self._has_begun else split_off_prompt_ids(data)
         data = data if self._options.wants_ids else bare
         false_finish = self._false_finish_in(data)
         if not self._has_begun:
             self._has_begun = True
             self._check_prompt(prompt_ids)
-        take = self._segment.take_false_finish if false_finish else self._segment.take
-        take(Chunk.parse(self._corrected(data)), len(data))
+        hold = self._hold_false_finish if false_finish else self._hold
+        hold(Chunk.parse(self._corrected(data)), len(data))
         return false_finish
 
     def _check_prompt(self, used: bytes) -> None:
@@ -161,28 +164,80 @@ class CompletionAnswer(Answer):
         is_cut = self._first.body.is_set("truncate_prompt_tokens")
         self._transcript.prompt_ids = PromptIds(listed, must_keep=is_cut)
 
-    def _pass_on(self) -> None:
-        for chunk in self._segment.released:
-            self._has_progressed = True
-            if self._collector:
-                self._collector.chunks.append(chunk)
-                continue
-            if not self._options.wants_ids:
-                chunk.hide("token_ids")
-            data = chunk.encode()
-            if chunk.fields.get("usage"):
-                self._note_usage(data)
-                if self.is_usage_ours and not chunk.fields.get("choices"):
-                    continue
-            self._events += bool(chunk.text_fields)
-            self.unsent += sse.event_of(data)
-        self._segment.released.clear()
-        if self._segment.is_complete:
+    def _hold(self, chunk: Chunk, size: int) -> None:
+        if self._resume_point:
+            if chunk.is_only_a_role:
+                return
+            self._resume_point.adjust(chunk, self._transcript.head)
+        self._held.append(chunk)
+        self._held_bytes += size
+        check_held(self._held_bytes)
+        self.has_token = self.has_token or not chunk.is_only_a_role
+        self._is_finishing |= chunk.is_finish
+        is_silent = not (chunk.text_fields or chunk.says_more_than_text)
+        self._silent_events = self._silent_events + 1 if is_silent else 0
+        is_waiting = 0 < self._silent_events <= MAX_SILENT_EVENTS + self._options.lag
+        if not (self._is_finishing or is_waiting):
+            self._release()
+
+    def _hold_false_finish(self, chunk: Chunk, size: int) -> None:
+        """Keeps its tokens, but not the text that the finish flushed out."""
+        if not self._options.may_call_tools:  # or that text may be half a tool call
+            chunk.unfinish(self._options.lag)
+            chunk.fields.pop("usage", None)
+            self._hold(chunk, size)
+
+    def _finish_early(
+        self, point: ResumePoint, text: str, reason: str, stop: str | None = None
+    ) -> None:
+        """Ends the answer at its limit or at a stop string, where no engine knows to."""
+        self._held = [chunk for chunk in self._held if chunk.choice]
+        new_tokens = sum(1 if chunk.ids is None else len(chunk.ids) for chunk in self._held)
+        for chunk in self._held:
+            chunk.unfinish(len(chunk.text))
+        self._held.append(self._transcript.own_chunk(text, finish_reason=reason, stop_reason=stop))
+        if self._options.wants_usage:
+            usage = point.usage(new_tokens)
+            self._held.append(Chunk(self._transcript.head | {"choices": [], "usage": usage}))
+        self._unjoined = None
+        self._release(is_last=True)
+
+    def _release(self, is_last: bool = False) -> None:
+        if point := self._unjoined:
+            text = "".join(chunk.text for chunk in self._held)
+            if found := point.find_stop(text):
+                self._finish_early(point, found[0], "stop", stop=found[1])
+                return
+            if len(text) < point.reach and not is_last:
+                return None
+            self._unjoined = None
+            if point.untold:
+                self._held.insert(0, self._transcript.own_chunk(point.untold))
+        for chunk in self._held:
+            self._pass_on(chunk)
+        self._held, self._held_bytes = [], 0
+        if is_last:
             self.is_complete = self.has_token = True
             if self._collector:
                 self._complete_with(self._collector.reply(self._options.wants_ids))
             else:
                 self.unsent += sse.DONE_EVENT
+
+    def _pass_on(self, chunk: Chunk) -> None:
+        self._has_progressed = True
+        self._transcript.add(chunk)
+        if self._collector:
+            self._collector.chunks.append(chunk)
+            return
+        if not self._options.wants_ids:
+            chunk.hide("token_ids")
+        data = chunk.encode()
+        if chunk.fields.get("usage"):
+            self._note_usage(data)
+            if self.is_usage_ours and not chunk.fields.get("choices"):
+                return None
+        self._events += bool(chunk.text_fields)
+        self.unsent += sse.event_of(data)
 
 
 class Collector:

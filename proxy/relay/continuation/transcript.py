@@ -133,7 +133,9 @@ class Transcript:
             self._add(token["field"].decode(), token["text"], token["ids"])
         self._last_logprobs = events
         if len(tokens) == 1 and token["ids"] and self.ends_cleanly:
-            self._template = _template_of(token)
+            (text_start, text_end), (id_start, id_end) = token.span("text"), token.span("ids")
+            around = events[:text_start], events[text_end:id_start], events[id_end:]
+            self._template = (*around, without_ids(events[text_end:]))
         return without_ids(events)
 
     def add(self, chunk: Chunk) -> None:
@@ -147,6 +149,15 @@ class Transcript:
         for field in chunk.text_fields or [self.field]:
             self._add(field, msgspec.json.encode(chunk.said.get(field) or "")[1:-1], ids)
             ids = b""
+
+    def own_chunk(self, text: str, **ending: str | None) -> Chunk:
+        """An event of the proxy's making, with text that no token of its own carries."""
+        field = self.field
+        said = {"text": text} if field == "text" else {"delta": {field: text} if text else {}}
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": None, **ending}
+        chunk = Chunk(self.head | {"choices": [choice]})
+        chunk.ids = []
+        return chunk
 
     def drop_ids(self, count: int) -> None:
         for _ in range(count):
@@ -166,16 +177,6 @@ class Transcript:
             self.ends_cleanly = bool(text) and ids.find(b",") < 0
         elif ids is None:
             self.has_all_ids = False
-
-
-def _template_of(token: re.Match[bytes]) -> _Template:
-    event, (text_start, text_end), (id_start, id_end) = (
-        token.string,
-        token.span("text"),
-        token.span("ids"),
-    )
-    rest = without_ids(event[text_end:])
-    return event[:text_start], event[text_end:id_start], event[id_end:], rest
 
 
 def _read(data: bytes, shape: type[T]) -> T:
