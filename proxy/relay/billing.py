@@ -65,7 +65,7 @@ class Billing:
         if settlement := account.settlement(charged):
             self._scheduler.ledger.settle(settlement)
         trace.used_prompt = used.prompt, used.cached
-        if trace.has_reached_an_engine:
+        if trace.placed:
             self._add(account, model, used, requests=1)
         elif trace.is_turned_away:
             self._add(account, model, used, refusals=1)

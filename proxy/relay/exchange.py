@@ -1,6 +1,7 @@
 """One request's life: reserve, prefill, decode, go on elsewhere if need be, and release."""
 
 import asyncio
+import contextlib
 import copy
 import time
 
@@ -63,7 +64,6 @@ class Exchange:
         self._retry_state = RetryState(relay.scheduler, placer.avoidance, answer.request)
         self._stream = EventStream(answer, sink, trace)
         self._handoff: Handoff | None = None
-        self._last_placed: Attempt | None = None
         self._fruitless_attempts = 0
         answer.may_be_aborted = lambda: relay.scheduler.view.gate.is_aborting
 
@@ -81,15 +81,14 @@ class Exchange:
             if keeping_alive:
                 keeping_alive.cancel()
             self._release(will_return=self._is_subrequest)
-            if self.placer.account and self._last_placed and not self._is_subrequest:
-                self._bill(self.placer.account, self._last_placed)
+            if self.placer.account and self._trace.placed and not self._is_subrequest:
+                self._bill(self.placer.account, self._trace.placed)
         if not self._sink.is_answered:
             await self._stream.flush()
 
     async def _attempt(self) -> Attempt:
         placer, answer, trace = self.placer, self._answer, self._trace
         legs = Legs(self._relay, placer, self._retry_state, answer, self._stream, trace)
-        trace.under_way = legs.so_far
         try:
             try:
                 await legs.run(await self._place())
@@ -105,7 +104,7 @@ class Exchange:
         finally:  # also when the client has left
             trace.add(attempt := legs.end())
             if attempt.decoder:
-                self._last_placed, self._handoff = attempt, attempt.handoff
+                self._handoff = attempt.handoff
                 if placer.is_placed:
                     self._retry_state.ended(attempt, answer.is_complete)
         return attempt
@@ -118,7 +117,7 @@ class Exchange:
             handoff, self._handoff = self._handoff, None
             return handoff
         self._release(will_return=True)
-        with trace.queue():
+        with trace.spans.queue() if trace.spans else contextlib.nullcontext():
             await placer.reserve(self._answer.request, is_last)
         if not self._answer.has_output:
             if not self._sink.status:  # or the client has the id already
@@ -152,12 +151,10 @@ class Exchange:
             self._release(will_return=failure.can_retry)
         await self._stream.flush()
 
-        recovery = (
-            Recovery.GIVE_UP
-            if self._is_poison()
-            else await self._answer.recover(failure, self._ask)
-        )
-        if recovery is Recovery.GIVE_UP or self._is_poison():
+        if self._is_poison():
+            return False
+        recovery = await self._answer.recover(failure, self._ask)
+        if recovery is Recovery.GIVE_UP or self._is_poison():  # side requests can fell engines
             return False
         if recovery is Recovery.START_AGAIN and failure.fault not in _ORDERED:
             self._fruitless_attempts += 1

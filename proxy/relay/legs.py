@@ -7,6 +7,7 @@ import functools
 import secrets
 import time
 from collections.abc import Coroutine
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend
-from proxy.core.placement import Charge
+from proxy.core.placement import Charge, Leg
 from proxy.core.tasks import Tasks
 from proxy.fleet.progress import Progress
 from proxy.protocol import sse
@@ -78,38 +79,29 @@ class _PrefillAnswer(msgspec.Struct):
         return decode_or(None, told, int) if cached is None else cached
 
 
+@dataclasses.dataclass(eq=False)
 class Legs:
     """Of one attempt. Others are told only what cannot wait for its result."""
 
-    def __init__(
-        self,
-        relay: Relay,
-        placer: Placer,
-        retry_state: RetryState,
-        answer: Answer,
-        stream: EventStream,
-        trace: Trace,
-    ) -> None:
-        self._relay = relay
-        self._view = relay.scheduler.view
-        self._placer = placer
-        self._retry_state = retry_state
-        self._answer = answer
-        self._stream = stream
-        self._trace = trace
-        self._attempt = Attempt(time.monotonic())
+    _relay: Relay
+    _placer: Placer
+    _retry_state: RetryState
+    _answer: Answer
+    _stream: EventStream
+    _trace: Trace
+
+    def __post_init__(self) -> None:
+        self._view = self._relay.scheduler.view
         self._decoders_params: Params = {}  # where the decode does not wait for the prefill
         self._asks_for_own_ids = self._is_prefill_orphaned = False
-
-    def so_far(self) -> Attempt:
-        return self._attempt
+        self._attempt = Attempt(time.monotonic())
+        self._trace.note(self._attempt)
 
     async def run(self, handoff: Handoff | None) -> None:
         """On the backends that the placer has now."""
         prefiller, self.decoder = self._placer.prefiller, self._placer.decoder
         self._sent_at = now = time.monotonic()
-        self._attempt = replace(
-            self._attempt,
+        self._note(
             prefiller=prefiller,
             decoder=self.decoder,
             is_degraded=self._placer.is_degraded,
@@ -118,8 +110,11 @@ class Legs:
             handoff=handoff,
         )
         self._retry_state.placed(self._attempt)
-        self._request, self._request_id = self._request_for_engines(), self._trace.id_for_engines
-        if self._relay.connector.pairs_by_request_id and not self._trace.is_id_new:
+        trace = self._trace
+        self._request = self._request_for_engines()
+        self._request_id = trace.id_prefix + trace.request_id
+        may_be_known = trace.attempts or not trace.is_id_ours  # to an engine
+        if self._relay.connector.pairs_by_request_id and may_be_known:
             self._request_id += b"-%s" % secrets.token_hex(8).encode()
         if prefiller and not handoff:
             await self._relay.connector.handshake(self, self._request, prefiller)
@@ -134,7 +129,7 @@ class Legs:
             failure.is_fleets_fault |= not failure.is_prefillers
         reply = failure.engines_reply if self._asks_for_own_ids and failure.status == 400 else None
         is_quoted = bool(reply and b"return_token_ids" in reply.body)
-        self._attempt = replace(self._attempt, failure=failure, may_refuse_ids=is_quoted)
+        self._note(failure=failure, may_refuse_ids=is_quoted)
 
     def end(self) -> Attempt:
         return replace(self._attempt, ended_at=time.monotonic())
@@ -154,8 +149,7 @@ class Legs:
     async def decode(
         self, params: Params, prefilling: Coroutine[Any, Any, object] | None = None
     ) -> None:
-        headers = _headers_for(self.decoder, self._request_id, self._request.headers)
-        span = self._trace.leg("decode", self.decoder, headers)
+        span = self._span("decode", self.decoder, self._request.headers)
         with span as headers, self._watch_decoder() as watch:
             if not prefilling:
                 self._await_decoder()
@@ -175,6 +169,18 @@ class Legs:
                     self._placer.keep_prefiller_until(self._relay.lasting_prefills.adopt(task))
                 else:
                     task.cancel()
+
+    def _note(self, **changes: Any) -> Attempt:
+        self._attempt = replace(self._attempt, **changes)
+        self._trace.note(self._attempt)
+        return self._attempt
+
+    def _span(self, leg: Leg, charge: Charge, given: Headers) -> AbstractContextManager[Headers]:
+        """Gives the headers to send."""
+        headers, spans = [*given, (b"x-request-id", self._request_id)], self._trace.spans
+        if charge.rank is not None and not find(given, RANK):
+            headers.append((RANK, b"%d" % charge.rank))
+        return spans.leg(leg, charge, headers) if spans else nullcontext(headers)
 
     def _request_for_engines(self) -> Request:
         request, decoder = self._answer.request, self.decoder
@@ -199,7 +205,7 @@ class Legs:
 
     def _await_decoder(self) -> None:
         if not self._attempt.decoder_awaited_at:
-            self._attempt = replace(self._attempt, decoder_awaited_at=time.monotonic())
+            self._note(decoder_awaited_at=time.monotonic())
 
     def _on_prefill_done(self, decoders_watch: Watch, task: asyncio.Task[object]) -> None:
         """Without its prefill, a decoder would wait for minutes."""
@@ -216,8 +222,7 @@ class Legs:
         relay, request, prefiller = self._relay, self._request, self._attempt.prefiller
         assert prefiller
         watch = relay.watchdog.watch(prefiller, relay.config.prefill_timeout, "the prefill")
-        headers = _headers_for(prefiller, self._request_id, headers)
-        span = self._trace.leg("prefill", prefiller, headers)
+        span = self._span("prefill", prefiller, headers)
         with span as headers, watch, Call(relay.engines, prefiller.url) as call:
             await call.post(request.target, headers, body)
             data, is_stream = (await call.read()).body, call.is_stream
@@ -240,13 +245,10 @@ class Legs:
             handoff = Handoff(self._answer.request, params, now + HANDOFF_SECONDS)
 
         tokens, cached = route.prompt_tokens(answer.usage or {}), answer.cached_tokens(route)
-        self._attempt = replace(
-            attempt, prompt_tokens=tokens, cached_tokens=cached, handoff=handoff
-        )
+        attempt = self._note(prompt_tokens=tokens, cached_tokens=cached, handoff=handoff)
         self._placer.prefilled(now - self._sent_at, tokens, cached)
-        self._answer.check_prefill(data, self._attempt)
-        self._attempt = replace(self._attempt, prefilled_at=now)
-        self._retry_state.prefilled(self._attempt)
+        self._answer.check_prefill(data, attempt)
+        self._retry_state.prefilled(self._note(prefilled_at=now))
         return params
 
     async def _send_decode(self, params: Params, headers: Headers, watch: Watch) -> None:
@@ -265,7 +267,7 @@ class Legs:
                     self._stream.take_reply(await call.read(self._answer.note_arriving))
         except asyncio.CancelledError:
             if self._may_hold_output_back() or not request.body.get("stream", False, bool):
-                self._attempt = replace(self._attempt, unseen_seconds=watch.silence)
+                self._note(unseen_seconds=watch.silence)
             raise
 
     async def _check_gate(self) -> None:
@@ -305,22 +307,14 @@ class Legs:
         return self._view.config.stall_timeout if is_generating else 0
 
     def _on_sent(self) -> None:
-        self._attempt = replace(self._attempt, handoff=None, decode_sent_at=time.monotonic())
-        self._retry_state.decode_sent(self._attempt)
+        self._retry_state.decode_sent(self._note(handoff=None, decode_sent_at=time.monotonic()))
 
     def _got_first_token(self) -> None:
-        self._attempt = attempt = replace(self._attempt, first_token_at=time.monotonic())
+        attempt = self._note(first_token_at=time.monotonic())
         if self._placer.decoder.role == "mixed":
             self._placer.prefilled(attempt.first_token_at - self._sent_at)
         self._placer.got_first_token()
         self._retry_state.got_first_token(attempt)
-
-
-def _headers_for(charge: Charge, request_id: bytes, given: Headers) -> Headers:
-    headers = [*given, (b"x-request-id", request_id)]
-    if charge.rank is not None and not find(given, RANK):
-        headers.append((RANK, b"%d" % charge.rank))
-    return headers
 
 
 def _with_base_before_adapter(request: Request, backend: Backend, model: str | None) -> Request:

@@ -30,7 +30,6 @@ _TOO_LONG = re.compile(rb"(?i)context|max_model_len|maximum model length")
 _SIGNS_OF_DEATH = (Fault.ERROR, Fault.DISCONNECTED, Fault.STALLED)
 _SIGNS_OF_ILLNESS = (*_SIGNS_OF_DEATH, Fault.UNREACHABLE)
 
-
 RETRIES_A_REQUEST = 0.2
 RETRIES_A_SECOND = 5
 BURST = 50
@@ -152,8 +151,7 @@ class _Unconfirmed(NamedTuple):
     incident: Incident
     suspects: list[str]  # one backend, or the prefiller and the decoder of a transfer
     scope: Scope | None
-    had_prefiller: bool
-    had_token: bool
+    attempt: Attempt
 
 
 class RetryState:
@@ -178,9 +176,9 @@ class RetryState:
         )
 
     def prefilled(self, attempt: Attempt) -> None:
-        assert attempt.prefiller
-        self._note_answer(attempt.prefiller.backend)
-        self._outliers.note_room(attempt.prefiller.backend)
+        prefiller = attempt.backends[0]
+        self._note_answer(prefiller)
+        self._outliers.note_room(prefiller)
         self._got_through("prefill", attempt)
 
     def decode_sent(self, attempt: Attempt) -> None:
@@ -232,8 +230,7 @@ class RetryState:
             self._outliers.ejections.pop(target, None)
         if fault in (Fault.REJECTED, Fault.PARKED):
             return
-        leg = failure.leg if prefiller else "decode"
-        reporter = prefiller if prefiller and leg == "prefill" else decoder
+        leg, reporter = failure.leg, attempt.failed_backend
         suspects = [reporter]
         # A decoder that cannot pull the KV answers with an error, or waits.
         is_transfer = leg == "decode" and fault in (Fault.ERROR, Fault.STALLED)
@@ -252,8 +249,7 @@ class RetryState:
         elif fault is Fault.REFUSED or fault in _SIGNS_OF_ILLNESS:
             # An engine that lacks one model or route may well have the others.
             scope = self._avoidance.scope if failure.status == 404 else None
-            had = bool(prefiller), bool(attempt.first_token_at)
-            self._unconfirmed.append(_Unconfirmed(incident, suspects, scope, *had))
+            self._unconfirmed.append(_Unconfirmed(incident, suspects, scope, attempt))
         if fault is Fault.REFUSED:
             self._avoidance.refusers.add(reporter)
         elif fault in _SIGNS_OF_ILLNESS:
@@ -305,13 +301,13 @@ class RetryState:
         for target in self._trials:
             self._outliers.pass_trial(target, leg, attempt.placed_at)
         for failed in self._unconfirmed.copy():
-            if failed.incident.leg == leg and not failed.had_token:
+            if failed.incident.leg == leg and not failed.attempt.first_token_at:
                 self._unconfirmed.remove(failed)
                 self._confirm(failed, attempt)
 
     def _confirm(self, failed: _Unconfirmed, attempt: Attempt) -> None:
         is_alone = not attempt.prefiller and attempt.decoder and attempt.decoder.role == "decode"
-        if failed.had_prefiller and is_alone:
+        if failed.attempt.prefiller and is_alone:
             return  # it was asked for something else
         guilty = [each for each in failed.suspects if each not in attempt.backends]
         if len(guilty) == 2:

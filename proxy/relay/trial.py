@@ -140,7 +140,7 @@ class Trials:
             trial.problem = ": ".join(filter(None, (first, (said.error or said).message[:200])))
             if not pair.prefiller and failure.status in (400, 404, 405, 501):
                 trial.problem, trial.skipped = None, "it takes no completions"  # as for embeddings
-        if trial.problem and not trace.has_reached_an_engine:
+        if trial.problem and not trace.placed:
             trial.problem, trial.skipped = None, "it had no room"
 
     def _answer_to(self, pair: Pair, route: Route, **fields: object) -> Answer:

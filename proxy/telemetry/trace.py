@@ -1,17 +1,13 @@
 """Where one request went and where its time went: its log line and its reply headers."""
 
-import contextlib
 import logging
 import re
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from proxy.core.aliases import Headers
-from proxy.core.placement import Charge
 from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Fault
 from proxy.scheduler.forecast import Forecast
@@ -30,7 +26,6 @@ FAILURES = ("failed", "broken")
 
 _REPLY_ID = re.compile(rb'"id": ?"([ -!#-~]{1,%d})"' % MAX_LOGGED_CHARACTERS)
 _REPLY_ID_BYTES = 400  # it comes early
-_NO_SPAN = contextlib.nullcontext()
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
 _NO_ERRORS = (Fault.MOVED, Fault.PARKED, Fault.REFUSED)  # of a backend's, though they are retried
 
@@ -58,13 +53,12 @@ class Trace(msgspec.Struct, eq=False):
     attempts: deque[Logged] = msgspec.field(
         default_factory=lambda: deque(maxlen=MAX_LOGGED_ATTEMPTS)
     )
-    under_way: Callable[[], Attempt] | None = None  # for the headers of a stream
-    is_degraded: bool = False
+    latest: Attempt | None = None  # which may be under way, as when a stream's headers are sent
+    placed: Attempt | None = None  # the latest that left the queue
     is_refused: bool = False  # the client got an engine's 401, 403 or 404
     prompt_tokens: int = 0
     cached_share: float | None = None  # as the scheduler predicted it
     forecast: Forecast | None = None
-    won_by: tuple[str | None, str] | None = None  # why its last prefiller and decoder did
     traceparent: bytes = b""
     spans: "RequestSpans | None" = None
     reply_id: str | None = None  # the `id` in the answer's body
@@ -86,36 +80,16 @@ class Trace(msgspec.Struct, eq=False):
     _in_no_phase: float = 0.0
 
     @property
-    def has_reached_an_engine(self) -> bool:
-        return any(each.decode for each in self.attempts)
+    def is_degraded(self) -> bool:
+        return bool(self.placed and self.placed.is_degraded)
 
     @property
     def decoder(self) -> str | None:
         return self.attempts[-1].decode if self.attempts else None
 
-    @property
-    def is_id_new(self) -> bool:
-        """Whether it is certain that no engine has seen it."""
-        return self.is_id_ours and not self.attempts
-
-    @property
-    def id_for_engines(self) -> bytes:
-        return self.id_prefix + self.request_id
-
     def for_part(self, request_id: bytes) -> "Trace":
         """For a request that is made on behalf of this one."""
         return Trace(request_id, self.path, id_prefix=self.id_prefix, spans=self.spans)
-
-    def queue(self) -> contextlib.AbstractContextManager[None]:
-        return self.spans.queue() if self.spans else _NO_SPAN
-
-    def leg(
-        self, name: str, charge: Charge, headers: Headers
-    ) -> contextlib.AbstractContextManager[Headers]:
-        """Gives the headers to send."""
-        return (
-            self.spans.leg(name, charge, headers) if self.spans else contextlib.nullcontext(headers)
-        )
 
     def note_reply(self, start: bytes) -> None:
         if not self.reply_id and (found := _REPLY_ID.search(start, 0, _REPLY_ID_BYTES)):
@@ -134,14 +108,16 @@ class Trace(msgspec.Struct, eq=False):
             self._untagged_id = self._untagged_id or self.request_id
             self.request_id = b"%s-%s" % (self._untagged_id, tags)
 
+    def note(self, attempt: Attempt) -> None:
+        self.latest, self.placed = attempt, attempt if attempt.decoder else self.placed
+
     def add(self, attempt: Attempt) -> None:
+        """One that has ended."""
+        self.note(attempt)
         (prefill, decode), failure = attempt.backends, attempt.failure
         logged = Logged(prefill or None, decode or None, failure.cause if failure else None)
         self.attempts.append(logged)
-        self.seconds, self.under_way = self._seconds_with(attempt), None
-        if attempt.decoder:
-            self.is_degraded = attempt.is_degraded
-            self.won_by = attempt.prefiller.why if attempt.prefiller else None, attempt.decoder.why
+        self.seconds = self._seconds_with(attempt)
         if failure and failure.can_retry and failure.fault not in _NO_ERRORS:
             self.erred += filter(None, [attempt.failed_backend])
         if attempt.first_token_at and not self.first_token:
@@ -180,20 +156,16 @@ class Trace(msgspec.Struct, eq=False):
             forecast.answered(queue + prefill, self.total - queue - prefill, self.output_tokens, 0)
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        last = self.attempts[-1] if self.attempts else Logged()
-        prefill, decode = last.prefill, last.decode
-        seconds, is_degraded = self.seconds, self.is_degraded
-        if self.under_way:
-            attempt = self.under_way()
-            (prefill, decode), is_degraded = attempt.backends, attempt.is_degraded
-            seconds = self._seconds_with(attempt)
+        latest = self.latest
+        prefill, decode = latest.backends if latest else ("", "")
+        seconds = self._seconds_with(latest) if latest and not latest.ended_at else self.seconds
         timing = _TIMING % (seconds[0] * 1000, seconds[1] * 1000, seconds[2] * 1000)
         headers = [(b"x-request-id", self.request_id), (b"server-timing", timing)]
         if decode and self.names_backends:
             # Without a prefill leg, the one backend did both.
             headers.append((b"x-prefill-backend", (prefill or decode).encode()))
             headers.append((b"x-decode-backend", decode.encode()))
-        if is_degraded:
+        if self.is_degraded:
             headers.append((b"x-degraded", b"no-prefiller"))
         return headers
 
@@ -204,6 +176,7 @@ class Trace(msgspec.Struct, eq=False):
 
     def fields(self, status: int) -> dict[str, Any]:
         queue, prefill, decoder_wait = self.seconds
+        winners = (self.placed.prefiller, self.placed.decoder) if self.placed else ()
         return {
             "id": _cut(self.request_id),
             **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
@@ -222,7 +195,7 @@ class Trace(msgspec.Struct, eq=False):
             "streaming_ms": _milliseconds(self.streaming),
             "total_ms": _milliseconds(self.total),
             **(self.forecast.fields() if self.forecast else {}),
-            **({"won_by": self.won_by} if self.won_by else {}),
+            **({"won_by": tuple(each and each.why for each in winners)} if winners else {}),
             "attempts": [*self.attempts, *self._other_attempts][:MAX_LOGGED_ATTEMPTS],
         }
 

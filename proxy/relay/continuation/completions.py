@@ -209,7 +209,7 @@ class CompletionAnswer(Answer):
                 self._finish_early(point, found[0], "stop", stop=found[1])
                 return
             if len(text) < point.reach and not is_last:
-                return None
+                return
             self._unjoined = None
             if point.untold:
                 self._held.insert(0, self._transcript.own_chunk(point.untold))
@@ -235,7 +235,7 @@ class CompletionAnswer(Answer):
         if chunk.fields.get("usage"):
             self._note_usage(data)
             if self.is_usage_ours and not chunk.fields.get("choices"):
-                return None
+                return
         self._events += bool(chunk.text_fields)
         self.unsent += sse.event_of(data)
 
