@@ -82,12 +82,20 @@ class Trials:
         self._permits = asyncio.Semaphore(DECODERS_AT_ONCE)
 
     async def run(self, pairs: list[Pair], connector: str) -> list[Trial]:
+        # One at a time on each decoder, or its counter would not tell whose KV has come.
+        locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         relay = self._relay
-        if connector == relay.settings.connector:
-            return await self._run_all(pairs, relay)
-        other = connector_named(connector)(relay.settings, self._client)
-        async with other.running():
-            return await self._run_all(pairs, dataclasses.replace(relay, connector=other))
+
+        async def try_alone(pair: Pair) -> Trial:
+            async with locks[pair.decoder.address], self._permits:
+                return await self._try(pair, relay)
+
+        async with contextlib.AsyncExitStack() as stack:
+            if connector != relay.settings.connector:
+                other = connector_named(connector)(relay.settings, self._client)
+                await stack.enter_async_context(other.running())
+                relay = dataclasses.replace(relay, connector=other)
+            return await asyncio.gather(*map(try_alone, pairs))
 
     async def find_unsalted(self, pair: Pair) -> list[str]:
         """The routes on which a prompt is found in the cache under another salt."""
@@ -103,16 +111,6 @@ class Trials:
             if cached:
                 found.append(route.path)
         return found
-
-    async def _run_all(self, pairs: list[Pair], relay: Relay) -> list[Trial]:
-        # One at a time on each decoder, or its counter would not tell whose KV has come.
-        locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-        async def try_alone(pair: Pair) -> Trial:
-            async with locks[pair.decoder.address], self._permits:
-                return await self._try(pair, relay)
-
-        return list(await asyncio.gather(*map(try_alone, pairs)))
 
     async def _try(self, pair: Pair, relay: Relay) -> Trial:
         prefiller, decoder = pair
