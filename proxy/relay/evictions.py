@@ -42,8 +42,8 @@ class CheckedResponse(Answer):
     """Holds the end of an answer back until `check` has passed it."""
 
     def __init__(self, request: Request, end_tokens: EndTokens) -> None:
-        super().__init__(request)
-        self.request = request._replace(body=request.body.changed(enable_response_messages=True))
+        super().__init__(request._replace(body=request.body.changed(enable_response_messages=True)))
+        self.asked = request
         self._end_tokens = end_tokens
         self._end: Reply | bytes = b""
 
