@@ -65,7 +65,7 @@ class Answer:
         # Whether an engine's `abort` is what an operator asked for, and so the end of the answer.
         self.may_be_aborted: Callable[[], bool] = lambda: False
         self._continued_after = _CONTINUED[continuation]
-        self._prefilled_tokens = self._events = self._arriving = 0
+        self._prefilled_tokens = self._tokens = self._arriving = 0
         self._start_over()
 
     @property
@@ -79,7 +79,7 @@ class Answer:
     def count_tokens(self) -> int:
         """Of the output. Where the engine has not said, each event with output counts as one."""
         counted = self.request.route.output_tokens(self.usage)
-        return counted if counted and self.is_complete else max(counted, self._events)
+        return counted if counted and self.is_complete else max(counted, self._tokens)
 
     def count_prompt(self) -> tuple[int, int]:
         """Its tokens, and the cached ones among them; 0 where no engine has said."""
@@ -101,10 +101,8 @@ class Answer:
     def check_prefill(self, answer: bytes, attempt: Attempt) -> None:
         # A later prefill finds in the cache what this request itself has put there.
         if not self._prefilled_tokens:
-            self._prefilled_tokens, self.cached_tokens = (
-                attempt.prompt_tokens,
-                attempt.cached_tokens,
-            )
+            self._prefilled_tokens = attempt.prompt_tokens
+            self.cached_tokens = attempt.cached_tokens
 
     def take_reply(self, reply: Reply) -> None:
         if self.request.route.has_sign(reply.body):
@@ -119,7 +117,7 @@ class Answer:
         if b"data:" not in events or sse.has_comments(events):
             return False
         self.unsent += events
-        self._events += events.count(route.token_mark)
+        self._tokens += events.count(route.token_mark)
         return True
 
     def take_events(self, events: bytes) -> None:
@@ -163,7 +161,7 @@ class Answer:
             self._note_usage(data)
             if self.is_usage_ours and _NO_CHOICES.search(data):
                 return None
-        self._events += kind is Kind.OUTPUT and route.token_mark in event
+        self._tokens += kind is Kind.OUTPUT and route.token_mark in event
         if kind is Kind.PREAMBLE and not self.has_output:
             self.opening = route.opening_of(data) or self.opening
         # Until the client has output, the request can be tried again. So a preamble is held

@@ -73,7 +73,7 @@ class CompletionAnswer(Answer):
         if not self._resume_point:
             super().check_prefill(answer, attempt)
         elif used := split_off_prompt_ids(answer)[1]:
-            self._check_prompt(used)
+            self._take_prompt_ids(used)
 
     def take_reply(self, reply: Reply) -> None:
         if self._resume_point or self._collector:
@@ -81,16 +81,14 @@ class CompletionAnswer(Answer):
         bare, prompt_ids = split_off_prompt_ids(reply.body)
         bare, is_sglang_chat = split_off_sglang_ids(bare)
         wants_ids = self._options.wants_ids
-        body = reply.body if wants_ids else without_ids(bare)
+        reply = reply if wants_ids else reply._replace(body=bare)
         try:
-            super().take_reply(reply._replace(body=body))
+            super().take_reply(reply if wants_ids else reply._replace(body=without_ids(bare)))
         except Failure as failure:
             # Half a tool call comes back as text, and SGLang streams no ids in a chat.
             must_start_again = self._options.may_call_tools or (is_sglang_chat and wants_ids)
             if failure.fault in FALSE_FINISHES and not must_start_again:
-                self._go_on_as_a_stream(
-                    reply if wants_ids else reply._replace(body=bare), prompt_ids
-                )
+                self._go_on_as_a_stream(reply, prompt_ids)
             raise
 
     def take_plain(self, events: bytes) -> bool:
@@ -98,7 +96,7 @@ class CompletionAnswer(Answer):
         if not bare:
             return False
         self.unsent += events if self._options.wants_ids else bare
-        self._events += 1
+        self._tokens += 1
         return True
 
     def _take_event(self, event: bytes, data: bytes) -> Failure | None:
@@ -137,7 +135,7 @@ class CompletionAnswer(Answer):
         self._first = self._first._replace(body=streamed)
         self._collector = Collector(reply)
         self._start_over()
-        self._keep_prompt_ids(prompt_ids)
+        self._take_prompt_ids(prompt_ids)
         if chunk := self._collector.interrupted_part():
             self._hold_false_finish(chunk, 0)
 
@@ -147,22 +145,19 @@ class CompletionAnswer(Answer):
         false_finish = self._false_finish_in(data)
         if not self._has_begun:
             self._has_begun = True
-            self._check_prompt(prompt_ids)
+            self._take_prompt_ids(prompt_ids)
         hold = self._hold_false_finish if false_finish else self._hold
         hold(Chunk.parse(self._corrected(data)), len(data))
         return false_finish
 
-    def _check_prompt(self, used: bytes) -> None:
+    def _take_prompt_ids(self, used: bytes) -> None:
         wanted = self.request.prompt_ids
         if not self._resume_point:
-            self._keep_prompt_ids(used)
+            # Asked for again with another limit, such a prompt would be cut elsewhere.
+            is_cut = self._first.body.is_set("truncate_prompt_tokens")
+            self._transcript.prompt_ids = PromptIds(used, must_keep=is_cut)
         elif wanted and compact(used) != wanted:
             raise Failure(Fault.REJECTED, 502, "the engine ignored the ids of the answer so far")
-
-    def _keep_prompt_ids(self, listed: bytes) -> None:
-        # Asked for again with another limit, such a prompt would be cut elsewhere.
-        is_cut = self._first.body.is_set("truncate_prompt_tokens")
-        self._transcript.prompt_ids = PromptIds(listed, must_keep=is_cut)
 
     def _hold(self, chunk: Chunk, size: int) -> None:
         if self._resume_point:
@@ -236,7 +231,7 @@ class CompletionAnswer(Answer):
             self._note_usage(data)
             if self.is_usage_ours and not chunk.fields.get("choices"):
                 return
-        self._events += bool(chunk.text_fields)
+        self._tokens += bool(chunk.text_fields)
         self.unsent += sse.event_of(data)
 
 

@@ -32,13 +32,9 @@ class TokenAnswer(Answer):
         self._options = Options(request)
         self._count: int = request.body.get("n", 1, int)
         self._told: list[int] = []
-        self._told_count = 0
         self._finished: set[int] = set()
         # Several sequences stop separately, and one prompt cannot go on from them all.
         super().__init__(request, continuation if self._count == 1 else "never")
-
-    def count_tokens(self) -> int:
-        return self._told_count
 
     def count_prompt(self) -> tuple[int, int]:
         return self._first.body.prompt.tokens, super().count_prompt()[1]
@@ -106,13 +102,13 @@ class TokenAnswer(Answer):
             ids += self._holdback.release()
             if finish_reason == "stop" and ids and ids[-1] in self._hidden_ids:
                 ids.pop()
-                self._told_count += 1
+                self._tokens += 1
         if ids or finish_reason:
             self._tell(choice.index, ids, finish_reason, choice.stop_reason)
 
     def _tell(self, index: int, ids: list[int], finish: str | None, stop: object = None) -> None:
         self._has_progressed = True
-        self._told_count += len(ids)
+        self._tokens += len(ids)
         if self._continued_after:
             self._told += ids
         event: Json = {"token_ids": ids}
