@@ -15,37 +15,38 @@ from starlette.middleware import Middleware
 from starlette.routing import Route
 
 from proxy.api import errors
-from proxy.api.admin import Admin, DoctorRoute
-from proxy.api.auth import Auth, Cors
-from proxy.api.commands import AdapterRoutes, SleepRoutes
+from proxy.api.admin import Admin
+from proxy.api.auth import Auth, Cors, guarded
+from proxy.api.commands import Commands
 from proxy.api.config import ConfigRoutes
 from proxy.api.direct import EngineFacts
 from proxy.api.generate import TokenInference
 from proxy.api.inference import Inference, Parts
 from proxy.api.intake import Intake
-from proxy.api.metrics import Metrics
-from proxy.api.models import Models
 from proxy.api.page import Page, point_to_page
-from proxy.api.status import Activity, Readiness, Status, UsageRoutes
+from proxy.api.status import Readiness, StatusRoutes
 from proxy.api.stored import StoredResponses
 from proxy.config.settings import Settings
 from proxy.connectors import connector_named
 from proxy.core.tasks import Tasks
 from proxy.diagnosis.doctor import Doctor
-from proxy.diagnosis.findings import log_findings
+from proxy.diagnosis.metrics import Metrics
+from proxy.diagnosis.problems import log_setup_problems
+from proxy.diagnosis.status import Status
 from proxy.fleet.configuration import Configuration
 from proxy.fleet.ejections import EjectionMonitor
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.health import HealthMonitor
 from proxy.fleet.kubernetes.discovery import Discovery
 from proxy.fleet.membership import Membership
-from proxy.fleet.models import ContextLengths
+from proxy.fleet.models import Catalog, ContextLengths
 from proxy.fleet.pods import Pods
 from proxy.fleet.pools import refresh_adapter_pools
 from proxy.fleet.probe import Prober
 from proxy.fleet.progress import Progress
 from proxy.fleet.ranks import RankMonitor
 from proxy.fleet.sleep import Sleeper
+from proxy.protocol.errors import Failure
 from proxy.protocol.routes import ROUTES
 from proxy.relay.billing import Billing
 from proxy.relay.engines import BlockReleaser, Engines
@@ -54,6 +55,7 @@ from proxy.relay.retries import RetryBudget
 from proxy.relay.trial import Trials
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
+from proxy.store.endpoint import RedisUnavailable
 from proxy.store.journal import Journal
 from proxy.store.usage import UsageBook
 from proxy.telemetry.recorder import Recorder
@@ -85,12 +87,7 @@ class Replica:
         )
         connector = connector_named(settings.connector)(settings, client)
         last_alive = scheduler.passive_health.last_alive
-        prober = Prober(
-            client,
-            view,
-            last_alive,
-            connector.decoders_survive_prefill,
-        )
+        prober = Prober(client, view, last_alive, connector.decoders_survive_prefill)
         self.membership = membership = Membership(
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
         )
@@ -128,71 +125,78 @@ class Replica:
             lambda: configuration.problem,
             self.watchdog.count_silent,
         )
-        self._metrics = Metrics(
-            scheduler, membership, journal, usage, workers, prober, settings, auth
-        )
-        activity = Activity(journal, auth)
+        status = Status(scheduler, membership, journal, prober, discovery)
+        self._metrics = Metrics(status, usage, workers)
+        doctor = Doctor(scheduler, prober, Trials(relay, prober, client, auth.for_engine([])))
+        sleeper = Sleeper(view, membership, gatekeeper, prober, client)
 
-        models = Models(scheduler, prober, auth)
-        status = Status(scheduler, membership, journal, prober, self.readiness, discovery, auth)
-        contexts = ContextLengths(view, prober)
-        admin = Admin(view, membership, monitor, prober, client, auth)
-        sleep = SleepRoutes(Sleeper(view, membership, gatekeeper, prober, client), auth)
-        config = ConfigRoutes(configuration, heartbeat, view, auth)
-        adapters = AdapterRoutes(view, monitor, client, auth)
-        stored, facts = StoredResponses(view, client, auth), EngineFacts(view, client, auth)
-        trials = Trials(relay, prober, client, auth.for_engine([]))
-        doctor = DoctorRoute(Doctor(scheduler, prober, trials, settings), settings.connector, auth)
+        reports = StatusRoutes(status, self._metrics, usage, auth)
+        admin = Admin(view, membership, monitor, status, doctor)
+        commands = Commands(view, membership, monitor, sleeper, client)
+        config = ConfigRoutes(configuration, heartbeat, view)
+        facts = EngineFacts(view, client, Catalog(scheduler, prober), auth)
+        stored = StoredResponses(view, client, auth)
         self._tracer = tracer_for(os.environ)
         parts = Parts(relay, auth, intake, billing, recorder, stored, self._tracer)
         inference = {each.path: Inference(each, parts) for each in ROUTES}
-        inference["/generate"] = TokenInference(parts, contexts)
+        inference["/generate"] = TokenInference(parts, ContextLengths(view, prober))
         for_clients = [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in inference.items()),
             Route("/v1/responses/{id}", stored.retrieve_or_cancel),
             Route("/v1/responses/{id}/cancel", stored.retrieve_or_cancel, methods=["POST"]),
-            Route("/v1/models", models.list_models),
-            Route("/v1/models/{name:path}", models.list_models),
+            Route("/v1/models", facts.models),
+            Route("/v1/models/{name:path}", facts.models),
             Route("/version", facts.ask),
             Route("/tokenizer_info", facts.ask),
         ]
+        for_anyone = [
+            *connector.routes(),
+            Route("/livez", self.readiness.livez),
+            Route("/readyz", self.readiness.readyz),
+            Route("/healthcheck", reports.healthcheck),
+            Route("/health", reports.health),
+            Route("/ui", Page().page),
+            Route("/", point_to_page),
+        ]
+        with_names = guarded(
+            auth.check_names,
+            Route("/listEndPoints", reports.list_endpoints),
+            Route("/metrics", reports.scrape),
+        )
+        for_observers = guarded(
+            auth.check_status,
+            Route("/status", reports.report),
+            Route("/requests", reports.requests),
+            Route("/activity", reports.activity),
+            Route("/usage", reports.usage),
+            Route("/is_sleeping", commands.is_sleeping),
+        )
+        for_admins = guarded(
+            auth.check_admin,
+            Route("/config", config.get),
+            Route("/config", config.put, methods=["PUT"]),
+            Route("/doctor", admin.examine, methods=["POST"]),
+            Route("/instances/add", admin.add, methods=["POST"]),
+            Route("/instances/remove", admin.remove, methods=["POST"]),
+            Route("/instances/drain", admin.drain, methods=["POST"]),
+            Route("/instances/undrain", admin.undrain, methods=["POST"]),
+            Route("/reset_prefix_cache", commands.reset_prefix_cache, methods=["POST"]),
+            Route("/v1/load_lora_adapter", commands.load_adapter, methods=["POST"]),
+            Route("/v1/unload_lora_adapter", commands.unload_adapter, methods=["POST"]),
+            Route("/sleep", commands.sleep, methods=["POST"]),
+            Route("/pause", commands.sleep, methods=["POST"]),
+            Route("/wake_up", commands.wake, methods=["POST"]),
+            Route("/resume", commands.wake, methods=["POST"]),
+        )
         cors = Middleware(Cors, settings.allowed_origins, for_clients)
         self.app = Starlette(
-            routes=[
-                *for_clients,
-                *connector.routes(),
-                Route("/livez", status.livez),
-                Route("/readyz", status.readyz),
-                Route("/healthcheck", status.healthcheck),
-                Route("/health", status.health),
-                Route("/listEndPoints", status.list_endpoints),
-                Route("/status", status.status),
-                Route("/metrics", self._metrics.metrics),
-                Route("/requests", activity.requests),
-                Route("/activity", activity.activity),
-                Route("/usage", UsageRoutes(usage, auth).usage),
-                Route("/config", config.get),
-                Route("/config", config.put, methods=["PUT"]),
-                Route("/doctor", doctor.examine, methods=["POST"]),
-                Route("/ui", Page().page),
-                Route("/", point_to_page),
-                Route("/instances/add", admin.add, methods=["POST"]),
-                Route("/instances/remove", admin.remove, methods=["POST"]),
-                Route("/instances/drain", admin.drain, methods=["POST"]),
-                Route("/instances/undrain", admin.undrain, methods=["POST"]),
-                Route("/reset_prefix_cache", admin.reset_prefix_cache, methods=["POST"]),
-                Route("/v1/load_lora_adapter", adapters.load, methods=["POST"]),
-                Route("/v1/unload_lora_adapter", adapters.unload, methods=["POST"]),
-                Route("/sleep", sleep.sleep, methods=["POST"]),
-                Route("/pause", sleep.sleep, methods=["POST"]),
-                Route("/wake_up", sleep.wake, methods=["POST"]),
-                Route("/resume", sleep.wake, methods=["POST"]),
-                Route("/is_sleeping", sleep.is_sleeping),
-            ],
+            routes=[*for_clients, *for_anyone, *with_names, *for_observers, *for_admins],
             middleware=[cors] if settings.allowed_origins else [],
             exception_handlers={
                 HTTPException: errors.on_http_error,
                 errors.AdminError: errors.on_admin_error,
+                Failure: errors.on_failure,
+                RedisUnavailable: errors.on_no_redis,
                 Exception: errors.on_crash,
             },
             lifespan=self._running,
@@ -226,7 +230,7 @@ class Replica:
             self._monitor.run,
             self._ranks.run,
             EjectionMonitor(self.scheduler).run,
-            functools.partial(log_findings, self.scheduler.view, self.settings),
+            functools.partial(log_setup_problems, self.scheduler.view, self.settings),
             functools.partial(refresh_adapter_pools, self.scheduler),
             self._discovery.run,
             self._reporter.run,

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from functools import partial
 from urllib.parse import urlsplit
 
 from starlette.middleware.cors import CORSMiddleware
@@ -119,6 +120,14 @@ class Auth:
             self.check_status(request)
 
 
+def guarded(check: Callable[[Request], None], *routes: Route) -> list[Route]:
+    async def checked(route: Route, request: Request) -> object:
+        check(request)
+        return await route.endpoint(request)
+
+    return [Route(each.path, partial(checked, each), methods=each.methods) for each in routes]
+
+
 def passes(check: Callable[[Request], None], request: Request) -> bool:
     try:
         check(request)
@@ -163,6 +172,8 @@ def _is_loopback(host: str) -> bool:
 
 
 class Cors:
+    """Lets the web pages of --allowed-origins call some routes."""
+
     def __init__(self, app: ASGIApp, origins: Collection[str], routes: Collection[Route]) -> None:
         self._app = app
         self._routes = routes

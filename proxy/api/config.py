@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
+from dataclasses import dataclass
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from proxy.api.admin import caller_of
-from proxy.api.auth import Auth
+from proxy.api.admin import UNCONFIRMED, caller_of
 from proxy.api.errors import AdminError, is_on
 from proxy.api.intake import read_admin_body
 from proxy.config.applied import Applied, ConfigError
@@ -22,33 +22,26 @@ from proxy.store.view import View
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class ConfigRoutes:
-    def __init__(
-        self, configuration: Configuration, heartbeat: Heartbeat, view: View, auth: Auth
-    ) -> None:
-        self._configuration = configuration
-        self._heartbeat = heartbeat
-        self._view = view
-        self._auth = auth
+    configuration: Configuration
+    heartbeat: Heartbeat
+    view: View
 
     async def get(self, request: Request) -> Response:
-        self._auth.check_admin(request)
-        await self._heartbeat.refresh()
-        return self._reply(self._view.applied)
+        await self.heartbeat.refresh()
+        return self._reply(self.view.applied)
 
     async def put(self, request: Request) -> Response:
-        self._auth.check_admin(request)
         new, known = await self._read(request), request.headers.get("if-match", "*").strip('W/" ')
         if known != "*" and not (known.isdecimal() and len(known) < 16):
             raise AdminError(400, "If-Match must be the version that GET /config gave")
         if is_on(request, "dry-run"):
-            return self._reply(msgspec.structs.replace(new, version=self._view.applied.version))
+            return self._reply(msgspec.structs.replace(new, version=self.view.applied.version))
         caller, version = caller_of(request), None
+        who = str(caller.get("forwarded_for") or caller["caller"])
         try:
-            who = str(caller.get("forwarded_for") or caller["caller"])
-            version = await self._configuration.apply(
-                new, who, None if known == "*" else int(known)
-            )
+            version = await self.configuration.apply(new, who, None if known == "*" else int(known))
         except Outdated:
             raise AdminError(412, "the config has changed since that version") from None
         except Refused as refusal:
@@ -58,10 +51,8 @@ class ConfigRoutes:
         fields = {"version": version, **caller, "confirmed": version is not None}
         logger.info("config change", extra={"fields": fields})
         if version is None:
-            raise AdminError(
-                503, "Redis is unavailable, so the change is not confirmed; send it again"
-            )
-        return self._reply(self._view.applied)
+            raise AdminError(503, UNCONFIRMED)
+        return self._reply(self.view.applied)
 
     async def _read(self, request: Request) -> Applied:
         body = await read_admin_body(request)
@@ -69,12 +60,12 @@ class ConfigRoutes:
             new = await asyncio.to_thread(Applied.of, msgspec.json.decode(body.encode()))
         except (ConfigError, msgspec.DecodeError, ValueError, RecursionError) as problem:
             raise AdminError(400, str(problem)) from None
-        if new.has_keys and not self._view.requires_key:
+        if new.has_keys and not self.view.requires_key:
             why = "keys need replicas with --require-key, or one that knew none would be open"
             raise AdminError(400, f"tenants: {why}")
-        return new.closed_like(self._view.applied) if "tenants" in new.document else new
+        return new.closed_like(self.view.applied) if "tenants" in new.document else new
 
     def _reply(self, applied: Applied) -> Response:
         reply = {"version": applied.version, "config": applied.document}
-        reply["settings"] = settings_in_force(self._view)
+        reply["settings"] = settings_in_force(self.view)
         return JSONResponse(reply, headers={"etag": f'"{applied.version}"'})

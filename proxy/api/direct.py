@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import random
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import httpx
 from starlette.background import BackgroundTask
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from proxy.api.auth import Auth
-from proxy.api.errors import response_of
 from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend
+from proxy.fleet.models import Catalog
 from proxy.protocol import headers as header_rules
 from proxy.protocol import sse
 from proxy.protocol.body import Body
@@ -27,30 +28,39 @@ from proxy.tenancy.models import with_allowed_model, with_model
 MAX_ENGINES_TRIED = 3
 
 
+@dataclass
 class EngineFacts:
-    """GET /version and /tokenizer_info, from any engine of the model in `?model=`."""
+    view: View
+    client: httpx.AsyncClient
+    catalog: Catalog
+    auth: Auth
 
-    def __init__(self, view: View, client: httpx.AsyncClient, auth: Auth) -> None:
-        self._view = view
-        self._client = client
-        self._auth = auth
+    async def models(self, request: Request) -> Response:
+        """GET /v1/models, or the one that the path names."""
+        tenant = self.auth.check_inference(request.headers.raw)
+        cards = await self.catalog.cards(self.auth.for_engine(request.headers.raw))
+        allowed = tenant.models if tenant and tenant.models else cards
+        cards = {name: card for name, card in cards.items() if name in allowed}
+        if not (name := request.path_params.get("name")):
+            return JSONResponse({"object": "list", "data": list(cards.values())})
+        if name not in cards:
+            raise Failure(Fault.REJECTED, 404, f"the model `{name[:200]}` does not exist")
+        return JSONResponse(cards[name])
 
     async def ask(self, request: Request) -> Response:
+        """GET /version and /tokenizer_info, from any engine of the model in `?model=`."""
         failure = Failure(Fault.NO_BACKEND, 503, "no backend serves this model at present")
-        try:
-            engines = self._engines_for(request)
-        except Failure as refusal:
-            return response_of(refusal.reply)
-        headers, path = self._auth.for_engine(request.headers.raw), request.scope["path"]
+        engines = self._engines_for(request)
+        headers, path = self.auth.for_engine(request.headers.raw), request.scope["path"]
         for engine in random.sample(engines, min(len(engines), MAX_ENGINES_TRIED)):
             try:
-                return await pass_through(self._client, request, engine, path, headers, self._view)
+                return await pass_through(self.client, request, engine, path, headers, self.view)
             except Failure as error:
                 failure = error
-        return response_of(failure.reply)
+        raise failure
 
     def _engines_for(self, request: Request) -> list[Backend]:
-        view, tenant = self._view, self._auth.check_inference(request.headers.raw)
+        view, tenant = self.view, self.auth.check_inference(request.headers.raw)
         name = request.query_params.get("model")
         is_any = request.scope["path"] == "/version" and not name  # engines of any model will do
         body = Body({}).changed(model=name)

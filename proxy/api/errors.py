@@ -5,7 +5,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from proxy.config.flags import switch
-from proxy.protocol.errors import Reply, error_reply
+from proxy.protocol.errors import Failure, Reply, error_reply
 
 
 class AdminError(Exception):
@@ -34,6 +34,16 @@ async def on_admin_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, AdminError)
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
     return JSONResponse({"error": str(error)}, error.status, headers.get(error.status))
+
+
+async def on_failure(request: Request, error: Exception) -> Response:
+    assert isinstance(error, Failure)
+    return response_of(error.reply)
+
+
+async def on_no_redis(request: Request, error: Exception) -> Response:
+    refusal = AdminError(503, "this is kept in Redis, which is unavailable")
+    return await on_admin_error(request, refusal)
 
 
 async def on_crash(request: Request, error: Exception) -> Response:

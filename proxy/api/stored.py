@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 import httpx
 from starlette.requests import Request
@@ -9,7 +10,6 @@ from starlette.responses import Response
 
 from proxy.api.auth import Auth
 from proxy.api.direct import pass_through
-from proxy.api.errors import response_of
 from proxy.core.aliases import Headers
 from proxy.core.backend import Backend
 from proxy.protocol.body import Body, Fields, decode_or
@@ -25,35 +25,28 @@ MAX_ID_CHARACTERS = 500
 MIN_ID_CHARACTERS = 16  # among tenants, since SGLang aborts all ids that begin with a given one
 
 
+@dataclass
 class StoredResponses:
-    def __init__(self, view: View, client: httpx.AsyncClient, auth: Auth) -> None:
-        self._view = view
-        self._client = client
-        self._auth = auth
+    view: View
+    client: httpx.AsyncClient
+    auth: Auth
 
     async def retrieve_or_cancel(self, request: Request) -> Response:
         response_id = request.path_params["id"]
-        try:
-            tenant = self._auth.check_inference(request.headers.raw)
-            headers = self._auth.for_engine(request.headers.raw)
-            holder = await self._holder_of(response_id, tenant.name if tenant else None, headers)
-            if not holder:
-                raise _not_found(response_id)
-            path = response_ids.path_of(response_id) + (
-                "/cancel" if request.method == "POST" else ""
-            )
-            return await pass_through(
-                self._client, request, holder, path, headers, self._view, RESPONSES
-            )
-        except Failure as failure:
-            return response_of(failure.reply)
+        tenant = self.auth.check_inference(request.headers.raw)
+        headers = self.auth.for_engine(request.headers.raw)
+        holder = await self._holder_of(response_id, tenant.name if tenant else None, headers)
+        if not holder:
+            raise _not_found(response_id)
+        path = response_ids.path_of(response_id) + ("/cancel" if request.method == "POST" else "")
+        return await pass_through(self.client, request, holder, path, headers, self.view, RESPONSES)
 
     async def prepare(self, body: Body, hints: Hints, headers: Headers) -> Body:
         """Sends a request where its predecessor is, and keeps it off other tenants' responses."""
         model = hints.asked_model = body.get("model", "", str)
         if (previous := body.get("previous_response_id", None, str)) is not None:
             holder = await self._holder_of(previous, hints.tenant, headers)
-            is_alias = model in self._view.config.aliases
+            is_alias = model in self.view.config.aliases
             was_alias = (
                 holder and model not in holder.models and response_ids.was_for(previous, model)
             )
@@ -64,7 +57,7 @@ class StoredResponses:
                 raise Failure(Fault.REJECTED, 400, message)
             if holder and "decode" not in hints.pinned:
                 hints.pinned = {"decode": holder.address}
-        tenant = self._view.config.tenant_named(hints.tenant or "")
+        tenant = self.view.config.tenant_named(hints.tenant or "")
         is_limited = tenant and (tenant.max_inflight or tenant.tokens_per_minute)
         if is_limited and body.is_set("background"):  # it would go on after its lease, uncounted
             message = "a tenant with max-inflight or tokens-per-minute cannot use background"
@@ -79,8 +72,8 @@ class StoredResponses:
     ) -> Backend | None:
         if len(response_id) > MAX_ID_CHARACTERS or not response_ids.belongs_to(response_id, tenant):
             raise _not_found(response_id)
-        backends = self._view.backends
-        if address := self._view.tagged.get(response_ids.tag_in(response_id) or b""):
+        backends = self.view.backends
+        if address := self.view.tagged.get(response_ids.tag_in(response_id) or b""):
             return backends[address]
         engines = [b for b in backends.values() if b.role != "prefill" and b.health == "up"]
         asked = engines[:MAX_ENGINES_ASKED]
@@ -97,9 +90,9 @@ class StoredResponses:
 
     async def _fetch(self, backend: Backend, response_id: str, headers: Headers) -> bytes | None:
         with contextlib.suppress(TimeoutError, httpx.HTTPError):
-            async with asyncio.timeout(self._view.config.probe_timeout):
+            async with asyncio.timeout(self.view.config.probe_timeout):
                 url = backend.url + response_ids.path_of(response_id)
-                reply = await self._client.get(url, headers=headers)
+                reply = await self.client.get(url, headers=headers)
                 return reply.content if reply.is_success else None
         return None
 

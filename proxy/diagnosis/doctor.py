@@ -11,10 +11,17 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import asdict, replace
 
-from proxy.config.settings import Settings
 from proxy.core.aliases import Json
 from proxy.core.backend import Backend
-from proxy.diagnosis.findings import Finding, findings_in, grouped, key_refused, named
+from proxy.diagnosis.problems import (
+    Problem,
+    fault,
+    grouped,
+    key_refused,
+    named,
+    setup_problems,
+    warning,
+)
 from proxy.fleet.probe import Prober
 from proxy.relay.trial import Pair, Trial, Trials
 from proxy.scheduler.scheduler import Scheduler
@@ -33,21 +40,19 @@ _STOPPING = ("wrong-connector", "wrong-role", "key-refused")
 class Inspected(msgspec.Struct):
     backend: Backend  # as it is now
     problem: str | None
-    has_metrics: bool
-    ranks: int
+    has_metrics: bool = False
+    ranks: int = 1
 
 
 class Doctor:
-    def __init__(
-        self, scheduler: Scheduler, prober: Prober, trials: Trials, settings: Settings
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, prober: Prober, trials: Trials) -> None:
+        self.settings = scheduler.settings
         self._scheduler = scheduler
         self._view = scheduler.view
         self._prober = prober
         self._trials = trials
-        self._settings = settings
         self._one_at_a_time = asyncio.Lock()
-        self._turns = asyncio.Semaphore(ENGINES_AT_ONCE)
+        self._permits = asyncio.Semaphore(ENGINES_AT_ONCE)
 
     async def examine(self, connector: str, generates: bool) -> Json:
         async with self._one_at_a_time:
@@ -58,44 +63,44 @@ class Doctor:
         redis = await self._inspect_redis()
         known = sorted(self._view.backends.values(), key=lambda b: (b.role != "prefill", b.address))
         engines = await asyncio.gather(*map(self._inspect, known))
-        findings = [*_of_redis(redis), *self._of_engines(engines, connector)]
+        problems = [*_of_redis(redis), *self._of_engines(engines, connector)]
         trials: list[Trial] = []
         if generates and self._view.gate.state != "awake":
             text = "no request was sent, as the fleet is asleep"
-            findings.append(Finding("not-tested", text, "wake it first", "warning"))
-        elif generates and not any(each.code in _STOPPING for each in findings):
+            problems.append(warning("not-tested", text, "wake it first"))
+        elif generates and not any(each.code in _STOPPING for each in problems):
             serving = [e.backend for e in engines if e.backend.state == "serving" and not e.problem]
             trials = await self._trials.run(_pairs_covering(serving, self._view), connector)
-            findings += _of_trials(trials, connector)
-            findings += await self._of_salts(serving, connector)
-            findings += _of_untested([e.backend for e in engines if not e.problem], trials)
+            problems += _of_trials(trials, connector)
+            problems += await self._of_salts(serving, connector)
+            problems += _of_untested([e.backend for e in engines if not e.problem], trials)
         return {
-            "ok": all(each.level != "fault" for each in findings),
+            "ok": all(each.level != "fault" for each in problems),
             "connector": connector,
             "redis": redis,
             "engines": list(map(_describe, engines)),
             "trials": trials,
-            "findings": findings,
+            "findings": problems,
         }
 
-    async def _of_salts(self, serving: list[Backend], connector: str) -> list[Finding]:
+    async def _of_salts(self, serving: list[Backend], connector: str) -> list[Problem]:
         """Engines of one kind and release treat the salt alike, so one pair stands for them."""
         config = self._view.config
         tenants = [*config.tenants.values(), config.tenant_named("")]
-        if connector != self._settings.connector or not any(e and e.isolate_cache for e in tenants):
+        if connector != self.settings.connector or not any(e and e.isolate_cache for e in tenants):
             return []
         kinds = {}
         for pair in _pairs_covering(serving, self._view):
             engine = pair.prefiller or pair.decoder
             kinds[engine.owned_by, engine.release] = pair
-        findings = []
+        problems = []
         for pair in kinds.values():
             if paths := await self._trials.find_unsalted(pair):
                 address = (pair.prefiller or pair.decoder).address
                 text = f"{address} ignores cache_salt on {named(paths)}, so tenants share its cache"
                 remedy = "upgrade it, or keep tenants off that route"
-                findings.append(Finding("salt-ignored", text, remedy))
-        return findings
+                problems.append(fault("salt-ignored", text, remedy))
+        return problems
 
     async def _inspect_redis(self) -> Json:
         link, times = self._scheduler.link, []
@@ -115,29 +120,26 @@ class Doctor:
         }
 
     async def _inspect(self, backend: Backend) -> Inspected:
-        async with self._turns:
-            verdict = await self._prober.probe(backend, must_generate=False)
-            if verdict.problem:
-                return Inspected(
-                    replace(backend, health="down", release=""), verdict.problem, False, 1
-                )
+        async with self._permits:
+            result = await self._prober.probe(backend, must_generate=False)
+            if result.problem:
+                return Inspected(replace(backend, health="down", release=""), result.problem)
             backend = replace(
                 backend,
                 health="up",
-                models=verdict.models or (),
-                owned_by=verdict.owned_by or "",
-                context=verdict.context or 0,
+                models=result.models or (),
+                owned_by=result.owned_by or "",
+                context=result.context or 0,
             )
-            setup = replace(await self._prober.read_setup(backend), wants_key=verdict.wants_key)
+            setup = replace(await self._prober.read_setup(backend), wants_key=result.wants_key)
             reading, ranks = await self._prober.read_with_ranks(backend)
         has_metrics = reading.running is not None
         return Inspected(replace(backend, **asdict(setup)), None, has_metrics, len(ranks or [0]))
 
-    def _of_engines(self, engines: list[Inspected], connector: str) -> Iterator[Finding]:
+    def _of_engines(self, engines: list[Inspected], connector: str) -> Iterator[Problem]:
         backends = [each.backend for each in engines]
-        found = findings_in(
-            backends, dataclasses.replace(self._settings, connector=connector), self._view.config
-        )
+        settings = dataclasses.replace(self.settings, connector=connector)
+        found = setup_problems(backends, settings, self._view.config)
         yield from found
         closed = [each.address for each in backends if each.wants_key]
         if closed and not any(each.code == "key-refused" for each in found):
@@ -146,23 +148,19 @@ class Doctor:
             each.role != "prefill" and each.state in ("serving", "asleep") for each in backends
         ):
             text = "no decoder and no mixed backend is serving"
-            yield Finding("no-engines", text, "add one, or undrain one")
-        by_address = {each.backend.address: each for each in engines}
-        for problem, names in grouped(
-            backends, lambda b: by_address[b.address].problem or ""
-        ).items():
-            yield Finding("unreachable", f"{names} {problem}", "start it, or remove it")
+            yield fault("no-engines", text, "add one, or undrain one")
+        failing = {each.backend.address: each.problem or "" for each in engines}
+        for problem, names in grouped(backends, lambda b: failing[b.address]).items():
+            yield fault("unreachable", f"{names} {problem}", "start it, or remove it")
         if silent := [e.backend.address for e in engines if not (e.problem or e.has_metrics)]:
             text = f"no metrics come from {named(silent)}, so speeds and KV memory are unknown"
             remedy = "drop vLLM's --disable-log-stats, or add SGLang's --enable-metrics"
-            yield Finding("no-metrics", text, remedy, "warning")
+            yield warning("no-metrics", text, remedy)
         split = [each for each in backends if each.role != "mixed"]
         if len(versions := grouped(split, lambda b: b.release)) > 1:
             text = "; ".join(f"{version} on {names}" for version, names in versions.items())
             remedy = "a KV transfer may fail between them"
-            yield Finding(
-                "unlike-versions", f"engines differ in version ({text})", remedy, "warning"
-            )
+            yield warning("unlike-versions", f"engines differ in version ({text})", remedy)
 
 
 def _pairs_covering(serving: list[Backend], view: View) -> list[Pair]:
@@ -181,37 +179,35 @@ def _pairs_covering(serving: list[Backend], view: View) -> list[Pair]:
     return pairs
 
 
-def _of_redis(redis: Json) -> Iterator[Finding]:
+def _of_redis(redis: Json) -> Iterator[Problem]:
     if "problem" in redis:
         text = f"Redis cannot be used: {redis['problem']}"
-        yield Finding(
-            "redis-missing", text, "check --redis-url; until then, replicas share no load"
-        )
+        yield fault("redis-missing", text, "check --redis-url; until then, replicas share no load")
         return
     if not redis["eviction_policy"]:
         text = "Redis does not say whether it may evict keys"
         remedy = "allow +info in its ACL, or check that its maxmemory-policy is noeviction"
-        yield Finding("redis-unchecked", text, remedy, "warning")
+        yield warning("redis-unchecked", text, remedy)
     elif redis["maxmemory"] and redis["eviction_policy"] != "noeviction":
         text = f"Redis may evict keys, under the policy {redis['eviction_policy']}"
-        yield Finding("redis-evicts", text, "set its maxmemory-policy to noeviction")
+        yield fault("redis-evicts", text, "set its maxmemory-policy to noeviction")
     if redis["latency_ms"] > SLOW_REDIS_MS:
         text = f"a call to Redis takes {redis['latency_ms']:g} ms, and each request waits for one"
-        yield Finding("redis-slow", text, "run it nearer to the replicas", "warning")
+        yield warning("redis-slow", text, "run it nearer to the replicas")
 
 
-def _of_trials(trials: list[Trial], connector: str) -> Iterator[Finding]:
+def _of_trials(trials: list[Trial], connector: str) -> Iterator[Problem]:
     others = f"check that the engines' KV connector is the one for --connector {connector}"
     for problem in sorted({each.problem for each in trials if each.problem}):
         names = named(each.name for each in trials if each.problem == problem)
         remedy = f"{others}, that their roles are not swapped, and that they reach each other"
-        yield Finding("request-failed", f"a request through {names} failed: {problem}", remedy)
+        yield fault("request-failed", f"a request through {names} failed: {problem}", remedy)
     if unmoved := [each.name for each in trials if each.kv_moved is False]:
         text = f"no KV moved in {named(unmoved)}: the decoder computed the prompt itself"
-        yield Finding("no-kv-moved", text, f"{others}; without one, register them as --mixed")
+        yield fault("no-kv-moved", text, f"{others}; without one, register them as --mixed")
 
 
-def _of_untested(backends: list[Backend], trials: list[Trial]) -> Iterator[Finding]:
+def _of_untested(backends: list[Backend], trials: list[Trial]) -> Iterator[Problem]:
     tested = {name for each in trials if not each.skipped for name in (each.prefill, each.decode)}
     skipped = {name: each.skipped for each in trials for name in (each.prefill, each.decode)}
 
@@ -224,7 +220,7 @@ def _of_untested(backends: list[Backend], trials: list[Trial]) -> Iterator[Findi
 
     for reason, names in grouped(backends, why).items():
         text = f"{names} was not tested, as {reason}"
-        yield Finding("not-tested", text, "run the doctor again if that changes", "warning")
+        yield warning("not-tested", text, "run the doctor again if that changes")
 
 
 def _describe(engine: Inspected) -> Json:

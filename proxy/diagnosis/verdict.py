@@ -9,11 +9,10 @@ import msgspec
 from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.core.backend import Backend, Role
-from proxy.diagnosis.findings import findings_in, named
+from proxy.diagnosis.problems import Level, Problem, named, setup_problems
 from proxy.fleet.membership import Snapshot
 from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Outcomes
 
-Level = Literal["ok", "paused", "warning", "critical"]
 Code = Literal[
     "cannot-serve",
     "requests-fail",
@@ -43,15 +42,8 @@ _DEGRADED: dict[Code, str] = {
 }
 
 
-class Problem(msgspec.Struct):
-    code: Code
-    level: Level
-    headline: str
-    text: str
-
-
 class Verdict(msgspec.Struct):
-    level: Level
+    level: Level | Literal["ok", "paused"]
     headline: str
     problems: list[Problem]  # the worst first
 
@@ -61,40 +53,23 @@ def judge(
     outcomes: Sequence[Outcomes],
     settings: Settings,
     config: FleetConfig,
-    discovery: Sequence[str] = (),
+    discovery: Sequence[str],
 ) -> Verdict:
-    is_awake, queue_size = fleet.sleep == "awake", config.queue_size
+    is_awake, backends = fleet.sleep == "awake", [entry.backend for entry in fleet.backends]
     problems = [*_of_outcomes(outcomes)]
     if is_awake:
         if not serving_roles(fleet) - {"prefill"}:
             text = "no decoder or mixed backend is serving"
-            problems.insert(0, Problem("cannot-serve", "critical", "cannot serve", text))
+            problems.insert(0, _problem("cannot-serve", text, "critical"))
         problems += [*_of_silence(fleet, outcomes)] or _of_abandoned(fleet, outcomes)
-    if 0 < queue_size <= fleet.queued:
-        text = f"all {queue_size} places in the queue are taken, so new requests get 429"
-        problems.append(Problem("queue-full", "critical", "queue full", text))
-    problems += [Problem(code, "warning", "degraded", _DEGRADED[code]) for code in degraded(fleet)]
-    problems += _of_backends([entry.backend for entry in fleet.backends])
-    problems += [
-        Problem("set-up-wrongly", "warning", "set up wrongly", str(finding))
-        for finding in findings_in((entry.backend for entry in fleet.backends), settings, config)
-    ]
-    problems += _of_replicas(fleet, outcomes)
-    problems += [
-        Problem("discovery-fails", "warning", "discovery fails", f"discovery: {each}")
-        for each in discovery
-    ]
-    if fleet.disputed:
-        text = f"replicas differ in {named(fleet.disputed)}"
-        problems.append(Problem("flags-disagree", "warning", "flags disagree", text))
-    for text in sorted({each.config_problem for each in outcomes} - {""}):
-        problems.append(Problem("config-refused", "warning", "config refused", text))
-    if paths := sorted({path for each in outcomes for path in each.unsalted}):
-        text = f"the engines ignore cache_salt on {named(paths)}, so tenants share any cache there"
-        problems.append(Problem("cache-shared", "warning", "cache shared", text))
-    if loops := sorted({name for each in outcomes for name in each.crashed}):
-        text = f"{named(loops)} crashed and was started again, which is a bug; see the log"
-        problems.append(Problem("loop-crashed", "warning", "loop crashed", text))
+    if 0 < config.queue_size <= fleet.queued:
+        text = f"all {config.queue_size} places in the queue are taken, so new requests get 429"
+        problems.append(_problem("queue-full", text, "critical"))
+    problems += [Problem(code, "warning", _DEGRADED[code], "degraded") for code in degraded(fleet)]
+    problems += _of_backends(backends)
+    for mistake in setup_problems(backends, settings, config):
+        problems.append(_problem("set-up-wrongly", str(mistake)))
+    problems += _of_replicas(fleet, outcomes, discovery)
     problems.sort(key=lambda each: each.level != "critical")
     if problems and (is_awake or problems[0].level == "critical"):
         return Verdict(problems[0].level, problems[0].headline, problems)
@@ -122,6 +97,10 @@ def add_up(outcomes: Sequence[Outcomes]) -> dict[str, int]:
     return {name: sum(getattr(each, name) for each in outcomes) for name in names}
 
 
+def _problem(code: Code, text: str, level: Level = "warning") -> Problem:
+    return Problem(code, level, text, headline=code.replace("-", " "))
+
+
 def _of_outcomes(outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
     answered, failed, refused = add_up(outcomes).values()
     lately = f"in the last {OUTCOME_SECONDS} s"
@@ -129,11 +108,11 @@ def _of_outcomes(outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
         cause = max(outcomes, key=lambda each: each.failed).cause
         level: Level = "critical" if failed >= CRITICAL_SHARE * total else "warning"
         text = f"{failed} of {total} requests failed {lately}, the latest with: {cause}"
-        yield Problem("requests-fail", level, "requests fail", text)
+        yield _problem("requests-fail", text, level)
     # While others are answered, it is one client's key or route that is wrong.
     if refused and not answered:
         text = f"engines refused {refused} with 401, 403 or 404 {lately}, and answered none"
-        yield Problem("requests-refused", "critical", "requests refused", text)
+        yield _problem("requests-refused", text, "critical")
 
 
 def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
@@ -151,9 +130,7 @@ def _of_silence(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Probl
         for each in (entry.backend for entry in fleet.backends)
     )
     text = f"nothing comes from {named(list(stalled))}, while {stalled.total()} wait there"
-    yield Problem(
-        "requests-stall", "warning" if has_working else "critical", "requests stall", text
-    )
+    yield _problem("requests-stall", text, "warning" if has_working else "critical")
 
 
 def _of_abandoned(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
@@ -163,37 +140,43 @@ def _of_abandoned(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Pro
     is_generating = any(reading and reading.is_moving for reading in readings)
     if abandoned >= MIN_ABANDONED and not (is_generating or add_up(outcomes)["answered"]):
         text = f"in the last {OUTCOME_SECONDS} s, {abandoned} clients gave up and none was answered"
-        yield Problem("requests-stall", "critical", "requests stall", text)
+        yield _problem("requests-stall", text, "critical")
 
 
 def _of_backends(backends: Sequence[Backend]) -> Iterator[Problem]:
-    kinds: list[tuple[Code, str, list[str]]] = [
-        ("backend-down", "down", [_why(b, b.failing) for b in backends if b.state == "down"]),
-        (
-            "backend-ejected",
-            "ejected",
-            [_why(b, b.ejected) for b in backends if b.state == "serving" and b.ejected],
-        ),
-        (
-            "backend-not-up",
-            "not up",
-            [
-                _why(b, b.failing)
-                for b in backends
-                if b.state == "unready" or (b.state == "waiting" and b.failing)
-            ],
-        ),
-    ]
-    for code, word, names in kinds:
-        if names:
-            yield Problem(code, "warning", f"{len(names)} {word}", f"{word}: {named(names)}")
+    names: dict[str, list[str]] = {"down": [], "ejected": [], "not up": []}
+    for each in backends:
+        if each.state == "down":
+            names["down"].append(_why(each, each.failing))
+        elif each.state == "serving" and each.ejected:
+            names["ejected"].append(_why(each, each.ejected))
+        elif each.state == "unready" or (each.state == "waiting" and each.failing):
+            names["not up"].append(_why(each, each.failing))
+    for word, listed in names.items():
+        if listed:
+            code = "backend-" + word.replace(" ", "-")
+            yield Problem(code, "warning", f"{word}: {named(listed)}", f"{len(listed)} {word}")
 
 
-def _of_replicas(fleet: Snapshot, outcomes: Sequence[Outcomes]) -> Iterator[Problem]:
+def _of_replicas(
+    fleet: Snapshot, outcomes: Sequence[Outcomes], discovery: Sequence[str]
+) -> Iterator[Problem]:
     lost = sum(each.description is None for each in fleet.replicas)
     if lost := lost + sum(each.lost_replicas for each in outcomes):
         text = f"{lost} of the replicas crashed or froze in the last {LOST_REPLICA_SECONDS} s"
-        yield Problem("replica-lost", "warning", "replica lost", text)
+        yield _problem("replica-lost", text)
+    for text in discovery:
+        yield _problem("discovery-fails", f"discovery: {text}")
+    if fleet.disputed:
+        yield _problem("flags-disagree", f"replicas differ in {named(fleet.disputed)}")
+    for text in sorted({each.config_problem for each in outcomes} - {""}):
+        yield _problem("config-refused", text)
+    if paths := sorted({path for each in outcomes for path in each.unsalted}):
+        text = f"the engines ignore cache_salt on {named(paths)}, so tenants share any cache there"
+        yield _problem("cache-shared", text)
+    if loops := sorted({name for each in outcomes for name in each.crashed}):
+        text = f"{named(loops)} crashed and was started again, which is a bug; see the log"
+        yield _problem("loop-crashed", text)
 
 
 def _why(backend: Backend, causes: dict[str, str]) -> str:

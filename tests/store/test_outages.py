@@ -70,7 +70,7 @@ async def test_an_outage_costs_no_request_and_heals_to_exact_load(fleet, outage,
             refused = await fleet.post("/instances/remove", {"instances": added.url})
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
             assert [
-                r.fields["confirmed"] for r in caplog.records if r.name == "proxy.api.changes"
+                r.fields["confirmed"] for r in caplog.records if r.name == "proxy.api.admin"
             ] == [False]
         await reports(fleet, "ok")
     await until(lambda: sum(fleet.redis.load().values()) == 3 * each)

@@ -1,4 +1,4 @@
-"""Mistakes in how a fleet is set up that can be seen without sending it a request.
+"""A problem, and those of a fleet's setup that can be seen without sending it a request.
 
 The status, the log and the doctor all name them from here.
 """
@@ -20,44 +20,36 @@ from proxy.store.view import View
 logger = logging.getLogger(__name__)
 
 MAX_NAMED = 3
-# A finding is logged once two looks have shown it, since engines come up one after another.
+# A problem is logged once two looks have shown it, since engines come up one after another.
 LOOK_SECONDS = 2
 
-Code = Literal[
-    "wrong-connector",
-    "wrong-role",
-    "no-partner",
-    "unlike-contexts",
-    "unserved-alias",
-    "key-refused",
-    "salt-ignored",
-    "no-kv-moved",
-    "no-engines",
-    "unreachable",
-    "no-metrics",
-    "unlike-versions",
-    "request-failed",
-    "not-tested",
-    "redis-missing",
-    "redis-evicts",
-    "redis-unchecked",
-    "redis-slow",
-]
+Level = Literal["warning", "critical", "fault"]
 
 
-class Finding(msgspec.Struct, frozen=True):
-    code: Code
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The verdict's have a headline. The doctor's have a remedy, and are warnings or faults."""
+
+    code: str
+    level: Level
     text: str
-    remedy: str
-    level: Literal["fault", "warning"] = "fault"
+    headline: str = ""
+    remedy: str = ""
 
     def __str__(self) -> str:
         return f"{self.text}; {self.remedy}"
 
 
-def findings_in(
+def fault(code: str, text: str, remedy: str) -> Problem:
+    return Problem(code, "fault", text, remedy=remedy)
+
+
+def warning(code: str, text: str, remedy: str) -> Problem:
+    return Problem(code, "warning", text, remedy=remedy)
+
+
+def setup_problems(
     backends: Iterable[Backend], settings: Settings, config: FleetConfig
-) -> list[Finding]:
+) -> list[Problem]:
     engines = [each for each in backends if each.health == "up" and each.intent != "remove"]
     split = [each for each in engines if each.role != "mixed"]
     return [
@@ -71,17 +63,20 @@ def findings_in(
     ]
 
 
-async def log_findings(view: View, settings: Settings) -> None:
+async def log_setup_problems(view: View, settings: Settings) -> None:
     looked_at: object = None
-    found: set[Finding] = set()
-    logged: set[Finding] = set()
+    found: set[Problem] = set()
+    logged: set[Problem] = set()
     while True:
         await asyncio.sleep(LOOK_SECONDS)
         before = found
         if looked_at != (now := (view.backends, view.config)):
-            looked_at, found = now, set(findings_in(view.backends.values(), settings, view.config))
-        for finding in (found & before) - logged:
-            logger.warning("the fleet is set up wrongly: %s", finding)
+            looked_at, found = (
+                now,
+                set(setup_problems(view.backends.values(), settings, view.config)),
+            )
+        for problem in (found & before) - logged:
+            logger.warning("the fleet is set up wrongly: %s", problem)
         logged = found & before
 
 
@@ -99,7 +94,7 @@ def grouped(engines: Iterable[Backend], key: Callable[[Backend], str]) -> dict[s
     return {value: named(sorted(names)) for value, names in sorted(groups.items()) if value}
 
 
-def _of_connectors(split: list[Backend], flag: str) -> Iterator[Finding]:
+def _of_connectors(split: list[Backend], flag: str) -> Iterator[Problem]:
     def kv_connector(engine: Backend) -> str:
         return engine.kv_connector or {"sglang": "SGLang", "vllm": "vLLM"}.get(engine.owned_by, "")
 
@@ -109,13 +104,13 @@ def _of_connectors(split: list[Backend], flag: str) -> Iterator[Finding]:
         fitting = [name for name in reversed(CONNECTORS) if speaks[name] & set(theirs.split())]
         if theirs == NO_CONNECTOR:
             remedy = "start them with --kv-transfer-config or --disaggregation-mode, or as --mixed"
-            yield Finding("no-kv-moved", f"no KV connector runs on {engines}", remedy)
+            yield fault("no-kv-moved", f"no KV connector runs on {engines}", remedy)
         elif flag not in fitting and (fitting or "SGLang" in speaks[flag]):
             text = f"{theirs} runs on {engines}, but pd-proxy has --connector {flag}"
-            yield Finding("wrong-connector", text, f"use --connector {[*fitting, 'nixl'][0]}")
+            yield fault("wrong-connector", text, f"use --connector {[*fitting, 'nixl'][0]}")
 
 
-def _of_roles(engines: list[Backend]) -> Iterator[Finding]:
+def _of_roles(engines: list[Backend]) -> Iterator[Problem]:
     def clash(engine: Backend) -> str:
         # A mixed vLLM engine may well be a consumer of some store.
         is_bound = engine.kv_role and (engine.role != "mixed" or engine.owned_by == "sglang")
@@ -123,10 +118,10 @@ def _of_roles(engines: list[Backend]) -> Iterator[Finding]:
         return f"started to {engine.kv_role}, but registered as {engine.role}" if is_wrong else ""
 
     for text, names in grouped(engines, clash).items():
-        yield Finding("wrong-role", f"{text}: {names}", "give each the role that it was started in")
+        yield fault("wrong-role", f"{text}: {names}", "give each the role that it was started in")
 
 
-def _of_models(split: list[Backend]) -> Iterator[Finding]:
+def _of_models(split: list[Backend]) -> Iterator[Problem]:
     sides = {
         role: [each for each in split if each.role == role and each.models]
         for role in ("prefill", "decode")
@@ -136,10 +131,10 @@ def _of_models(split: list[Backend]) -> Iterator[Finding]:
     for model, names in grouped(alone, lambda each: each.base_model).items():
         text = f"no decoder serves `{model[:200]}`, the model of the prefiller {names}"
         remedy = "give both sides one --served-model-name, or add a decoder"
-        yield Finding("no-partner", text, remedy)
+        yield fault("no-partner", text, remedy)
 
 
-def _of_contexts(engines: list[Backend]) -> Iterator[Finding]:
+def _of_contexts(engines: list[Backend]) -> Iterator[Problem]:
     models: defaultdict[str, list[Backend]] = defaultdict(list)
     for engine in engines:
         models[engine.base_model].append(engine)
@@ -148,21 +143,19 @@ def _of_contexts(engines: list[Backend]) -> Iterator[Finding]:
             each = "; ".join(f"{tokens} tokens on {names}" for tokens, names in contexts.items())
             text = f"`{model[:200]}` has several context lengths ({each})"
             remedy = "use one --max-model-len, or long prompts can use only some engines"
-            yield Finding("unlike-contexts", text, remedy)
+            yield fault("unlike-contexts", text, remedy)
 
 
-def _of_aliases(engines: list[Backend], config: FleetConfig) -> Iterator[Finding]:
+def _of_aliases(engines: list[Backend], config: FleetConfig) -> Iterator[Problem]:
     if config.aliases and engines and all(each.models for each in engines):
         served = {model for each in engines for model in each.models}
         weighted = {name: filter(each.get, each) for name, each in config.aliases.items()}
         if lost := sorted(name for name, models in weighted.items() if served.isdisjoint(models)):
             text = f"no engine serves any model of the alias {named(lost)}"
-            yield Finding(
-                "unserved-alias", text, "correct its models in the config, or add engines"
-            )
+            yield fault("unserved-alias", text, "correct its models in the config, or add engines")
 
 
-def _of_keys(engines: list[Backend], settings: Settings, config: FleetConfig) -> Iterator[Finding]:
+def _of_keys(engines: list[Backend], settings: Settings, config: FleetConfig) -> Iterator[Problem]:
     """If all want a key and the proxy has none, it is the clients' own keys that go through."""
     closed = [each.pod or each.address for each in engines if each.wants_key]
     has_keys = settings.backend_api_key or settings.api_key or settings.require_key
@@ -170,13 +163,13 @@ def _of_keys(engines: list[Backend], settings: Settings, config: FleetConfig) ->
         yield key_refused(closed)
 
 
-def key_refused(names: list[str]) -> Finding:
+def key_refused(names: list[str]) -> Problem:
     text = f"pd-proxy lacks the key of {named(sorted(names))}"
-    return Finding("key-refused", text, "give all engines one key, and that as --backend-api-key")
+    return fault("key-refused", text, "give all engines one key, and that as --backend-api-key")
 
 
-def _of_transfers(split: list[Backend]) -> Iterator[Finding]:
+def _of_transfers(split: list[Backend]) -> Iterator[Problem]:
     idle = [b.pod or b.address for b in split if b.never_pulls and b.kv_connector != NO_CONNECTOR]
     if idle:
         text = f"no KV has ever come to {named(sorted(idle))}, so prompts are computed there"
-        yield Finding("no-kv-moved", text, "run `pd-proxy doctor`")
+        yield fault("no-kv-moved", text, "run `pd-proxy doctor`")
