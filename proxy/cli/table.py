@@ -33,7 +33,7 @@ def render(status: Json) -> str:
             *(each[column] for column in ("role", "address", "state", "inflight", "load")),
             bar(each["load"], peaks[each["role"]]),
             _engine(each["engine"]),
-            _speed(each.get("speed", {})),
+            _speed(each["speed"]),
             "; ".join(filter(None, (*_labels(each), each["reason"], note_on(each)))),
         )
         for each in backends
@@ -42,20 +42,17 @@ def render(status: Json) -> str:
         (each["id"], each["leases"], each["description"] or "silent") for each in status["replicas"]
     ]
     counts = f"{status['request_num']} requests in flight, {status['queue']['waiting']} queued"
-    # A replica of an older release gives no verdict.
-    verdict = status.get("verdict") or {"headline": status["status"], "problems": []}
-    notes = [each["text"] for each in verdict["problems"]] or status["degraded"]
-    lines = [f"{verdict['headline']}: {counts}"]
+    lines = [f"{status['verdict']['headline']}: {counts}"]
     if status["sleep"] != "awake":
         lines.append(f"  the fleet is {status['sleep'].replace('_', ' ')}, so new requests wait")
-    lines += [f"  {printable(note)}" for note in notes]
+    lines += [f"  {printable(each['text'])}" for each in status["verdict"]["problems"]]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
     lines += ["", *table(_BACKEND_TITLES, backend_rows)]
-    if models := status.get("models"):
+    if models := status["models"]:
         titles = ("MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS")
         lines += ["", *table(titles, list(map(_model_row, models)))]
-    if settings := status.get("settings"):
+    if settings := status["settings"]:
         rows = [
             (name, str(each["value"]).lower(), each["source"]) for name, each in settings.items()
         ]
@@ -92,7 +89,7 @@ def _model_row(model: Json) -> list[str]:
 
 
 def _labels(backend: Json) -> tuple[str, ...]:
-    group, weight, ranks = backend["group"], backend["weight"], backend.get("ranks")
+    group, weight, ranks = backend["group"], backend["weight"], backend["ranks"]
     return (
         f"group {group}" if group else "",
         f"weight {weight:g}" if weight != 1 else "",

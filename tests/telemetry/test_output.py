@@ -26,7 +26,7 @@ def test_a_clients_text_stays_one_value_on_one_line():
 def test_the_table_scales_bars_by_role_and_shows_text_as_text():
     def backend(role, address, load, **fields):
         idle = {"state": "serving", "inflight": 1, "reason": "", "failing": {}}
-        idle |= {"engine": None, "group": "", "weight": 1}
+        idle |= {"engine": None, "group": "", "weight": 1, "speed": {}, "ranks": [], "ejected": {}}
         return idle | {"role": role, "address": address, "load": load} | fields
 
     engine = {"running": 3, "waiting": 0, "kv_usage": None, "excess": 2}
@@ -36,8 +36,8 @@ def test_the_table_scales_bars_by_role_and_shows_text_as_text():
         backend("prefill", "p1:1", 120, speed={"prefill": 25000}),
     ]
     replicas = [{"id": "abc", "leases": 2, "description": None}]
-    head = {"status": "ok", "degraded": [], "recovering": False, "request_num": 2}
-    head |= {"queue": {"waiting": 5}, "sleep": "awake"}
+    head = {"verdict": {"headline": "ok", "problems": []}, "recovering": False, "request_num": 2}
+    head |= {"queue": {"waiting": 5}, "sleep": "awake", "models": [], "settings": {}}
     assert render(head | {"backends": backends, "replicas": replicas}).splitlines() == [
         "ok: 2 requests in flight, 5 queued",
         "",

@@ -26,7 +26,7 @@ const byId = (id) => document.getElementById(id);
 const show = (id, ...children) => morph(byId(id), children.flat().filter(Boolean));
 const pill = (word) => html("span", `pill ${TONES[word] ?? "dim"}`, word);
 const nameOf = (backend) => backend.pod || backend.address;
-const causesOf = (byReplica) => Object.values(byReplica ?? {});
+const causesOf = (byReplica) => Object.values(byReplica);
 const stateOf = (backend) => (backend.state === "serving" && causesOf(backend.ejected).length ? "ejected" : backend.state);
 const isServing = (backend) => stateOf(backend) === "serving";
 
@@ -83,8 +83,8 @@ function render() {
   byId("updated").textContent = `Updated ${clock(time)}`;
   show("tiles", tiles(status, activity?.traffic ?? []));
   show("backends", backends(status.backends, byId("filter").value.trim().toLowerCase()));
-  byId("models").parentNode.hidden = !status.models?.length;
-  show("models", table(["Model", "Requests", "In time", "Prediction error", "Prefillers", "Decoders"], (status.models ?? []).map((each) => [
+  byId("models").parentNode.hidden = !status.models.length;
+  show("models", table(["Model", "Requests", "In time", "Prediction error", "Prefillers", "Decoders"], status.models.map((each) => [
     each.model, `${rate(each.requests_per_second)} a second`, percent(each.in_time, "in time"), percent(each.prediction_error, "off"),
     ...["prefill", "decode"].map((role) => sizing(each.serving[role], each.needed[role])),
   ]), "None"));
@@ -105,7 +105,7 @@ function verdictOf(status, problem) {
   if (problem === 401 || problem === 403) return plain("locked");
   if (problem) return plain("not connected", "critical");
   if (!status) return plain("connecting");
-  return status.verdict ?? plain(status.status); // a replica of an older release gives none
+  return status.verdict;
 }
 
 function trouble(problem) {
@@ -124,10 +124,10 @@ function tiles(status, traffic) {
   const serving = status.backends.filter(isServing).length;
   const silent = status.replicas.filter((each) => each.description === null).length;
   const total = status.backends.length;
-  const { failed, refused, seconds } = status.recent ?? {};
-  const lately = `${count(failed ?? 0)} failed${refused ? `, ${count(refused)} refused` : ""} in ${seconds} s`;
+  const { failed, refused, seconds } = status.recent;
+  const lately = `${count(failed)} failed${refused ? `, ${count(refused)} refused` : ""} in ${seconds} s`;
   return [
-    tile("Requests per second", last ? rate(last.requests_per_second) : "–", seconds && lately, failed ? "bad" : ""),
+    tile("Requests per second", last ? rate(last.requests_per_second) : "–", lately, failed ? "bad" : ""),
     tile("Median first token", duration(last?.first_token_p50 ?? null),
       `95% within ${duration(last?.first_token_p95 ?? null)}, estimated`),
     tile("In flight", count(status.request_num), "requests"),
@@ -170,7 +170,7 @@ function backendRow(backend, peak, hasRoom) {
     engine && `engine: ${engine.running} running, ${engine.waiting ?? 0} waiting`,
     engine?.kv_usage != null && `KV ${Math.round(100 * engine.kv_usage)}%`,
     engine?.excess && `${engine.excess} not ours`,
-    ...["prefill", "decode"].map((phase) => backend.speed?.[phase] && `${phase}s ${count(Math.round(backend.speed[phase]))} tokens/s`),
+    ...["prefill", "decode"].map((phase) => backend.speed[phase] && `${phase}s ${count(Math.round(backend.speed[phase]))} tokens/s`),
   ].filter(Boolean).join(" · ");
   const note = [backend.reason, backend.pod_problem, progressOf(backend), hasRoom && details].filter(Boolean).join(" · ");
   const isUnreachable = backend.state.startsWith("drain") && causesOf(backend.failing).length > 0;
