@@ -24,6 +24,7 @@ OTHER_COMMANDS = """other commands, each with its own --help:
 
 --version prints the version.
 """
+_CHANGES = ("add", "remove", "drain", "undrain", "load-adapter", "unload-adapter")
 
 
 def main() -> None:
@@ -54,7 +55,7 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.server.serve import serve
 
         serve(read_settings(arguments, os.environ, OTHER_COMMANDS))
-    elif command in ("status", "requests", "add", "remove", "drain", "undrain"):
+    elif command in ("status", "requests", *_CHANGES):
         from proxy.cli import control
 
         control.main(command, arguments, os.environ)
@@ -66,10 +67,6 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.cli import doctor
 
         doctor.main(arguments, os.environ)
-    elif command in ("load-adapter", "unload-adapter"):
-        from proxy.cli import adapters
-
-        adapters.main(command, arguments, os.environ)
     elif command == "demo":
         from proxy.sim.demo import main as demo
 

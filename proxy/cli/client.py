@@ -15,31 +15,29 @@ REQUEST_SECONDS = 30
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class ApiFlags:
     url: Address | None = flag(None, "any replica (default: 127.0.0.1:8000)", parse_address)
     admin_key: str | None = flag(None, "the replicas' --admin-key", secret_key, secret=True)
 
 
 class Api:
     def __init__(self, given: argparse.Namespace, environ: Mapping[str, str]) -> None:
+        flags = read_flags(ApiFlags, given, environ)
         # Inside a replica's container, the variables that configure it also lead to it.
-        target, usual_port = (
-            read_flags(Target, given, environ),
-            environ.get("PD_PROXY_PORT") or 8000,
-        )
-        self._url = target.url.url if target.url else f"http://127.0.0.1:{usual_port}"
-        self._headers = {"authorization": f"Bearer {target.admin_key}"} if target.admin_key else {}
+        usual_port = environ.get("PD_PROXY_PORT") or 8000
+        self._url = flags.url.url if flags.url else f"http://127.0.0.1:{usual_port}"
+        self._headers = {"authorization": f"Bearer {flags.admin_key}"} if flags.admin_key else {}
 
     def call(
         self,
         method: str,
         path: str,
-        holding: str,
+        expected: str,
         body: Json | None = None,
         headers: dict[str, str] | None = None,
         is_slow: bool = False,
     ) -> Json:
-        """`holding` is a field of the reply, which tells a replica from some other server."""
+        """`expected` is a field of the reply, which tells a replica from some other server."""
         timeout = httpx.Timeout(REQUEST_SECONDS, read=None if is_slow else REQUEST_SECONDS)
         try:
             # A transport of its own makes httpx ignore HTTP_PROXY.
@@ -52,7 +50,7 @@ class Api:
             raise CommandError(f"cannot reach {self._url}: {problem}; see --url") from None
         except ValueError:
             reply = None
-        if not isinstance(reply, dict) or (holding if answer.is_success else "error") not in reply:
+        if not isinstance(reply, dict) or (expected if answer.is_success else "error") not in reply:
             raise CommandError(f"{self._url} answered {answer.status_code}, not as pd-proxy")
         if not answer.is_success:
             raise CommandError(f"{reply['error']} ({answer.status_code})")

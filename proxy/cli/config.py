@@ -5,8 +5,8 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from proxy.cli.client import Api, Target
-from proxy.cli.table import table
+from proxy.cli.client import Api, ApiFlags
+from proxy.cli.table import settings_table, table
 from proxy.config.flags import Parser
 from proxy.config.tenants import hash_of, new_key
 from proxy.core.aliases import Json
@@ -28,7 +28,7 @@ def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
         key = new_key()
         print(f"key:  {key}\nhash: {hash_of(key.encode())}")
         return
-    parser.add_flags(Target)
+    parser.add_flags(ApiFlags)
     if command == "apply":
         parser.add_argument("file", metavar="FILE", help="YAML or JSON")
         parser.add_argument("--dry-run", action="store_true", help="only check it, and compare")
@@ -63,13 +63,9 @@ def _lines(document: Json, path: str = "") -> Iterator[str]:
 
 
 def _config(reply: Json) -> list[str]:
-    rows = [
-        (name, "none" if each["value"] is None else str(each["value"]).lower(), each["source"])
-        for name, each in reply["settings"].items()
-    ]
     applied = [f"version {reply['version']}:", *(f"  {each}" for each in _lines(reply["config"]))]
     heading = applied if reply["version"] else ["nothing is applied"]
-    return [*heading, "", *table(("SETTING", "IN FORCE", "FROM"), rows)]
+    return [*heading, "", *settings_table(reply["settings"])]
 
 
 def _usage(reply: Json) -> list[str]:

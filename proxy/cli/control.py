@@ -1,14 +1,13 @@
-"""`pd-proxy status`, `requests`, `add`, `remove`, `drain` and `undrain`: a replica's clients."""
+"""The commands that show a fleet, and that change its backends and adapters."""
 
 import argparse
 import json
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 from urllib.parse import urlencode
 
-from proxy.cli.client import Api, Target
+from proxy.cli.client import Api, ApiFlags
 from proxy.cli.table import render
 from proxy.cli.timeline import render_list, render_story
 from proxy.config.flags import Parser, seconds, whole_number
@@ -34,6 +33,8 @@ _DESCRIPTIONS = {
     "remove": "Removes backends. Each gets nothing new, and leaves when its last request ends.",
     "drain": "Sends backends nothing new until they are undrained. They stay registered.",
     "undrain": "Lets drained backends serve again.",
+    "load-adapter": "Loads a LoRA adapter on every engine of its base model.",
+    "unload-adapter": "Unloads a LoRA adapter on every engine of its base model.",
 }
 
 
@@ -44,13 +45,15 @@ def main(command: str, argv: Sequence[str], environ: Mapping[str, str]) -> None:
         _show_status(api, given.watch, given.json)
     elif command == "requests":
         _show_requests(api, given)
+    elif command.endswith("-adapter"):
+        _change_adapter(api, command.removesuffix("-adapter"), given)
     else:
         _change(api, command, given)
 
 
 def _parser(command: str) -> Parser:
     parser = Parser(f"pd-proxy {command}", _DESCRIPTIONS[command])
-    parser.add_flags(Target)
+    parser.add_flags(ApiFlags)
     if command == "status":
         parser.add_argument("--watch", action="store_true", help="show it again every second")
         parser.add_argument("--json", action="store_true", help="print the reply of /status")
@@ -67,6 +70,13 @@ def _parser(command: str) -> Parser:
             "--limit", type=whole_number(1), default=50, help="how many at most (default: 50)"
         )
         parser.add_argument("--json", action="store_true", help="print them as JSON")
+        return parser
+    if command.endswith("-adapter"):
+        parser.add_argument("name", metavar="NAME", help="the name by which clients ask for it")
+        if command == "load-adapter":
+            parser.add_argument("path", metavar="PATH", help="where the engines find it")
+            parser.add_argument("--model", help="its base model, if the fleet has several")
+            parser.add_argument("--replace", action="store_true", help="also where it is loaded")
         return parser
     if command == "add":
         parser.add_argument("type", choices=ROLES, metavar="ROLE", help=", ".join(ROLES))
@@ -117,6 +127,15 @@ def _show_requests(api: Api, given: argparse.Namespace) -> None:
         print(f"the newest {len(shown)} of {len(found)}; see --limit")
 
 
+def _change_adapter(api: Api, verb: str, given: argparse.Namespace) -> None:
+    body, path = {"lora_name": given.name}, f"/v1/{verb}_lora_adapter"
+    if verb == "load":
+        body |= {"lora_path": given.path} | ({"load_inplace": True} if given.replace else {})
+        path += "?" + urlencode({"model": given.model or ""})
+    changed = api.call("POST", path, "changed", body, is_slow=True)["changed"]
+    print(f"{verb}ed on {', '.join(changed)}")
+
+
 def _change(api: Api, command: str, given: argparse.Namespace) -> None:
     try:
         given.instances = [
@@ -125,7 +144,7 @@ def _change(api: Api, command: str, given: argparse.Namespace) -> None:
     except ValueError as problem:
         raise UsageError(str(problem)) from None
     fields = ("type", "instances", "group", "weight", "reason", "force", "timeout")
-    body: dict[str, Any] = {name: getattr(given, name, None) for name in fields}
+    body: Json = {name: getattr(given, name, None) for name in fields}
     reply = api.call("POST", f"/instances/{command}", "instances", body)
     print(reply["message"], flush=True)
     shown = {each["address"]: progress_of(each) for each in reply["instances"]}

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import urlencode
 
-from proxy.cli.client import Api, Target
+from proxy.cli.client import Api, ApiFlags
 from proxy.cli.table import printable, table
 from proxy.config.flags import Parser
 from proxy.core.aliases import Json
@@ -19,7 +19,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
         "Inspects Redis and each engine, sends one tiny request through pairs that cover them "
         "all, and names each fault with its remedy. It exits with 1 if there is one.",
     )
-    parser.add_flags(Target)
+    parser.add_flags(ApiFlags)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--no-requests", action="store_true", help="only inspect")
     parser.add_argument(

@@ -8,18 +8,6 @@ from proxy.core.backend import ROLES, note_on
 
 BAR_WIDTH = 20
 
-_BACKEND_TITLES = (
-    "ROLE",
-    "BACKEND",
-    "STATE",
-    "REQUESTS",
-    "LOAD",
-    "",
-    "ENGINE SAYS",
-    "TOKENS/S",
-    "",
-)
-
 
 def render(status: Json) -> str:
     backends = sorted(status["backends"], key=lambda each: ROLES.index(each["role"]))
@@ -48,17 +36,20 @@ def render(status: Json) -> str:
     lines += [f"  {printable(each['text'])}" for each in status["verdict"]["problems"]]
     if status["recovering"]:
         lines.append("  Redis is new or was silent, so drains wait until all replicas are back")
-    lines += ["", *table(_BACKEND_TITLES, backend_rows)]
+    titles = ["ROLE", "BACKEND", "STATE", "REQUESTS", "LOAD", "", "ENGINE SAYS", "TOKENS/S", ""]
+    lines += ["", *table(titles, backend_rows)]
     if models := status["models"]:
-        titles = ("MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS")
+        titles = ["MODEL", "REQUESTS/S", "IN TIME", "PREDICTION ERROR", "PREFILLERS", "DECODERS"]
         lines += ["", *table(titles, list(map(_model_row, models)))]
-    if settings := status["settings"]:
-        rows = [
-            (name, str(each["value"]).lower(), each["source"]) for name, each in settings.items()
-        ]
-        lines += ["", *table(("SETTING", "IN FORCE", "FROM"), rows)]
+    if status["settings"]:
+        lines += ["", *settings_table(status["settings"])]
     lines += ["", *table(("REPLICA", "LEASES", "PROCESS"), replica_rows)]
     return "\n".join(lines)
+
+
+def settings_table(settings: Json) -> list[str]:
+    rows = [(name, str(each["value"]).lower(), each["source"]) for name, each in settings.items()]
+    return table(("SETTING", "IN FORCE", "FROM"), rows)
 
 
 def _engine(engine: Json | None) -> str:
