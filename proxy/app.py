@@ -10,7 +10,6 @@ from pathlib import Path
 
 import httpx
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
@@ -46,7 +45,6 @@ from proxy.fleet.probe import Prober
 from proxy.fleet.progress import Progress
 from proxy.fleet.ranks import RankMonitor
 from proxy.fleet.sleep import Sleeper
-from proxy.protocol.errors import Failure
 from proxy.protocol.routes import ROUTES
 from proxy.relay.billing import Billing
 from proxy.relay.engines import BlockReleaser, Engines
@@ -55,7 +53,6 @@ from proxy.relay.retries import RetryBudget
 from proxy.relay.trial import Trials
 from proxy.relay.watchdog import Watchdog
 from proxy.scheduler.scheduler import Scheduler
-from proxy.store.endpoint import RedisUnavailable
 from proxy.store.journal import Journal
 from proxy.store.usage import UsageBook
 from proxy.telemetry.recorder import Recorder
@@ -92,20 +89,18 @@ class Replica:
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
         )
         self._monitor = monitor = HealthMonitor(scheduler, membership, prober)
-        self._ranks = RankMonitor(scheduler, prober)
-        pods = Pods(link, heartbeat, view)
-        self._discovery = discovery = Discovery(pods, settings)
+        self._discovery = discovery = Discovery(Pods(link, heartbeat, view), settings)
         gatekeeper = Gatekeeper(link, heartbeat, view, settings.replica_ttl)
 
         engines = Engines(transport, settings.connect_timeout)
-        self._releaser = BlockReleaser(engines, connector, view, scheduler.passive_health)
+        releaser = BlockReleaser(engines, connector, view, scheduler.passive_health)
         self._relay = relay = Relay(
             settings,
             scheduler,
             connector,
             engines,
             self.watchdog,
-            self._releaser,
+            releaser,
             RetryBudget(),
             Tasks(),
             Progress(view, prober),
@@ -117,14 +112,29 @@ class Replica:
         self._usage = usage = UsageBook(link, view, settings.replica_ttl)
         self._billing = billing = Billing(scheduler, usage, client)
         journal, recorder = Journal(link), Recorder(view, workers.own)
-        self._reporter = Reporter(
+        reporter = Reporter(
             recorder,
             scheduler,
             journal,
-            discovery.has_problems,
+            lambda: bool(discovery.problems),
             lambda: configuration.problem,
             self.watchdog.count_silent,
         )
+        self._loops: list[Callable[[], Awaitable[None]]] = [
+            self.watchdog.run,
+            intake.memory.run,
+            configuration.watch,
+            monitor.run,
+            RankMonitor(scheduler, prober).run,
+            EjectionMonitor(scheduler).run,
+            functools.partial(log_setup_problems, view, settings),
+            functools.partial(refresh_adapter_pools, scheduler),
+            discovery.run,
+            reporter.run,
+            usage.run,
+            workers.keep_saving,
+        ]
+
         status = Status(scheduler, membership, journal, prober, discovery)
         self._metrics = Metrics(status, usage, workers)
         doctor = Doctor(scheduler, prober, Trials(relay, prober, client, auth.for_engine([])))
@@ -192,24 +202,18 @@ class Replica:
         self.app = Starlette(
             routes=[*for_clients, *for_anyone, *with_names, *for_observers, *for_admins],
             middleware=[cors] if settings.allowed_origins else [],
-            exception_handlers={
-                HTTPException: errors.on_http_error,
-                errors.AdminError: errors.on_admin_error,
-                Failure: errors.on_failure,
-                RedisUnavailable: errors.on_no_redis,
-                Exception: errors.on_crash,
-            },
+            exception_handlers=dict.fromkeys((*errors.EXPECTED, Exception), errors.on_error),
             lifespan=self._running,
         )
 
     @contextlib.asynccontextmanager
     async def _running(self, app: Starlette) -> AsyncIterator[None]:
-        async with self._client, self.scheduler.running(), self._releaser.tasks, Tasks() as tasks:
-            for loop in self._loops():
+        relay = self._relay
+        async with self._client, self.scheduler.running(), relay.releaser.tasks, Tasks() as tasks:
+            for loop in self._loops:
                 tasks.start(self.scheduler.loops.keep(loop))
             becoming_ready = tasks.start(self.scheduler.loops.keep(self._become_ready))
             await asyncio.wait([becoming_ready], timeout=FIRST_PROBES_SECONDS)
-            relay = self._relay
             async with (
                 self._metrics.tasks,
                 self._billing.background,
@@ -221,22 +225,6 @@ class Replica:
             await self._usage.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)
-
-    def _loops(self) -> list[Callable[[], Awaitable[None]]]:
-        return [
-            self.watchdog.run,
-            self.intake.memory.run,
-            self.configuration.watch,
-            self._monitor.run,
-            self._ranks.run,
-            EjectionMonitor(self.scheduler).run,
-            functools.partial(log_setup_problems, self.scheduler.view, self.settings),
-            functools.partial(refresh_adapter_pools, self.scheduler),
-            self._discovery.run,
-            self._reporter.run,
-            self._usage.run,
-            self._workers.keep_saving,
-        ]
 
     async def _become_ready(self) -> None:
         await self._monitor.probe_now(each.address for each in self.settings.declared_backends())

@@ -45,7 +45,7 @@ def serve(settings: Settings) -> None:
     interrupt_on_sigterm()
     with listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
         if settings.redis_url:
-            check_redis(settings)
+            asyncio.run(_check_redis(settings.redis_url, settings))
         else:
             redis = stack.enter_context(embedded_redis())
             settings = dataclasses.replace(settings, redis_url=redis.url)
@@ -106,20 +106,14 @@ def _supervise_workers(settings: Settings, listener: socket.socket, files: list[
         stop_children(workers.values())
 
 
-def check_redis(settings: Settings) -> None:
-    """Stops the command if its Redis can never work. One that is merely down may come up."""
-    assert settings.redis_url
-    endpoint = Endpoint(settings.redis_url, settings.redis_timeout)
+async def _check_redis(url: str, settings: Settings) -> None:
+    """Stops the command if its Redis can never work."""
+    endpoint = Endpoint(url, settings.redis_timeout)
     link = Link(endpoint, settings.redis_prefix, "preflight", settings.redis_timeout)
-    with contextlib.suppress(RedisUnavailable):
-        asyncio.run(_check(link))
-
-
-async def _check(link: Link) -> None:
     try:
-        async with link.opened():
+        async with contextlib.aclosing(endpoint), link.opened():
             await link.call("check", format=FORMAT)
     except RedisUnusable as problem:
-        raise CommandError(f"cannot use Redis at {link.endpoint}: {problem}") from None
-    finally:
-        await link.endpoint.aclose()
+        raise CommandError(f"cannot use Redis at {endpoint}: {problem}") from None
+    except RedisUnavailable:
+        pass  # it may yet come up

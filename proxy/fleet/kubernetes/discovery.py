@@ -2,18 +2,11 @@
 
 import asyncio
 import importlib.util
-import logging
-from typing import TYPE_CHECKING
 
 from proxy.config.settings import Settings
 from proxy.core.errors import CommandError
 from proxy.fleet.kubernetes.selection import Selection, selections_of
 from proxy.fleet.pods import Pods
-
-if TYPE_CHECKING:
-    from proxy.fleet.kubernetes.follower import Follower
-
-logger = logging.getLogger(__name__)
 
 
 def check_discovery(settings: Settings) -> list[Selection]:
@@ -34,23 +27,17 @@ def check_discovery(settings: Settings) -> list[Selection]:
 class Discovery:
     def __init__(self, pods: Pods, settings: Settings) -> None:
         self.pods = pods
-        self._selections = check_discovery(settings)
-        self._followers: list[Follower] = []
-        if self._selections:
-            from proxy.fleet.kubernetes import follower
+        self._followers = []
+        if selections := check_discovery(settings):
+            from proxy.fleet.kubernetes.follower import Follower
 
-            self._followers = [follower.Follower(each, pods, settings) for each in self._selections]
+            self._followers = [Follower(each, pods, settings) for each in selections]
 
     @property
     def problems(self) -> list[str]:
         return sorted({each.problem for each in self._followers if each.problem})
 
-    def has_problems(self) -> bool:
-        return bool(self.problems)
-
     async def run(self) -> None:
-        for each in self._selections:
-            logger.info("%s pods are those with %s in %s", each.role, each.labels, each.namespace)
         async with asyncio.TaskGroup() as group:
             group.create_task(self.pods.run())
             for follower in self._followers:

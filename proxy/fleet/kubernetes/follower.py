@@ -33,6 +33,8 @@ class Follower:
         pods.declare(selection.name)
 
     async def run(self) -> None:
+        namespace, role, labels, *_ = self._selection
+        logger.info("%s pods are those with %s in %s", role, labels, namespace)
         while True:
             try:
                 # Anew each time, which takes up rotated credentials and leaves dead connections.
