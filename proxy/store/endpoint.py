@@ -1,7 +1,6 @@
 """Turns --redis-url into open connections to the primary."""
 
 import asyncio
-import codecs
 import os
 import random
 from typing import Any
@@ -47,6 +46,7 @@ class Endpoint:
             "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
             "decode_responses": True,
+            "encoding": "utf-8",
             "socket_timeout": None,
             "socket_connect_timeout": timeout,
         }
@@ -65,7 +65,7 @@ class Endpoint:
             else:
                 self._options = {**_options_in(url), **self._options}
             self._new_connection()
-        except (ValueError, TypeError, LookupError, redis.RedisError):
+        except (ValueError, TypeError, redis.RedisError):
             # The library's message may quote a piece of the password.
             raise UsageError(
                 "--redis-url: expected redis://[USER:PASSWORD@]HOST:PORT/DB, rediss://..., "
@@ -199,7 +199,6 @@ def _options_in(url: str) -> dict[str, Any]:
     options: dict[str, Any] = {**parse_url(url)}
     if "path" not in options and "db" not in options and urlsplit(url).path.strip("/"):
         raise ValueError  # redis-py would silently use database 0
-    codecs.lookup(options.get("encoding", "utf-8"))
     for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
         if name in options and not os.access(options[name], os.R_OK):
             raise UsageError(f"--redis-url: cannot read {name}, {options[name]!r}")

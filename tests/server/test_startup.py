@@ -45,7 +45,6 @@ async def assert_shares_load(cluster, url):
         ("--decode nowhere", "--decode: 'nowhere' is not an address"),
         ("--wokers 2", "try --workers"),
         ("--redis-url redis://127.0.0.1:1/main", "--redis-url: expected"),
-        ("--redis-url redis://127.0.0.1:1?encoding=foo", "--redis-url: expected"),
         ("--redis-url rediss://127.0.0.1:1?ssl_ca_certs=/none", "cannot read ssl_ca_certs"),
         ("--redis-url db:6379", "--redis-url: expected redis://"),
         ("--redis-url redis://:hunter2/x@db", "percent-encoded password"),
