@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import re
 import select
@@ -24,37 +23,22 @@ def _escaped(line: bytes) -> str:
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-@functools.lru_cache(maxsize=1)
-def _second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-
-
 def _timestamp(record: logging.LogRecord) -> str:
-    return f"{_second(int(record.created))}.{int(record.msecs):03d}Z"
+    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+    return f"{second}.{int(record.msecs):03d}Z"
 
 
-class _Formatter(logging.Formatter):
-    def message(self, record: logging.LogRecord) -> str:
-        has_traceback = record.exc_info or record.stack_info
-        return super().format(record) if has_traceback else record.getMessage()
-
-
-class TextFormatter(_Formatter):
+class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {})
-        values = _escaped(_template(tuple(fields)) % tuple(map(_encode, fields.values())))
-        return f"{_timestamp(record)} {record.levelname} {self.message(record)}{values}"
+        fields = getattr(record, "fields", {}).items()
+        values = b"".join([b" %s=%s" % (name.encode(), _encode(value)) for name, value in fields])
+        return f"{_timestamp(record)} {record.levelname} {super().format(record)}{_escaped(values)}"
 
 
-@functools.lru_cache(maxsize=64)
-def _template(names: tuple[str, ...]) -> bytes:
-    return "".join(f" {name}=%s" for name in names).encode()
-
-
-class JsonFormatter(_Formatter):
+class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _timestamp(record), "level": record.levelname}
-        line |= {"message": self.message(record)} | getattr(record, "fields", {})
+        line |= {"message": super().format(record)} | getattr(record, "fields", {})
         return _escaped(_encode(line))
 
 
