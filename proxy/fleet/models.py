@@ -36,22 +36,22 @@ class Catalog:
     async def cards(self, headers: Headers) -> dict[str, Json]:
         """By model. Raises Failure if no engine lists any."""
         ready = [each for each in self._view.engines() if _can_answer(each)]
-        answers = await self._ask_all(ready, headers)
-        if all(answer.cards is None for answer in answers):
+        listings = await self._ask_all(ready, headers)
+        if all(each.cards is None for each in listings):
             others = [each for each in self._view.engines() if not _can_answer(each)]
-            answers += await self._ask_all(others, headers)
-        if answers and all(answer.cards is None for answer in answers):
-            if answers[0].refusal:
-                raise Failure.of_engine(answers[0].refusal)
+            listings += await self._ask_all(others, headers)
+        if listings and all(each.cards is None for each in listings):
+            if listings[0].refusal:
+                raise Failure.of_engine(listings[0].refusal)
             raise Failure(Fault.NO_BACKEND, 503, "no engine listed its models")
-        cards = {name: card for answer in answers for name, card in (answer.cards or {}).items()}
+        cards = {name: card for each in listings for name, card in (each.cards or {}).items()}
         for alias, members in self._view.config.aliases.items():
             if served := [cards[model] for model in members if members[model] and model in cards]:
                 cards[alias] = served[0] | {"id": alias}
         return cards
 
     async def _ask_all(self, backends: list[Backend], headers: Headers) -> list[Listing]:
-        """One answer for each group of backends that serve the same models."""
+        """One listing for each group of backends that serve the same models."""
         groups: dict[tuple[str, ...], list[Backend]] = {}
         for backend in sorted(backends, key=self._is_doubted):
             groups.setdefault(backend.models, []).append(backend)

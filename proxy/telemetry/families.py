@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from proxy.telemetry.tally import BOUNDS, Histogram, Tally
 
 BACKEND_LABELS = ("pod", "group_id", "role")
-SAMPLES_PER_TURN = 100  # of the event loop, which streams share
+SAMPLES_AT_ONCE = 100  # before the streams get the event loop again
 
 # Address -> the values of BACKEND_LABELS.
 Labels = Mapping[str, tuple[str, ...]]
@@ -73,9 +73,9 @@ async def expose(families: Iterable[Metric]) -> list[bytes]:
     """Prints a little at a time. Neighbours of one name are parts of one family."""
     parts, described = [], None
     for family in families:
-        for start in range(0, len(family.samples) or 1, SAMPLES_PER_TURN):
+        for start in range(0, len(family.samples) or 1, SAMPLES_AT_ONCE):
             part = copy.copy(family)
-            part.samples = family.samples[start : start + SAMPLES_PER_TURN]
+            part.samples = family.samples[start : start + SAMPLES_AT_ONCE]
             text = generate_latest(_Only(part))
             parts.append(text.split(b"\n", 2)[2] if family.name == described else text)
             described = family.name

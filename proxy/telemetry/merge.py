@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-LINES_PER_TURN = 250  # of the event loop, which streams share
+LINES_AT_ONCE = 250  # before the streams get the event loop again
 OWN_PREFIXES = ("pd_proxy_", "pd_fleet_")
 
 _NAME = r"[a-zA-Z_:][a-zA-Z0-9_:]*"
@@ -71,7 +71,7 @@ class Merger:
         families: dict[str, _Family] = {}
         owners: dict[str, _Family] = {}  # by the names of their samples
         for number, line in enumerate(map(str.strip, lines)):
-            if number % LINES_PER_TURN == 0:
+            if number % LINES_AT_ONCE == 0:
                 await asyncio.sleep(0)
             try:
                 if "\0" in line:

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from proxy.telemetry.merge import LINES_PER_TURN, BadPage, Merger
+from proxy.telemetry.merge import LINES_AT_ONCE, BadPage, Merger
 from tests.support.metrics import Scrape, vllm_page
 
 
@@ -85,4 +85,4 @@ async def test_a_long_page_leaves_turns_to_other_tasks():
     while not merging.done():
         turns += 1
         await asyncio.sleep(0)
-    assert turns >= 10000 / LINES_PER_TURN
+    assert turns >= 10000 / LINES_AT_ONCE
