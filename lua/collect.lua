@@ -1,14 +1,14 @@
--- Hands the caller the leases that its waiters have been granted since it last asked.
+-- Hands the caller what its waiters have been granted since it last asked.
 --
 -- Input:  none
--- Result: a flat list of ids and leases as JSON; or of 'ID error' and its text, where granting failed;
---         or of 'ID full', for a waiter that has had to make room for another tenant's
---include lib/fence
---include lib/queue/admit
+-- Result: {1 if the caller is to come back, a flat list}. The list has ids and leases as JSON; or 'ID error'
+--         and its text, where granting failed; or 'ID full', for one that made room for another tenant's.
+local admission = require('queue/admission')
 
-if is_unsettled then
-  admit()
-end
-local granted = redis.call('HGETALL', key('granted', replica))
-redis.call('DEL', key('granted', replica))
-return granted
+return require('transaction').run(function(tx)
+  tx.notified = { [tx.replica] = true }
+  admission.resume(tx)
+  local granted = redis.call('HGETALL', tx:key('granted', tx.replica))
+  redis.call('DEL', tx:key('granted', tx.replica))
+  return { admission.has_more(tx) and 1 or 0, granted }
+end)

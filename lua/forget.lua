@@ -1,14 +1,10 @@
 -- Drops the prefix index's entries for backends whose cache has been emptied.
 --
 -- Input:  addresses
--- Result: nil
---include lib/fence
---include lib/fleet/backend
-
-for _, address in ipairs(input.addresses) do
-  local backend = read_backend(address)
-  if backend then
-    forget_cache(backend)
-    redis.call('HSET', key('backend', address), 'cache', backend.cache)
+return require('transaction').run(function(tx, input)
+  for _, address in ipairs(input.addresses) do
+    if redis.call('EXISTS', tx:key('backend', address)) == 1 then
+      redis.call('HSET', tx:key('backend', address), 'cache', tostring(tx:next_version()))
+    end
   end
-end
+end)

@@ -7,115 +7,96 @@
 --         version, applied_version  of the caller's view
 --         held              the ids of the caller's leases
 --         pending           ids whose reservation the caller has yet to hear of
--- Result: {1 if the leases match, replicas reclaimed, 1 if it has left work to the next,
+-- Result: {1 if the leases match, replicas reclaimed, 1 if the caller is to come back,
 --          the view's changes (see lib/fleet/view.lua)}
---include lib/fence
---include lib/queue/admit
---include lib/fleet/adopt
---include lib/fleet/deregister
---include lib/fleet/gate
---include lib/fleet/pods
---include lib/fleet/view
---include lib/queue/ordering
+local backends, gate, pods = require('fleet/backends'), require('fleet/gate'), require('fleet/pods')
+local recovery, util = require('fleet/recovery'), require('util')
 
-local ttl, description, version = input.ttl, input.description, input.version
-local held, pending = input.held, set_of(input.pending)
+local SWEEPS_PER_TTL = 12
+local REVIEWED = { 'by_flags', 'state', 'inflight', 'deadline', 'overdue' }
+local IS_LEAVING = { draining = true, drained = true, tainted = true }
 
-local function has_same_leases()
-  local is_held, matches = set_of(held), 0
-  for _, id in ipairs(redis.call('HKEYS', key('leases', replica))) do
-    if not (is_held[id] or pending[id]) then
+local function has_same_leases(tx, held, pending)
+  local matches = 0
+  for _, id in ipairs(redis.call('HKEYS', tx:key('leases', tx.replica))) do
+    if not (held[id] or pending[id]) then
       return false
     end
-    matches = matches + (is_held[id] and 1 or 0)
+    matches = matches + (held[id] and 1 or 0)
   end
   return matches == #held
 end
 
--- Returns those that are gone now, and whether there is more to do.
-local function reclaim_dead_replicas()
-  local reclaimed, has_dropped = {}, false
-  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
-    if redis.call('EXISTS', key('replica', id)) == 0 then
-      local has_much = redis.call('HLEN', key('leases', id)) + redis.call('HLEN', key('waiting', id)) > DROPS_AT_ONCE / 10
-      if (has_much and has_dropped) or not deregister(id, DROPS_AT_ONCE) then
-        return reclaimed, true
-      end
-      publish({ event = 'reclaim', replica = id })
-      reclaimed[#reclaimed + 1], has_dropped = id, has_dropped or has_much
-    end
-  end
-  return reclaimed, false
-end
-
-local REVIEWED = { 'by_flags', 'state', 'inflight', 'deadline', 'overdue' }
-local IS_SETTLING = { draining = true, drained = true, tainted = true }
-
-local function review(address, is_declared_by_flags)
-  local seen = glance_at(address, REVIEWED)
+local function review(tx, address, is_declared_by_flags)
+  local seen = backends.glance(tx, address, REVIEWED)
   if seen.by_flags == '1' and not is_declared_by_flags then
-    local backend = read_backend(address)
+    local backend = backends.read(tx, address)
     backend.by_flags = '0'
-    save_backend(backend, is_declared(backend) and 'update' or 'taint')
-  elseif IS_SETTLING[seen.state] and (seen.state == 'drained') ~= (seen.inflight == '0') then
-    settle(read_backend(address))
+    backends.save(tx, backend, backends.is_declared(backend) and 'update' or 'taint')
+  elseif IS_LEAVING[seen.state] and (seen.state == 'drained') ~= (seen.inflight == '0') then
+    backends.update_state(tx, address)
   end
   if (seen.deadline or '0') ~= '0' and seen.overdue == '0' and seen.state ~= 'removed' then
-    local backend = microseconds() >= 1000 * seen.deadline and read_backend(address)
-    if backend and backend.state ~= 'removed' then
+    local backend = tx:now_ms() >= tonumber(seen.deadline) and backends.read_member(tx, address)
+    if backend then
       backend.overdue = '1'
-      save_backend(backend, 'overdue')
+      backends.save(tx, backend, 'overdue')
     else
-      request_review()
+      tx:set('review', 1)
     end
   end
 end
 
-local function review_backends()
+local function review_backends(tx)
   local declared = {}
-  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
-    for _, address in ipairs(redis.call('SMEMBERS', key('declared', id))) do
-      declared[address] = true
+  for _, id in ipairs(redis.call('SMEMBERS', tx:key('replicas'))) do
+    for _, name in ipairs(redis.call('SMEMBERS', tx:key('declared', id))) do
+      declared[name] = true
     end
   end
-  change_some(redis.call('ZRANGE', key('backends'), 0, -1), function(address)
-    review(address, declared[address])
-  end)
-  if may_save() then
-    review_selections(declared)
+  tx:set('review', nil)
+  tx:change_some(backends.addresses(tx), function(address) review(tx, address, declared[address]) end)
+  if tx:has_time() then
+    pods.follow(tx, declared)
   end
-  if not may_save() then
-    request_review()
-    redis.call('HSET', key('meta'), 'sweep_after', 0)
-  end
+  tx:set('review', not tx:has_time() and 1 or tx.meta.review)
 end
 
-beat(ttl, description)
-redis.call('HSET', key('seen'), replica, version)
+-- One sweep serves all replicas, so their number does not multiply its cost. Returns those that it has reclaimed.
+local function sweep(tx, input)
+  local reclaimed = {}
+  tx:set('uncertain', nil)
+  for _, id in ipairs(redis.call('SMEMBERS', tx:key('replicas'))) do
+    if tx:has_time() and redis.call('EXISTS', tx:key('replica', id)) == 0 and require('fleet/replicas').deregister(tx, id) then
+      tx:publish({ event = 'reclaim', replica = id })
+      reclaimed[#reclaimed + 1] = id
+    end
+  end
+  require('fleet/config').adopt_flags(tx, input.config, false)
+  -- Nobody would finish a sleep whose command has ended, and no engine has heard of it yet.
+  if gate.state(tx) == 'falling_asleep' and not gate.lock_owner(tx) then
+    gate.set(tx, 'awake', 'wait')
+  end
+  if tx.meta.review then
+    review_backends(tx)
+  end
+  tx:set('sweep_after', tx:has_time() and tx:now_ms() + math.floor(input.ttl / SWEEPS_PER_TTL) or 0)
+  tx:set('admission_due', 1) -- what a request is willing to wait for changes with time
+  return reclaimed
+end
 
-local reclaimed, has_more = {}, false
-if not is_recovering() and now() >= meta('sweep_after') then
-  -- One sweep serves all replicas, so their number does not multiply its cost.
-  is_uncertain, reclaimed, has_more = false, reclaim_dead_replicas()
-  redis.call('HSET', key('meta'), 'sweep_after', has_more and 0 or now() + math.floor(ttl / 12))
-  redis.call('HDEL', key('meta'), 'uncertain')
-  adopt_config(input.config, false)
-  update_ordering()
-  reopen_orphaned_gate()
-  if redis.call('HDEL', key('meta'), 'review') == 1 then
-    review_backends()
+return require('transaction').run(function(tx, input)
+  recovery.note_heartbeat(tx, input.ttl, input.description)
+  redis.call('HSET', tx:key('seen'), tx.replica, input.version)
+  local is_sweep_due = not recovery.is_under_way(tx) and tx:now_ms() >= tx:number('sweep_after')
+  local reclaimed = is_sweep_due and sweep(tx, input) or {}
+  if tx:has_time() and tx:number('pods_lag') == 1 then
+    pods.follow(tx)
   end
-  if not has_more then -- or slots would go to a dead replica's waiters
-    admit()
+  local has_more = not tx:has_time()
+  if not has_more then -- or room would go to a dead replica's waiters
+    require('queue/admission').resume(tx)
   end
-else
-  update_ordering()
-  if is_unsettled then
-    admit()
-  end
-end
-if may_save() and meta('pods_lag') == 1 then
-  follow_selections()
-end
-has_more = has_more or not may_save()
-return { has_same_leases() and 1 or 0, reclaimed, has_more and 1 or 0, view_since(version, input.applied_version) }
+  local do_leases_match = has_same_leases(tx, util.set_of(input.held), util.set_of(input.pending))
+  return { do_leases_match and 1 or 0, reclaimed, has_more and 1 or 0, require('fleet/view').since(tx, input.version, input.applied_version) }
+end)

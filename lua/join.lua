@@ -1,116 +1,108 @@
 -- Registers a replica's new connection, and puts back whatever Redis lost or missed meanwhile.
 -- From then on, calls from the replica's older connections are refused. Its waiters queue anew.
 --
--- A large fleet takes several calls, so that none holds Redis up. Each has some of these parts,
--- which are listed in their order:
---
--- Input:  format    the state format that the replica speaks; in every call
---         replica   {ttl: milliseconds until it counts as dead, description: text for people,
---                    flags: its fleet-wide flags, as JSON text, file: the hash of its --config, if any,
---                    config: the flags' FleetConfig as it last read it, or its own; JSON text,
---                    applied: the Applied that it knows; the later version wins,
---                    version, gate: of its view}
---         records   address -> record, as last read from Redis
---         known     {addresses: of all those records, forgotten_at}
---         declared  [{address, url, role, group, weight}], from the replica's flags
---         reports   on the pods that it discovers; see lib/fleet/reports.lua
---         pods      'some' or 'all' of the changes that those ask for are made, before any lease needs them
---         reached   address -> models (JSON text), for the backends that it believes are up
---         waiters   'some' or 'all', to drop. They go first, or one might be granted over its lease.
---         leases    id -> lease
---         drops     the ids of all those; some of its other leases are dropped. They go last, or a
---                   backend would look idle in between.
---         last      {held: the ids of all its leases, applied_version}
--- Result: for the last, the whole view; see lib/fleet/view.lua
---include lib/format
---include lib/fleet/adopt
---include lib/queue/lease
---include lib/fleet/reports
---include lib/fleet/restore
---include lib/fleet/view
---include lib/queue/ordering
+-- Input:  steps  each has its name in `step`; proxy/store/joining.py has their order. One that is
+--                `is_final` does all that the same steps before it have had no time for.
+-- Result: that of the last step
+local backends, config, pods = require('fleet/backends'), require('fleet/config'), require('fleet/pods')
+local recovery, restore, view = require('fleet/recovery'), require('fleet/restore'), require('fleet/view')
+local format, leases, util = require('format'), require('queue/leases'), require('util')
 
-local function register(given)
-  redis.call('HSET', key('meta'), 'format', input.format)
-  redis.call('HSET', key('generations'), replica, generation)
-  redis.call('SADD', key('replicas'), replica)
-  beat(given.ttl, given.description)
-  if given.version > meta('version') then
-    start_recovery(given.ttl)
-  end
+local steps = {}
 
-  redis.call('HSET', key('flags'), replica, given.flags)
+-- ttl: milliseconds until it counts as dead      description: text for people
+-- flags: its fleet-wide flags, as JSON text      file: the hash of its --config, if any
+-- config: the flags' FleetConfig as it last read it, or its own, as JSON text
+-- applied: the Applied that it knows, of which the later version wins      version, gate: of its view
+function steps.register(tx, given)
+  format.upgrade(tx)
+  redis.call('HSET', tx:key('generations'), tx.replica, tx.generation)
+  redis.call('SADD', tx:key('replicas'), tx.replica)
+  redis.call('HSET', tx:key('flags'), tx.replica, given.flags)
   if given.file ~= '' then
-    redis.call('HSET', key('files'), replica, given.file)
+    redis.call('HSET', tx:key('files'), tx.replica, given.file)
   end
-  adopt_config(given.config, given.version == 0)
-  if given.applied.version > applied_version() then
-    local is_first_file = given.version == 0 and cjson.decode(given.applied.rules).has_tenants
-    if not (is_first_file and has_first_release()) then
-      store_applied(given.applied)
-      publish({ event = 'config', version = given.applied.version, cause = 'from replica ' .. replica })
-    end
+  recovery.note_heartbeat(tx, given.ttl, given.description)
+  if given.version > tx:number('version') then
+    recovery.start(tx, given.ttl)
+    tx:set('version', given.version)
   end
-  update_ordering()
-  restore_clock(given.version, given.gate)
+  config.adopt_flags(tx, given.config, given.version == 0)
+  if given.applied.version > view.applied_version(tx) then
+    config.apply(tx, given.applied, 'from replica ' .. tx.replica)
+  end
+  if given.gate.stamp > tx:number('gate_stamp') then
+    require('fleet/gate').set(tx, given.gate.state, given.gate.mode, given.gate.stamp)
+  end
 end
 
--- A tombstone stays one, so a starting replica does not bring back what an operator removed.
-local function declare(given)
-  redis.call('SADD', key('declared', replica), given.address)
-  local backend = read_backend(given.address) or new_backend(given.address, given.url, given.role)
-  local has_moved = false
-  for _, field in ipairs(backend.by_api == '0' and { 'url', 'role', 'group', 'weight' } or {}) do
-    has_moved = has_moved or backend[field] ~= tostring(given[field])
-    backend[field] = tostring(given[field])
+function steps.restore_record(tx, given)
+  restore.record(tx, given.record)
+end
+
+function steps.restore_removals(tx, given)
+  restore.removals(tx, given.known, given.forgotten_at)
+end
+
+-- A backend in the replica's flags. A tombstone stays one, so a starting replica does not bring back what an operator removed.
+function steps.declare(tx, given)
+  redis.call('SADD', tx:key('declared', tx.replica), given.address)
+  local backend = backends.read(tx, given.address) or backends.new(tx, given.address, given.url, given.role)
+  local has_changed = backend.by_flags == '0'
+  for _, field in ipairs(backend.by_api == '0' and { 'url', 'role', 'group', 'weight' } or util.NONE) do
+    has_changed, backend[field] = has_changed or backend[field] ~= tostring(given[field]), tostring(given[field])
   end
-  if has_moved or backend.by_flags == '0' then
+  if has_changed then
     backend.by_flags = '1'
-    save_backend(backend, 'add')
+    backends.save(tx, backend, 'add')
+  end
+end
+
+function steps.report_pods(tx, given)
+  pods.take_reports(tx, given.reports)
+end
+
+function steps.follow_pods(tx)
+  if tx:number('pods_lag') == 1 then
+    pods.follow(tx)
   end
 end
 
 -- Or a backend that came up during an outage would get no requests until its next probe.
-local function vouch_for(address, models)
-  local stored = glance_at(address, { 'state', 'health' })
-  if stored.state and stored.state ~= 'removed' and stored.health ~= 'up' then
-    local backend = read_backend(address)
-    backend.health, backend.models = 'up', models
-    save_backend(backend, 'health')
+function steps.vouch(tx, given)
+  local backend = backends.glance(tx, given.address, { 'health' }).health ~= 'up' and backends.read_member(tx, given.address)
+  if backend then
+    backend.health, backend.models = 'up', given.models
+    backends.save(tx, backend, 'health')
   end
 end
 
-local registered = tonumber(redis.call('HGET', key('generations'), replica)) or 0
-if (input.replica and generation <= registered) or (not input.replica and generation ~= registered) then
-  return redis.error_reply('FENCED this replica has a newer connection')
-elseif input.replica then
-  register(input.replica)
+function steps.drop_waiters(tx)
+  require('queue/waiters').drop_all(tx, tx.replica)
 end
-restore_records(input.records or NONE)
-if input.known then
-  restore_removals(set_of(input.known.addresses), input.known.forgotten_at)
+
+function steps.put_lease(tx, given)
+  leases.put(tx, tx.replica, given.id, given.lease)
 end
-for _, backend in ipairs(input.declared or NONE) do
-  declare(backend)
+
+function steps.drop_leases(tx, given)
+  leases.drop_all(tx, tx.replica, util.set_of(given.spared))
 end
-take_reports(input.reports or NONE)
-if input.pods and meta('pods_lag') == 1 then
-  saves_left = input.pods == 'all' and math.huge or saves_left
-  follow_selections()
+
+function steps.read_view(tx, given)
+  tx:set('review', 1)
+  return view.since(tx, given.version, given.applied_version)
 end
-for address, models in pairs(input.reached or NONE) do
-  vouch_for(address, models)
-end
-if input.waiters then
-  drop_waiters(replica, input.waiters == 'all' and math.huge or DROPS_AT_ONCE)
-end
-put_leases(replica, input.leases or NONE)
-if input.drops then
-  drop_leases(replica, set_of(input.drops), DROPS_AT_ONCE)
-end
-if input.last then
-  drop_leases(replica, set_of(input.last.held), math.huge)
-  request_review()
-  unsettle()
-  return view_since(0, input.last.applied_version)
-end
+
+return require('transaction').run_unfenced(function(tx, input)
+  local registered, result = tonumber(redis.call('HGET', tx:key('generations'), tx.replica)) or 0, format.refusal(tx)
+  local is_first = input.steps[1].step == 'register'
+  if result or (is_first and tx.generation <= registered) or (not is_first and tx.generation ~= registered) then
+    return result or redis.error_reply('FENCED this replica has a newer connection')
+  end
+  for _, given in ipairs(input.steps) do
+    tx.time_left = given.is_final and math.huge or tx.time_left
+    result = steps[given.step](tx, given)
+  end
+  return result
+end)

@@ -1,12 +1,9 @@
 -- Deregisters the caller. Its backends are left to the next heartbeat of any replica, so a
 -- fleet that is stopped and started again keeps its drains and removals.
---
--- Input:  none
--- Result: nil
---include lib/fence
---include lib/queue/admit
---include lib/fleet/deregister
-
-deregister(replica, math.huge)
-redis.call('HDEL', key('usage-reports'), replica)
-admit()
+return require('transaction').run(function(tx)
+  tx.time_left = math.huge -- it cannot come back
+  require('fleet/replicas').deregister(tx, tx.replica)
+  redis.call('HDEL', tx:key('usage-reports'), tx.replica)
+  tx.time_left = require('budget').SCRIPT
+  require('queue/admission').run(tx)
+end)

@@ -1,20 +1,14 @@
--- Brings the scores in adapters' pools up to date; see lib/fleet/pool.lua.
+-- Brings the scores in adapters' pools up to date; see lib/fleet/pools.lua.
 --
 -- Input:  pools     [{role, model, group}]
 --         interval  instead, to ask for a round: the milliseconds until the next
--- Result: 1; or nil if no score has changed since the last round, or another replica has just had one
---include lib/fence
---include lib/clock
---include lib/fleet/pool
-
-if input.interval then
-  if not has_stale_pools or now() < meta('refresh_after') then
-    return nil
+-- Result: how many of the pools are done. For a round: 1 if a score has changed, and no other replica has just had one.
+return require('transaction').run(function(tx, input)
+  if input.pools then
+    return tx:change_some(input.pools, function(pool) require('fleet/pools').refresh(tx, pool) end)
+  elseif tx.meta.stale_pools and tx:now_ms() >= tx:number('refresh_after') then
+    tx:set('stale_pools', nil)
+    tx:set('refresh_after', tx:now_ms() + input.interval)
+    return 1
   end
-  redis.call('HDEL', key('meta'), 'stale_pools')
-  redis.call('HSET', key('meta'), 'refresh_after', whole(now() + input.interval))
-end
-for _, pool in ipairs(input.pools or NONE) do
-  refresh_pool(pool)
-end
-return 1
+end)

@@ -3,23 +3,20 @@
 --
 -- Input:  addresses, and optionally the role that they must have
 -- Result: how many of the addresses are done, or the reason for refusing
---include lib/fence
---include lib/fleet/backend
+local backends = require('fleet/backends')
 
-local addresses, role = input.addresses, input.role
-
-for _, address in ipairs(role and addresses or NONE) do
-  local known = glance_at(address, { 'role', 'intent' })
-  if known.role and known.intent ~= 'remove' and known.role ~= role then
-    return address .. ' is registered as ' .. known.role .. ', not ' .. role
+return require('transaction').run(function(tx, input)
+  for _, address in ipairs(input.role and input.addresses or {}) do
+    local known = backends.glance(tx, address, { 'role', 'intent' })
+    if known.role and known.intent ~= 'remove' and known.role ~= input.role then
+      return address .. ' is registered as ' .. known.role .. ', not ' .. input.role
+    end
   end
-end
-
-return change_some(addresses, function(address)
-  local backend = read_backend(address)
-  if backend and backend.intent ~= 'remove' then
-    backend.intent, backend.reason, backend.by_api = 'remove', '', '0'
-    backend.stamp = tostring(next_version())
-    save_backend(backend, 'taint')
-  end
+  return tx:change_some(input.addresses, function(address)
+    local backend = backends.read(tx, address)
+    if backend and backend.intent ~= 'remove' then
+      backend.intent, backend.reason, backend.by_api, backend.stamp = 'remove', '', '0', tostring(tx:next_version())
+      backends.save(tx, backend, 'taint')
+    end
+  end)
 end)

@@ -2,24 +2,19 @@
 --
 -- Input:  address
 --         cause  how it fails; absent once it is readmitted
--- Result: nil
---include lib/fence
---include lib/fleet/backend
+local backends = require('fleet/backends')
 
-local address, cause = input.address, input.cause
-
-local backend = read_backend(address)
-local ejected = backend and cjson.decode(backend.ejected or '{}')
-if not backend or backend.state == 'removed' or ejected[replica] == cause then
-  return nil
-end
-
-for id in pairs(ejected) do
-  if redis.call('SISMEMBER', key('replicas'), id) == 0 then
-    ejected[id] = nil
+return require('transaction').run(function(tx, input)
+  local backend = backends.read_member(tx, input.address)
+  local ejected = backend and cjson.decode(backend.ejected or '{}')
+  if not backend or ejected[tx.replica] == input.cause then
+    return nil
   end
-end
-local is_first = not next(ejected)
-ejected[replica] = cause
-backend.ejected = next(ejected) and cjson.encode(ejected) or '{}'
-save_backend(backend, (is_first and 'eject') or (not next(ejected) and 'readmit') or nil)
+  for id, cause in pairs(ejected) do
+    ejected[id] = redis.call('SISMEMBER', tx:key('replicas'), id) == 1 and cause or nil
+  end
+  local is_first = not next(ejected)
+  ejected[tx.replica] = input.cause
+  backend.ejected = cjson.encode(ejected)
+  backends.save(tx, backend, (is_first and 'eject') or (not next(ejected) and 'readmit') or nil)
+end)

@@ -2,7 +2,6 @@
 --
 -- Input:  outcomes  as JSON text
 --         ttl       in milliseconds
--- Result: nil
---include lib/call
-
-redis.call('SET', key('outcomes', replica), input.outcomes, 'PX', input.ttl)
+return require('transaction').run_unfenced(function(tx, input)
+  redis.call('SET', tx:key('outcomes', tx.replica), input.outcomes, 'PX', input.ttl)
+end)

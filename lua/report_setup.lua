@@ -2,14 +2,14 @@
 --
 -- Input:  address
 --         setup  the Setup of proxy/core/backend.py, with each value as text
--- Result: nil
---include lib/fence
---include lib/fleet/backend
+local backends = require('fleet/backends')
 
-local backend = read_backend(input.address)
-if backend and backend.state ~= 'removed' then
-  for field, value in pairs(input.setup) do
-    backend[field] = value
+return require('transaction').run(function(tx, input)
+  local backend = backends.read_member(tx, input.address)
+  if backend then
+    for field, value in pairs(input.setup) do
+      backend[field] = value
+    end
+    backends.save(tx, backend)
   end
-  save_backend(backend)
-end
+end)

@@ -1,13 +1,10 @@
 -- Adds what a replica has timed to what the fleet has learned; see proxy/scheduler/speeds.py.
 --
 -- Input:  models    base model -> {prefill, decode, traffic}: lists of sums. The first of each counts.
---         backends  address -> samples; see lib/fleet/speed.lua
+--         backends  address -> samples; see lib/fleet/speeds.lua
 --         served    the base models in the caller's view; the others are forgotten
 -- Result: a flat list of base models and their sums as JSON, with the `seconds` that `traffic` covers
---include lib/fence
---include lib/fleet/speed
-
-local CURVE_SAMPLES, TRAFFIC_SECONDS = 200, 60
+local tuning, util = require('tuning'), require('util')
 
 local function faded_sum(old, kept, new)
   local sums = {}
@@ -17,31 +14,34 @@ local function faded_sum(old, kept, new)
   return sums
 end
 
-for address, samples in pairs(input.backends) do
-  if redis.call('EXISTS', key('backend', address)) == 1 then
-    learn_speed(address, samples)
-  end
-end
-
-local time = now()
-for model, new in pairs(input.models) do
-  local sums = cjson.decode(redis.call('HGET', key('speeds'), model) or '{}')
+local function add(sums, new, time)
+  local kept = math.exp(((sums.time or time) - time) / 1000 / tuning.FADING_SECONDS)
   for _, curve in ipairs({ 'prefill', 'decode' }) do
-    local count = math.min(new[curve][1], CURVE_SAMPLES / 4)
-    sums[curve] = faded_sum(sums[curve], 1 - count / CURVE_SAMPLES, new[curve])
+    -- Enough always stays for a curve, so that a burst after a quiet night finds one.
+    local enough = math.min(1, 2 * tuning.MIN_SAMPLES / (sums[curve] and sums[curve][1] or 1))
+    sums[curve] = faded_sum(sums[curve], math.max(kept, enough), new[curve])
   end
-  local kept = math.exp(((sums.time or time) - time) / 1000 / TRAFFIC_SECONDS)
   sums.traffic, sums.time = faded_sum(sums.traffic, kept, new.traffic), time
   -- The idle time before the first request is no part of the present load.
   local was_idle = sums.traffic[1] - new.traffic[1] < 1
-  sums.seconds = was_idle and 1 or sums.seconds * kept + TRAFFIC_SECONDS * (1 - kept)
-  redis.call('HSET', key('speeds'), model, cjson.encode(sums))
+  sums.seconds = was_idle and 1 or sums.seconds * kept + tuning.FADING_SECONDS * (1 - kept)
+  return sums
 end
 
-local is_served = set_of(input.served)
-for _, model in ipairs(redis.call('HKEYS', key('speeds'))) do
-  if not is_served[model] then
-    redis.call('HDEL', key('speeds'), model)
+return require('transaction').run(function(tx, input)
+  local key, is_served = tx:key('speeds'), util.set_of(input.served)
+  for address, samples in pairs(input.backends) do
+    if redis.call('EXISTS', tx:key('backend', address)) == 1 then
+      require('fleet/speeds').learn(tx, address, 1, samples)
+    end
   end
-end
-return redis.call('HGETALL', key('speeds'))
+  for model, new in pairs(input.models) do
+    redis.call('HSET', key, model, cjson.encode(add(cjson.decode(redis.call('HGET', key, model) or '{}'), new, tx:now_ms())))
+  end
+  for _, model in ipairs(redis.call('HKEYS', key)) do
+    if not is_served[model] then
+      redis.call('HDEL', key, model)
+    end
+  end
+  return redis.call('HGETALL', key)
+end)

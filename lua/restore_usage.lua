@@ -3,21 +3,22 @@
 -- Input:  tenants  optional: [tenant, since when it is counted, field -> total]
 --         reports  optional: replica -> [number, time], which those totals include
 -- Result: Redis's time in milliseconds
---include lib/fence
---include lib/usage
+local usage, util = require('usage'), require('util')
 
-for _, row in ipairs(input.tenants or {}) do
-  local tenant, stored = row[1], read_hash(key('usage', row[1]))
-  list_tenant(tenant, row[2])
-  for field, total in pairs(row[3]) do
-    if total > (tonumber(stored[field]) or 0) then
-      redis.call('HSET', key('usage', tenant), field, whole(total))
-      note_change(tenant)
+return require('transaction').run(function(tx, input)
+  for _, row in ipairs(input.tenants or {}) do
+    local tenant, stored = row[1], util.read_hash(tx:key('usage', row[1]))
+    usage.list_tenant(tx, tenant, row[2])
+    for field, total in pairs(row[3]) do
+      if total > (tonumber(stored[field]) or 0) then
+        redis.call('HSET', tx:key('usage', tenant), field, util.whole(total))
+        usage.note_change(tx, tenant)
+      end
     end
   end
-end
-local reports = read_reports()
-for id, report in pairs(input.reports or {}) do
-  write_report(reports, id, report[1], report[2])
-end
-return now()
+  local reports = usage.read_reports(tx)
+  for id, report in pairs(input.reports or {}) do
+    usage.write_report(tx, reports, id, report[1], report[2])
+  end
+  return tx:now_ms()
+end)

@@ -2,43 +2,41 @@
 -- when every replica has seen the gate closed and, in the mode `wait`, no request is left.
 -- Before it does, it calls report_asleep.lua.
 --
--- Input:  token     of the caller's turn; see take_turn.lua
+-- Input:  token     of the caller's lock; see lock_gate.lua
 --         mode      'wait', 'abort' or 'keep'
 --         is_first  whether this call begins the command
 -- Result: 'waiting', 'asleep', or 'overtaken' by another command
---include lib/fence
---include lib/fleet/gate
---include lib/queue/waiter
+local backends, gate, RESUMED = require('fleet/backends'), require('fleet/gate'), require('queue/waiters').RESUMED
 
-local token, mode, is_first = input.token, input.mode, input.is_first
-
--- A request between two attempts holds no lease. It has left the fleet unsettled, or is queued.
-local function is_busy()
-  for _, address in ipairs(redis.call('ZRANGE', key('backends'), 0, -1)) do
-    if (redis.call('HGET', key('backend', address), 'inflight') or '0') ~= '0' then
+-- A request between two attempts holds no lease. It has left an admission due, or is queued.
+local function is_busy(tx)
+  for _, address in ipairs(backends.addresses(tx)) do
+    if backends.glance(tx, address, { 'inflight' }).inflight ~= '0' then
       return true
     end
   end
-  return is_unsettled or redis.call('ZCOUNT', key('queue'), whole(RESUMED), whole(RESUMED)) > 0
+  return tx.meta.admission_due or redis.call('ZCOUNT', tx:key('queue'), RESUMED, RESUMED) > 0
 end
 
-local function is_quiet()
-  for _, id in ipairs(redis.call('SMEMBERS', key('replicas'))) do
-    if (tonumber(redis.call('HGET', key('seen'), id)) or 0) < meta('gate_stamp') then
+local function is_quiet(tx, mode)
+  for _, id in ipairs(redis.call('SMEMBERS', tx:key('replicas'))) do
+    if (tonumber(redis.call('HGET', tx:key('seen'), id)) or 0) < tx:number('gate_stamp') then
       return false
     end
   end
-  return not (is_recovering() or (gate == 'falling_asleep' and mode == 'wait' and is_busy()))
+  return not (require('fleet/recovery').is_under_way(tx) or (gate.state(tx) == 'falling_asleep' and mode == 'wait' and is_busy(tx)))
 end
 
-if redis.call('GET', key('sleeper')) ~= token then
-  return 'overtaken'
-elseif is_first then
-  set_gate(gate == 'asleep' and gate or 'falling_asleep', mode)
-end
-if not is_quiet() then
-  return 'waiting'
-elseif gate ~= 'asleep' then
-  set_gate('asleep', mode)
-end
-return 'asleep'
+return require('transaction').run(function(tx, input)
+  if gate.lock_owner(tx) ~= input.token then
+    return 'overtaken'
+  elseif input.is_first then
+    gate.set(tx, gate.state(tx) == 'asleep' and 'asleep' or 'falling_asleep', input.mode)
+  end
+  if not is_quiet(tx, input.mode) then
+    return 'waiting'
+  elseif gate.state(tx) ~= 'asleep' then
+    gate.set(tx, 'asleep', input.mode)
+  end
+  return 'asleep'
+end)

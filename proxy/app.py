@@ -89,7 +89,9 @@ class Replica:
             link, heartbeat, scheduler.ledger, view, scheduler.outliers
         )
         self._monitor = monitor = HealthMonitor(scheduler, membership, prober)
-        self._discovery = discovery = Discovery(Pods(link, heartbeat, view), settings)
+        self._discovery = discovery = Discovery(
+            Pods(link, heartbeat, view, scheduler.ledger.fallback), settings
+        )
         gatekeeper = Gatekeeper(link, heartbeat, view, settings.replica_ttl)
 
         engines = Engines(transport, settings.connect_timeout)

@@ -1,52 +1,53 @@
 -- The tenants' usage. `usage` lists them by when each was first counted, `usage-changes` by their
 -- latest change, and `usage-reports` has each replica's last report as 'number time'.
---include lib/clock
---export list_tenant, note_change, latest_change, usage_of, read_reports, write_report
+local util = require('util')
 
 local MAX_TENANTS = 4000 -- twice what a config may have, for those that have been removed
 local REPORT_MS = 24 * 3600 * 1000 -- for so long, a replica that was cut off may repeat its last
 
-local function make_room()
-  local tenants = cjson.decode(redis.call('HGET', key('config'), 'config') or '{}').tenants or {}
-  for _, name in ipairs(redis.call('ZRANGE', key('usage'), 0, -1)) do
-    if not tenants[name] and name ~= 'default' and redis.call('ZCARD', key('usage')) > MAX_TENANTS * 0.9 then
-      redis.call('ZREM', key('usage'), name)
-      redis.call('ZREM', key('usage-changes'), name)
-      redis.call('DEL', key('usage', name))
+local usage = {}
+
+local function make_room(tx)
+  local tenants = cjson.decode(redis.call('HGET', tx:key('config'), 'config') or '{}').tenants or {}
+  for _, name in ipairs(redis.call('ZRANGE', tx:key('usage'), 0, -1)) do
+    if not tenants[name] and name ~= 'default' and redis.call('ZCARD', tx:key('usage')) > MAX_TENANTS * 0.9 then
+      redis.call('ZREM', tx:key('usage'), name)
+      redis.call('ZREM', tx:key('usage-changes'), name)
+      redis.call('DEL', tx:key('usage', name))
     end
   end
 end
 
-local function list_tenant(name, since)
-  local known = tonumber(redis.call('ZSCORE', key('usage'), name))
-  if not known and redis.call('ZCARD', key('usage')) >= MAX_TENANTS then
-    make_room()
+function usage.list_tenant(tx, name, since)
+  local known = tonumber(redis.call('ZSCORE', tx:key('usage'), name))
+  if not known and redis.call('ZCARD', tx:key('usage')) >= MAX_TENANTS then
+    make_room(tx)
   end
   if not known or since < known then
-    redis.call('ZADD', key('usage'), whole(since), name)
+    redis.call('ZADD', tx:key('usage'), util.whole(since), name)
   end
 end
 
-local function latest_change()
-  return tonumber(redis.call('ZREVRANGE', key('usage-changes'), 0, 0, 'WITHSCORES')[2]) or 0
+function usage.latest_change(tx)
+  return tonumber(redis.call('ZREVRANGE', tx:key('usage-changes'), 0, 0, 'WITHSCORES')[2]) or 0
 end
 
-local function note_change(name)
-  redis.call('ZADD', key('usage-changes'), whole(math.max(microseconds(), latest_change() + 1)), name)
+function usage.note_change(tx, name)
+  redis.call('ZADD', tx:key('usage-changes'), util.whole(math.max(tx:now(), usage.latest_change(tx) + 1)), name)
 end
 
 -- {tenant, the Unix time since which it is counted, its hash}
-local function usage_of(name)
-  return { name, tonumber(redis.call('ZSCORE', key('usage'), name)) or 0, redis.call('HGETALL', key('usage', name)) }
+function usage.of(tx, name)
+  return { name, tonumber(redis.call('ZSCORE', tx:key('usage'), name)) or 0, redis.call('HGETALL', tx:key('usage', name)) }
 end
 
 -- Replica -> {number, time}.
-local function read_reports()
-  local reports, oldest = {}, now() - REPORT_MS
-  for id, text in pairs(read_hash(key('usage-reports'))) do
+function usage.read_reports(tx)
+  local reports = {}
+  for id, text in pairs(util.read_hash(tx:key('usage-reports'))) do
     local number, time = string.match(text, '(%d+) (%d+)')
-    if tonumber(time) < oldest then
-      redis.call('HDEL', key('usage-reports'), id)
+    if tonumber(time) < tx:now_ms() - REPORT_MS then
+      redis.call('HDEL', tx:key('usage-reports'), id)
     else
       reports[id] = { tonumber(number), tonumber(time) }
     end
@@ -55,8 +56,10 @@ local function read_reports()
 end
 
 -- Neither of the two ever falls.
-local function write_report(reports, id, number, time)
+function usage.write_report(tx, reports, id, number, time)
   local before = reports[id] or { 0, 0 }
   reports[id] = { math.max(before[1], number), math.max(before[2], time) }
-  redis.call('HSET', key('usage-reports'), id, whole(reports[id][1]) .. ' ' .. whole(reports[id][2]))
+  redis.call('HSET', tx:key('usage-reports'), id, string.format('%d %d', unpack(reports[id])))
 end
+
+return usage

@@ -262,6 +262,7 @@ function commands.ZINTERSTORE(target, _, members, scores)
   for _, member in ipairs(kept) do
     put(target, member, get(scores, member))
   end
+  return size(target)
 end
 
 -- Lists

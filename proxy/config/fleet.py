@@ -13,11 +13,10 @@ import msgspec
 from proxy.config.flags import flag, number, one_of, seconds, whole_number
 from proxy.config.tenants import DEFAULT_TENANT, Tenant
 from proxy.core.aliases import Json
-from proxy.core.placement import Targets
 
 POLICIES = ("cache-aware", "latency", "least-load", "least-requests", "round-robin")
 
-# What decides where a request goes, under the names that replicas of every release share.
+# What decides where a request goes, under the names that it has in Redis.
 _STORED = {
     "policy": "policy",
     "prefill_base_cost": "base_cost",
@@ -36,7 +35,6 @@ _STORED = {
     "shed": "shed",
 }
 _DEFAULT = Tenant(DEFAULT_TENANT)
-_CAPS = ("max_inflight", "max_prefill_inflight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,15 +98,6 @@ class FleetConfig:
     def tenants_by_key(self) -> dict[str, Tenant]:
         return {key: tenant for tenant in self.tenants.values() for key in tenant.keys}
 
-    @functools.cached_property
-    def tightest_targets(self) -> Targets:
-        """Every request has to leave the engines fit for these."""
-        owners: list[FleetConfig | Tenant] = [self, *self.tenants.values()]
-        return Targets(
-            min(filter(None, (each.first_token_target for each in owners)), default=None),
-            min(filter(None, (each.token_target for each in owners)), default=None),
-        )
-
     def tenant_named(self, name: str) -> Tenant | None:
         """None while the fleet has no tenants."""
         if not self.tenants:
@@ -120,35 +109,21 @@ class FleetConfig:
         """What Lua lays over `stored`. False takes a setting away."""
         stored = cls(**values).stored
         names = [_STORED[name] for name in values.keys() & _STORED.keys()]
-        names += ["latency"] if "policy" in values else []
-        return {name: stored.get(name, False) for name in sorted(names)} | {
-            "has_tenants": bool(values["tenants"])
-        }
+        return {name: stored.get(name, False) for name in sorted(names)}
 
     @functools.cached_property
     def stored(self) -> Json:
         """As Redis keeps it. A setting that is not set is left out, since Lua has no null."""
         values = {stored: getattr(self, name) for name, stored in _STORED.items()}
         values["session_ttl"] = round(self.session_ttl * 1000)
-        if self.policy == "latency":  # the first release knows no such policy
-            values |= {"policy": "cache-aware", "latency": True}
         return {name: value for name, value in values.items() if value is not None}
 
     @property
     def uses_prefixes(self) -> bool:
-        return bool(self.stored["policy"] == "cache-aware")
+        return self.policy in ("cache-aware", "latency")
 
     def with_stored(self, text: str) -> "FleetConfig":
-        """A setting that an older release does not store stays as it is here."""
-        optional = (each.name for each in dataclasses.fields(self) if each.default is None)
-        stored = dict.fromkeys(optional) | msgspec.json.decode(text)
-        values = {name: stored[key] for name, key in _STORED.items() if key in stored}
+        stored = msgspec.json.decode(text)
+        values = {name: stored.get(key) for name, key in _STORED.items()}
         values["session_ttl"] /= 1000
-        values["policy"] = "latency" if stored.get("latency") else values["policy"]
         return dataclasses.replace(self, **values)
-
-    def share_of(self, replicas: int) -> "FleetConfig":
-        """What one replica keeps to while it cannot see the others' requests."""
-        caps = {name: cap for name in _CAPS if (cap := getattr(self, name))}
-        shares: Json = {name: max(1, cap // max(1, replicas)) for name, cap in caps.items()}
-        return dataclasses.replace(self, **shares) if shares else self

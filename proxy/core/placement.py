@@ -28,14 +28,11 @@ class Timing(msgspec.Struct, omit_defaults=True):
 
     linear: int  # with `square`, its prefill on a usual engine that has nothing cached
     square: int
-    scale: int  # a time that matters to it: its first-token target, if it has one
+    answer: int  # its tokens, on a usual decoder that is idle
+    crowding: float  # the milliseconds that each unit of its decoder's load adds to that
     max_delay: int  # for which it may give way to later requests
     lead: int | None = None  # the backlog that keeps an engine busy; None until speeds are learned
     deadline: int | None = None  # for the end of its prefill, after its arrival
-    grace: int | None = None  # the pause that a new stream on a mixed backend can afford
-    step_load: int | None = None  # the load that doubles an idle decoder's time for a token
-    pace_load: int | None = None  # the load at which a usual decoder meets its token target
-    is_mixed: bool = False  # all backends of its model are
     is_newest_first: bool = False
 
 
@@ -55,7 +52,7 @@ class TenantTerms(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """In Lua, a field that has its default is nil. Replicas of every release read this JSON."""
+    """In Lua, a field that has its default is nil."""
 
     plan: Plan
     tokens: int
@@ -64,6 +61,7 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     alone: bool  # whether a decoder may serve a split request when no prefiller is left
     model: str | None = None
     is_adapter: bool = False
+    pool_model: str | None = None  # its base model, if all backends of that have the adapter
     group: str | None = None  # of the prefiller, for the plan "decode"
     excluded: list[str] = []  # must not be chosen
     failed: list[str] = []  # those, and what is reason enough for a session to move
@@ -81,23 +79,31 @@ class SchedulingRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     follows: str | None = None  # the request id of the reply before, if its client chose it
     reply: str | None = None  # the request id of this one, likewise
 
-    prefix_hashes: list[str] = msgspec.field(default_factory=list, name="marks")
+    prefix_hashes: list[str] = []
     lengths: list[int] = []  # of those prefixes
     length: int = 0  # of the whole prompt
 
     priority: int = 0
     is_resumed: bool = False  # it has been admitted before, so it goes first
-    is_accepted: bool = False  # a later choice of a request that has passed the limits
+    is_accepted: bool = (
+        False  # it has passed the rates and the queue's size, or its first choice has
+    )
     arrived: str | None = None  # when Redis first queued it
 
     tenant: TenantTerms | None = None
     timing: Timing | None = None
-    may_hold: bool = False  # while engines have a backlog, or no memory for it
+    waits_for_room: bool = False  # while engines have a backlog, or no memory for it
     is_overdue: bool = False  # it has been held for as long as it may, and goes now or never
+
+    def without_history(self) -> "SchedulingRequest":
+        """For a second try after a script has failed on it."""
+        return msgspec.structs.replace(
+            self, session=None, follows=None, reply=None, prefix_hashes=[]
+        )
 
 
 class Step(msgspec.Struct, tag_field="step", tag=str.lower, omit_defaults=True):
-    """The input of the file of the same name in lua/requests/."""
+    """The input of the step of the same name in lua/requests.lua."""
 
     id: str
 
@@ -112,11 +118,11 @@ class Reduce(Step):
 
 
 class Release(Step):
-    will_return: bool = False
+    will_return: bool = False  # the request is about to ask again
 
 
 class Settle(Step):
-    """Its id is the tenant's name."""
+    """Corrects what a tenant was charged. Its id is the tenant's name."""
 
     scope: str
     tokens: int = 0

@@ -26,7 +26,6 @@ from proxy.fleet.probe import Prober
 from proxy.relay.trial import Pair, Trial, Trials
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.endpoint import RedisUnavailable
-from proxy.store.heartbeat import FORMAT
 from proxy.store.view import View
 
 ENGINES_AT_ONCE = 32
@@ -107,7 +106,7 @@ class Doctor:
         try:
             for _ in range(PINGS):
                 began = time.perf_counter()
-                await link.call("check", format=FORMAT)
+                await link.call("check")
                 times.append((time.perf_counter() - began) * 1000)
             info = await link.info()
         except RedisUnavailable as problem:

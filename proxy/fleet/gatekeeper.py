@@ -24,10 +24,10 @@ class Gatekeeper:
         self._renewal_seconds = ttl / 6
 
     @contextlib.asynccontextmanager
-    async def turn(self, is_urgent: bool) -> AsyncIterator[str]:
-        """Waits for the commands before it, and gives the token of its own turn."""
+    async def locked(self, is_urgent: bool) -> AsyncIterator[str]:
+        """Waits for the commands before it, and gives the token of its lock."""
         token, link = f"{'urgent' if is_urgent else 'patient'}-{secrets.token_hex(8)}", self._link
-        while not await link.call("take_turn", token=token, ttl=self._ttl):
+        while not await link.call("lock_gate", token=token, ttl=self._ttl):
             await asyncio.sleep(POLL_SECONDS)
         try:
             async with Tasks() as tasks:
@@ -35,7 +35,7 @@ class Gatekeeper:
                 await self._heartbeat.beat()
                 yield token
         finally:
-            link.send("take_turn", token=token)
+            link.send("lock_gate", token=token)
 
     async def close(self, token: str, mode: SleepMode, clears_cache: bool) -> None:
         """Returns once the engines may be told."""
@@ -62,5 +62,5 @@ class Gatekeeper:
         while True:
             await asyncio.sleep(self._renewal_seconds)
             with contextlib.suppress(RedisUnavailable):
-                if not await self._link.call("take_turn", token=token, ttl=self._ttl):
+                if not await self._link.call("lock_gate", token=token, ttl=self._ttl):
                     return

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from proxy.config.flags import flag_name
 from proxy.core.address import Address
+from proxy.core.aliases import Json
 from proxy.core.backend import Backend, RankLoad, Reading, Role, Setup, Speed
 from proxy.scheduler.ledger import Ledger
 from proxy.scheduler.outliers import Outliers
@@ -116,18 +117,13 @@ class Membership:
         context: int | None = None,
     ) -> None:
         listed = None if models is None else msgspec.json.encode(models).decode()
+        cards: Json = {"models": listed, "owned_by": owned_by, "context": context}
         try:
-            await self._link.call(
-                "report_health",
-                address=address,
-                problem=problem,
-                models=listed,
-                owned_by=owned_by,
-                context=context,
-            )
-        except RedisUnavailable:
-            self._view.assume_health(address, problem is None, models, owned_by, context)
-            self._ledger.admit_local()
+            await self._link.call("report_health", address=address, problem=problem, **cards)
+        except (
+            RedisUnavailable
+        ):  # this replica's own probes decide, and its next join passes them on
+            self._ledger.fallback.call("report_health", address=address, problem=problem, **cards)
 
     def report_load(
         self, address: str, reading: Reading, ranks: list[Reading] | None = None
@@ -156,10 +152,14 @@ class Membership:
             return self._own_snapshot()
         replicas = sorted(Replica(*row) for row in rows)
         ids = {each.id for each in replicas}
-        backends = [_load_of(each, ids) for each in records if each["state"] != "removed"]
-        backends.sort(key=lambda entry: entry.backend.address)
         return Snapshot(
-            backends, replicas, True, bool(is_recovering), queued, sleep, self._disputed(flags)
+            _loads_of(records, ids),
+            replicas,
+            True,
+            bool(is_recovering),
+            queued,
+            sleep,
+            self._disputed(flags),
         )
 
     def _disputed(self, texts: list[str]) -> tuple[str, ...]:
@@ -170,25 +170,24 @@ class Membership:
         return tuple(sorted(map(flag_name, names.difference(self._view.applied_names))))
 
     def _own_snapshot(self) -> Snapshot:
-        inflight = self._ledger.inflight()
-        causes = {name: {self._link.replica: why} for name, why in self._outliers.causes().items()}
-        backends = [
-            BackendLoad(
-                replace(backend, ejected=causes.get(address, {})),
-                self._ledger.fallback.load[address],
-                inflight[address],
-            )
-            for address, backend in sorted(self._view.backends.items())
-        ]
-        this = Replica(self._link.replica, self._heartbeat.description, len(self._ledger.held))
-        return Snapshot(
-            backends, [this], False, False, len(self._ledger.waiters), self._view.gate.state
-        )
+        fallback, own = self._ledger.fallback, self._link.replica
+        some, _, _, queued, sleep, _ = fallback.call("status")
+        records, causes = fallback.read_records(*some), self._outliers.causes()
+        for record in records:
+            cause = causes.get(record["address"])
+            record["ejected"] = msgspec.json.encode({own: cause} if cause else {}).decode()
+        this = Replica(own, self._heartbeat.description, len(self._ledger.held))
+        return Snapshot(_loads_of(records, {own}), [this], False, False, queued, sleep)
 
     async def _change(self, script: str, name: str, items: Iterable[Any], **others: Any) -> None:
         await change_all(self._link, script, name, list(items), **others)
         # So that the change is in a view, and outlives Redis, before it is confirmed.
         await self._heartbeat.beat()
+
+
+def _loads_of(records: list[Record], replicas: set[str]) -> list[BackendLoad]:
+    loads = (_load_of(each, replicas) for each in records if each["state"] != "removed")
+    return sorted(loads, key=lambda entry: entry.backend.address)
 
 
 def _load_of(record: Record, replicas: set[str]) -> BackendLoad:

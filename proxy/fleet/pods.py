@@ -1,4 +1,4 @@
-"""Shares the pods that this replica has found. lua/lib/fleet/reports.lua weighs the reports."""
+"""Shares the pods that this replica has found. lua/lib/fleet/pods.lua weighs the reports."""
 
 import asyncio
 import enum
@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 import msgspec
 
-from proxy.core.backend import Backend, Intent, Role
+from proxy.core.backend import Role
 from proxy.store.endpoint import RedisUnavailable
+from proxy.store.fallback import Fallback
 from proxy.store.heartbeat import Heartbeat
 from proxy.store.link import Link
 from proxy.store.view import View
@@ -48,16 +49,17 @@ _decode_pods = msgspec.json.Decoder(list[Pod]).decode
 
 
 class Pods:
-    def __init__(self, link: Link, heartbeat: Heartbeat, view: View) -> None:
+    def __init__(self, link: Link, heartbeat: Heartbeat, view: View, fallback: Fallback) -> None:
         self.newest: dict[str, str] = {}  # selection -> the version that Redis last named
         self._link = link
         self._heartbeat = heartbeat
         self._view = view
+        self._fallback = fallback
         self._reports: dict[str, Report] = {}
         self._delivered: dict[str, Report] = {}
         self._unsent: set[str] = set()
         self._has_unsent = asyncio.Event()
-        heartbeat.pod_reports = self._reports_for_join
+        view.pod_reports = self._reports_for_join
 
     def declare(self, selection: str) -> None:
         """Keeps the selection's pods in the fleet, even if this replica never gets to list them."""
@@ -88,8 +90,7 @@ class Pods:
                 pass
             self._delivered.update(reports)
         except RedisUnavailable:
-            for name, report in reports.items():
-                assume_pods(self._view, name, _decode_pods(report.pods or "[]"))
+            self._fallback.call("discover", reports=list(reports.values()))
 
     def unprobed(self) -> list[str]:
         backends = self._view.backends.values()
@@ -123,46 +124,3 @@ class Pods:
                 report = msgspec.structs.replace(report, pods=msgspec.json.encode(pods).decode())
             reports.append(report)
         return reports
-
-
-def assume_pods(view: View, selection: str, pods: list[Pod]) -> None:
-    """Without Redis, a replica follows its own watch, and keeps the commands that it knows."""
-    pods.sort(key=lambda pod: (pod.precedence, pod.created))
-    holders = {pod.address: pod for pod in pods if pod.address}
-    backends = {
-        address: backend
-        for address, backend in view.backends.items()
-        if backend.pod_selection != selection or address in holders or _is_by_hand(backend)
-    }
-    for address, pod in holders.items():
-        backend = backends.get(address)
-        if backend and backend.pod_uid != pod.uid and not _is_by_hand(backend):
-            if pod.problem and backend.pod_selection != selection:
-                continue
-            backend = None
-        backends[address] = view.rules.with_state(
-            msgspec.structs.replace(
-                backend or _new_backend(view, pod),
-                by_kubernetes=True,
-                pod=pod.name,
-                pod_uid=pod.uid,
-                pod_problem=pod.problem,
-                pod_selection=selection,
-            )
-        )
-    view.assume(backends)
-
-
-def _new_backend(view: View, pod: Pod) -> Backend:
-    """An operator's command is about the pod, and moves with it to a new address."""
-    intents = {
-        record["intent"]
-        for record in view.memory.records.values()
-        if (record.get("pod_uid"), record["role"]) == (pod.uid, pod.role)
-    }
-    intent: Intent = "remove" if "remove" in intents else "drain" if "drain" in intents else "serve"
-    return Backend(pod.address, f"http://{pod.address}", pod.role, intent=intent, group=pod.group)
-
-
-def _is_by_hand(backend: Backend) -> bool:
-    return backend.by_flags or backend.by_api

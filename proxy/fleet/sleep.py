@@ -45,7 +45,7 @@ class Sleeper:
         )
 
     async def sleep(self, path: str, query: bytes, mode: SleepMode, clears_cache: bool) -> Outcome:
-        async with self._gatekeeper.turn(is_urgent=mode != "wait") as token:
+        async with self._gatekeeper.locked(is_urgent=mode != "wait") as token:
             # Such an engine could not be woken either.
             if unable := await self._without_the_routes():
                 return Outcome(unable, False)
@@ -59,7 +59,7 @@ class Sleeper:
         return Outcome(failed, all(count == 0 for count in counts))
 
     async def wake(self, path: str, query: bytes) -> Outcome:
-        async with self._gatekeeper.turn(is_urgent=True) as token:
+        async with self._gatekeeper.locked(is_urgent=True) as token:
             engines = self._view.engines()
             failed = set(
                 await broadcast(self._client, engines, path, query, self._view.config.sleep_timeout)

@@ -70,10 +70,13 @@ class Placer:
         self._first = request
         self._base_model = view.base_models.get(self.model, "")
         self.account = account
+        self._sequences = route.count_sequences(request.body)
         self.forecast: Forecast | None = None
         if view.predicts and route.generates and not parent:
-            speeds, overload = scheduler.speeds, scheduler.overloads[self._hints.tenant or ""]
-            self.forecast = Forecast(speeds, overload, self._base_model, self._hints.targets)
+            overload = scheduler.overloads[self._hints.tenant, self._base_model]
+            self.forecast = Forecast(
+                scheduler.speeds, overload, self._base_model, self._hints.targets, self._sequences
+            )
         if parent:
             self.avoidance.inherit(parent.avoidance)
         self.avoidance.unfit.update(self._hints.unfit)
@@ -85,6 +88,7 @@ class Placer:
         # The first has the prefiller. Each swap of the decoder adds one.
         self._leases: list[Lease] = []
         self._lasting_prefill: asyncio.Task[object] | None = None
+        self._prefill_end: asyncio.TimerHandle | None = None
 
     @property
     def is_placed(self) -> bool:
@@ -115,9 +119,8 @@ class Placer:
         if self._view.has_unlike_contexts:
             self.avoidance.fit_context(self.cost.tokens, request.route.output_limit(request.body))
         if self.forecast:
-            is_mixed = self._base_model in self._view.all_mixed
-            scheduling.timing = self.forecast.timing(self.cost, self._view.config, is_mixed)
-            scheduling.may_hold = not self.was_admitted
+            scheduling.timing = self.forecast.timing(self.cost, self._view.config)
+            scheduling.waits_for_room = not self.was_admitted
         try:
             if not await self._take(scheduling, given_up, is_last_attempt):
                 raise Failure(Fault.NO_BACKEND, 503, f"no {self._needed()} backend is available")
@@ -125,21 +128,26 @@ class Placer:
             assert self.account
             raise self.account.refusal(limited) from None
         except QueueFull:
-            self._note_charge()
+            self._note_acceptance()
             raise Failure(Fault.NO_ROOM, 429, "the queue is full") from None
         except Failure as failure:
-            may_go_on = (
-                scheduling.may_hold and not self.account
-            )  # or a tenant could flood the engines
+            # A lack of room refuses nothing, but no tenant may flood the engines.
+            may_go_on = scheduling.waits_for_room and not self.account
             if not (may_go_on and (failure.fault, failure.status) == _QUEUE_TIMEOUT):
                 raise
-            scheduling.may_hold, scheduling.is_overdue = False, True  # holding refuses nothing
+            scheduling.waits_for_room, scheduling.is_overdue = False, True
             if not await self._take(scheduling, given_up, is_last_attempt):
                 raise
         if self.account:
             self.account.placed(self.decoder)
         if self.forecast:
             self.forecast.placed(self.prefiller, self.decoder)
+        if self.decoder.work:  # an unstreamed answer does not show when its prefill ends
+            seconds, loop = (
+                (self.decoder.ahead + self.decoder.work) / 1e6,
+                asyncio.get_running_loop(),
+            )
+            self._prefill_end = loop.call_later(seconds, self.got_first_token)
         if self.on_prefilled and not self.prefiller:
             self.on_prefilled(self.decoder)
 
@@ -157,8 +165,7 @@ class Placer:
     def prefilled(self, seconds: float, tokens: int = 0, cached: int | None = None) -> None:
         """With the engine's own counts of the prompt, where it gives them."""
         if self.forecast:
-            share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
-            self.forecast.prefilled(seconds, share)
+            self.forecast.prefilled(seconds, tokens, cached)
         if self.prefiller:
             self._leases[0].reduce("prefill", holding_load(self.prefiller.load))
             if self.on_prefilled:
@@ -189,6 +196,8 @@ class Placer:
         self._lasting_prefill = prefilling
 
     def release(self, will_return: bool) -> None:
+        if self._prefill_end:
+            self._prefill_end.cancel()
         if prefilling := self._lasting_prefill:
             lease, self._lasting_prefill = self._leases.pop(0), None
             lease.reduce("decode", 0)
@@ -205,9 +214,11 @@ class Placer:
             return obstacle if self._has_mixed_backend() else None
         return obstacle
 
-    def _note_charge(self) -> None:
+    def _note_acceptance(self) -> None:
         if self.account:
             self.account.is_charged = True
+        if self.forecast:
+            self.forecast.accepted()
 
     def _choose_plan(self) -> Plan:
         if self._obstacle and self._needs_mixed:
@@ -230,11 +241,11 @@ class Placer:
 
     def _scheduling_request(self, plan: Plan, prefill_load: int) -> SchedulingRequest:
         hints, draw = self._hints, self._scheduler.weights.draw(self.model)
-        sequences = self._first.route.count_sequences(self._first.body) if self.account else 1
         return SchedulingRequest(
             plan=plan,
             model=self.model,
             is_adapter=self.model in self._view.adapters,
+            pool_model=self._view.common_adapters.get(self.model),
             tokens=self.cost.tokens,
             prefill_load=prefill_load,
             decode_load=self.cost.decode,
@@ -251,7 +262,7 @@ class Placer:
             follows=hints.follows,
             reply=hints.reply,
             priority=hints.priority,
-            tenant=self.account.terms(sequences) if self.account else None,
+            tenant=self.account.terms(self._sequences) if self.account else None,
         )
 
     async def _take(
@@ -271,7 +282,7 @@ class Placer:
         self.avoidance.apply_to(scheduling, given_up, is_last_attempt)
         ledger = self._scheduler.ledger
         lease = await ledger.reserve(scheduling, self._watch_queue, still_suits)
-        self._note_charge()
+        self._note_acceptance()
         if lease:
             self._leases.append(lease)
             self.prefiller, self.decoder = self._leases[0].prefill, lease.decode
@@ -279,7 +290,7 @@ class Placer:
         return lease is not None
 
     def _watch_queue(self, queued: Queued) -> Watch:
-        self._note_charge()
+        self._note_acceptance()
         watch, forecast = self._watchdog.watch_queue(), self.forecast
         timeout = self._view.config.queue_timeout
         watch.extension = lambda _: timeout if self.is_behind_sibling() else 0

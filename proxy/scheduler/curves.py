@@ -1,11 +1,11 @@
 """Least squares on sums, so that replicas can add up their samples without keeping them."""
 
 import itertools
+import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-MIN_SAMPLES = 8
-RELATIVE_POWER = 0.6
+from proxy.core import tuning
 
 
 class Sample(NamedTuple):
@@ -14,46 +14,53 @@ class Sample(NamedTuple):
     trust: float = 1
 
 
-def sums_of(samples: Collection[Sample], features: int) -> list[float]:
-    """Errors count in part relative to the time, so that both short and long samples have a say."""
-    weights = [each.trust / each.seconds**RELATIVE_POWER for each in samples]
-    rows = [
-        [weight * value for value in (*each.features, each.seconds)]
-        for each, weight in zip(samples, weights, strict=True)
-    ]
+def bounded(ratio: float) -> float:
+    """Of what was observed to what was expected, so that no one sample can do much."""
+    return min(max(ratio, 1 / tuning.OUTLIER_FACTOR), tuning.OUTLIER_FACTOR)
+
+
+def sums_of(
+    samples: Collection[Sample], features: int, known: Sequence[float] | None = None
+) -> list[float]:
+    """Errors count relative to the time that the `known` curve gives, so all sizes have a say."""
+    rows = []
+    for terms, seconds, trust in samples:
+        expected = _dot(known or (), terms) or seconds
+        rows.append([trust * each / expected for each in terms])
+        rows[-1].append(trust * bounded(seconds / expected))
     pairs = itertools.product(range(features + 1), repeat=2)
     return [len(samples), *(sum(row[i] * row[j] for row in rows) for i, j in pairs)]
 
 
-def fit(sums: Sequence[float], features: int) -> list[float] | None:
-    """The simplest curve without a negative term that no other clearly beats.
+def fit(sums: Sequence[float], usual: Sequence[float]) -> list[float] | None:
+    """The curve without a negative term that fits best, drawn towards the shape of `usual`.
 
-    So samples that are all alike give a constant, and nothing is made up about other sizes.
+    So samples that are all alike set its height, and `usual` says what other sizes take.
     """
-    count, products = (
-        sums[0],
-        [sums[at : at + features + 1] for at in range(1, len(sums), features + 1)],
-    )
-    *targets, total = products[-1]
-    if count < MIN_SAMPLES:
+    count, size = sums[0], len(usual)
+    if count < tuning.MIN_SAMPLES:
         return None
-    best, least_error = None, float("inf")
-    for first, end in [(first, end) for end in range(1, features + 1) for first in (0, 1)]:
-        used = range(first, end)
-        terms = _solve([[*(products[i][j] for j in used), targets[i]] for i in used])
-        if terms and min(terms) >= 0:
-            error = total - sum(term * targets[i] for i, term in zip(used, terms, strict=True))
-            if error < least_error * (1 - 5 / count) - total * 1e-6:
-                best, least_error = [0] * first + terms + [0] * (features - end), error
-    return best
+    *rows, targets = [list(sums[at : at + size + 1]) for at in range(1, len(sums), size + 1)]
+    height = _dot(usual, targets) / _dot(usual, [_dot(usual, row) for row in rows])
+    for i, row in enumerate(rows):
+        pull = row[i] * tuning.CURVE_PRIOR_SAMPLES / count or 1
+        row[i] += pull
+        row[-1] += pull * height * usual[i]
+    used = list(range(size))
+    while True:
+        terms = _solve([[*(rows[i][j] for j in used), rows[i][-1]] for i in used])
+        if min(terms) >= 0:
+            return [terms[used.index(i)] if i in used else 0 for i in range(size)]
+        del used[terms.index(min(terms))]
 
 
-def _solve(rows: list[list[float]]) -> list[float] | None:
-    """Gauss-Jordan elimination. None if one feature only repeats the others."""
-    sizes = [row[i] for i, row in enumerate(rows)]
-    for i, size in enumerate(sizes):
-        if rows[i][i] <= size * 1e-6:
-            return None
+def _dot(one: Sequence[float], other: Sequence[float]) -> float:
+    return float(sum(map(operator.mul, one, other)))
+
+
+def _solve(rows: list[list[float]]) -> list[float]:
+    """Gauss-Jordan elimination."""
+    for i in range(len(rows)):
         pivot = rows[i] = [each / rows[i][i] for each in rows[i]]
         for j, row in enumerate(rows):
             if j != i:

@@ -4,23 +4,17 @@ import asyncio
 import math
 
 from proxy.config.fleet import FleetConfig
+from proxy.core import tuning
 from proxy.core.aliases import Json
 from proxy.core.placement import Charge, Targets, Timing
-from proxy.scheduler.cost import Cost
-from proxy.scheduler.speeds import PrefillCurve, Speeds, predicted_prefill
+from proxy.scheduler.cost import OUTPUT_TOKENS, Cost
+from proxy.scheduler.speeds import USUAL_DECODE, USUAL_PREFILL, Speeds, predicted_prefill
 
-# An engine's backlog, in its own steps. The more there are, the less of its time goes to starting
-# them, and the longer an urgent request waits inside it.
-FEWEST_STEPS, MOST_STEPS = 12, 80
-MIN_STEP_SECONDS = 0.002
-# A mixed backend's prefills wait for its streams' sake, and hardly ever for a backlog's.
-# Between tenants they must, or one would fill the engines ahead of the others.
-MIXED_LEADS = 8
-GRACE_TOKENS = 10  # a new stream can afford a pause of this many token targets
-MIN_TIMED_TOKENS = 8  # fewer say little about an engine's pace
-
-# Requests are lost in earnest if this many, and this share of those that arrive, were lately.
-MIN_LOST, MIN_LOST_SHARE, LATELY_SECONDS = 3, 0.05, 10
+# vLLM computes this many tokens of prompts in one step, so a longer backlog saves no steps.
+STEP_TOKENS = 8192
+ROUND_TRIP_SECONDS = 0.025  # from the end of one prefill until the next reaches the engine
+LATELY_SECONDS = 10
+MIN_LOST = 3  # fewer are no overload, whatever their share
 
 
 class Overload:
@@ -32,73 +26,66 @@ class Overload:
     def __init__(self) -> None:
         self._arrived = self._lost = self._time = 0.0
 
-    def note_lost(self) -> None:
-        self._fade()
-        self._lost += 1
-
-    def note_arrival(self) -> bool:
-        self._fade()
-        self._arrived += 1
-        return self._lost >= max(MIN_LOST, MIN_LOST_SHARE * self._arrived)
-
-    def _fade(self) -> None:
+    def note(self, arrived: int = 0, lost: int = 0) -> None:
         now = asyncio.get_running_loop().time()
         kept, self._time = math.exp((self._time - now) / LATELY_SECONDS), now
-        self._arrived *= kept
-        self._lost *= kept
+        self._arrived, self._lost = self._arrived * kept + arrived, self._lost * kept + lost
+
+    def is_on(self) -> bool:
+        self.note()
+        return self._lost >= max(MIN_LOST, tuning.LOST_SHARE * self._arrived)
 
 
 class Forecast:
-    def __init__(self, speeds: Speeds, overload: Overload, model: str, targets: Targets) -> None:
+    """Only clean legs teach: those of one sequence, on its first attempt."""
+
+    def __init__(
+        self, speeds: Speeds, overload: Overload, model: str, targets: Targets, sequences: int
+    ) -> None:
         self.is_in_time: bool | None = None
         self._speeds = speeds
         self._overload = overload
         self._model = model
         self._targets = targets
+        self._sequences = sequences
         self._learned = speeds.of(model)
-        self._is_overloaded = overload.note_arrival()
+        self._is_accepted = self._is_clean = False
         self._cost = Cost(0, 0, 0)
-        self._prefilling: Charge | None = None
+        self._tokens = 0.0  # of its prompt, as the engine counts them or is likely to
+        self._prefilling: Charge | None = None  # as it was placed
         self._decoder: Charge | None = None
+        self._work = 0
         self._predicted_prefill: float | None = None
         self._pace: float | None = None
         self._placed = asyncio.get_running_loop().time()
-        speeds.traffic(model).arrived += 1
 
-    def timing(self, cost: Cost, config: FleetConfig, is_mixed: bool) -> Timing:
-        self._cost, (target, token_target) = cost, self._targets
-        learned, tokens = self._learned, cost.tokens
-        curve = learned.prefill or _assumed_curve(config)
-        step = max(curve.base, MIN_STEP_SECONDS)
-        tightest = min(target or math.inf, config.tightest_targets.first_token or math.inf)
-        lead = max(FEWEST_STEPS * step, min(tightest / 3, MOST_STEPS * step))
+    def timing(self, cost: Cost, config: FleetConfig) -> Timing:
+        """It depends on no other request's targets."""
+        learned, target = self._learned, self._targets.first_token
+        self._cost, self._tokens = cost, cost.tokens * learned.token_ratio
+        prefill, decode = learned.prefill or USUAL_PREFILL, learned.decode or USUAL_DECODE
         timing = Timing(
-            linear=_microseconds(curve.per_token * tokens) + 1,
-            square=_microseconds(curve.per_square * tokens * tokens),
-            scale=_microseconds(target or 3 * lead),
+            linear=_microseconds(prefill.per_token * self._tokens) + 1,
+            square=_microseconds(prefill.per_square * self._tokens**2 / self._sequences),
+            answer=_microseconds(decode.step * OUTPUT_TOKENS),
+            crowding=decode.per_load * OUTPUT_TOKENS * 1000,
             max_delay=_microseconds(config.queue_timeout / 2),
-            is_mixed=is_mixed,
-            is_newest_first=self._is_overloaded,
+            is_newest_first=self._overload.is_on(),
         )
         if learned.prefill:
-            timing.lead = _microseconds(
-                lead * MIXED_LEADS if is_mixed and not config.tenants else lead
-            )
+            lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(STEP_TOKENS))
+            timing.lead = _microseconds(max(lead, ROUND_TRIP_SECONDS))
         if target:
-            after_prefill = min(curve.base + learned.handoff, target / 2)
-            timing.deadline = _microseconds(target + 2 * curve.work(tokens) - after_prefill)
-        token_target = min(
-            filter(None, (token_target, config.tightest_targets.token)), default=None
-        )
-        if is_mixed:
-            timing.grace = _microseconds(GRACE_TOKENS * token_target) if token_target else None
-        elif decode := learned.decode:
-            # Where load makes no difference, a slow decoder loses to any that has room.
-            per_load = decode.per_load or decode.step / 1e6
-            timing.step_load = round(decode.step / per_load)
-            if token_target:
-                timing.pace_load = round((token_target - decode.step) / per_load)
+            after_prefill = min(prefill.base + learned.handoff, target / 2)
+            timing.deadline = _microseconds(target + 2 * prefill.work(self._tokens) - after_prefill)
         return timing
+
+    def accepted(self) -> None:
+        """A request that is over its tenant's rate is no load."""
+        if not self._is_accepted:
+            self._is_accepted = True
+            self._overload.note(arrived=1)
+            self._speeds.traffic(self._model).arrived += 1
 
     def wait_behind(self, requests: int) -> float:
         """Seconds, at the rate at which the fleet has lately answered."""
@@ -106,35 +93,45 @@ class Forecast:
         return requests * self._learned.seconds / answers if answers >= requests > 0 else 0
 
     def placed(self, prefiller: Charge | None, decoder: Charge) -> None:
+        self._is_clean = self._sequences == 1 and not self._decoder
         self._prefilling, self._decoder = prefiller or decoder, decoder
-        self._placed = asyncio.get_running_loop().time()
-        if self._learned.prefill and self._prefilling.work:
+        self._work, self._placed = self._prefilling.work or 0, asyncio.get_running_loop().time()
+        if self._learned.prefill and self._work:
             self._predicted_prefill = predicted_prefill(self._learned.prefill, self._prefilling)
 
-    def prefilled(self, seconds: float, cached_share: float | None) -> None:
-        charge = self._prefilling
-        if charge and charge.is_measured and charge.work:
-            self._speeds.note_prefill(self._model, charge, self._cost.tokens, cached_share, seconds)
+    def prefilled(self, seconds: float, tokens: int, cached: int | None) -> None:
+        """With the engine's own counts, where it gives them."""
+        charge, traffic = self._prefilling, self._speeds.traffic(self._model)
+        if not (self._is_clean and charge and charge.is_measured and self._work and seconds > 0):
+            return
+        if tokens and self._tokens:
+            self._speeds.note_count(self._model, tokens / self._cost.tokens)
+        self._tokens = tokens or self._tokens
+        share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
+        batch = 1 + charge.ahead / self._work
+        self._speeds.note_prefill(self._model, charge, self._tokens, share, seconds, batch)
+        if self._predicted_prefill is not None:
+            traffic.error += min(1, abs(self._predicted_prefill / seconds - 1))
 
     def answered(self, first_token: float, streaming: float, tokens: int, handoff: float) -> None:
         """Of an unstreamed answer, `first_token` is taken to be the end of its prefill."""
-        (target, token_target), decoder = self._targets, self._decoder
-        traffic = self._speeds.traffic(self._model)
+        (target, token_target), decoder, load = self._targets, self._decoder, self._cost.decode
+        traffic, tokens = self._speeds.traffic(self._model), tokens // self._sequences
         traffic.answers += 1
-        traffic.decode_work += self._cost.decode * tokens
-        traffic.decode_squared += self._cost.decode**2 * tokens
-        traffic.reserved += self._cost.decode * max(
-            0, asyncio.get_running_loop().time() - self._placed - streaming
-        )
-        traffic.handoffs += handoff > 0
-        traffic.handoff_seconds += handoff
-        if tokens >= MIN_TIMED_TOKENS and streaming > 0:
+        traffic.decode_work += load * tokens
+        traffic.decode_squared += load**2 * tokens
+        elapsed = asyncio.get_running_loop().time() - self._placed
+        traffic.reserved += load * max(0, elapsed - streaming)
+        if self._is_clean:
+            traffic.handoffs += handoff > 0
+            traffic.handoff_seconds += handoff
+        if tokens > tuning.MIN_SAMPLES and streaming > 0:
             self._pace = streaming / (tokens - 1)
-            if decoder and decoder.is_measured:
-                load = decoder.beside + self._cost.decode
-                self._speeds.note_decode(self._model, decoder, load, self._pace, tokens)
+            if self._is_clean and decoder and decoder.is_measured:
+                beside = decoder.beside + load
+                self._speeds.note_decode(self._model, decoder, beside, self._pace, tokens)
         if target or token_target:
-            own = self._learned.prefill.work(self._cost.tokens) if self._learned.prefill else 0
+            own = self._learned.prefill.work(self._tokens) if self._learned.prefill else 0
             is_late = target and first_token > target + 2 * own
             is_slow = token_target and tokens and streaming > token_target * tokens
             self._judge(not (is_late or is_slow))
@@ -142,7 +139,7 @@ class Forecast:
     def unanswered(self, has_failed: bool, waited: float, total: float) -> None:
         """The fleet has failed it, or its client has left."""
         if waited > max(total / 2, 0.1):
-            self._overload.note_lost()
+            self._overload.note(lost=1)
         target = self._targets.first_token
         if (has_failed and any(self._targets)) or (target and waited > target):
             self._judge(False)
@@ -165,11 +162,6 @@ class Forecast:
         self.is_in_time, traffic = is_in_time, self._speeds.traffic(self._model)
         traffic.judged += 1
         traffic.in_time += is_in_time
-
-
-def _assumed_curve(config: FleetConfig) -> PrefillCurve:
-    """Until one is learned. It orders the queue, and holds nothing."""
-    return PrefillCurve(0, config.prefill_token_cost / 1000, 0)
 
 
 def _microseconds(seconds: float) -> int:

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-from collections import Counter
+import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -19,10 +20,11 @@ from proxy.core.placement import (
     Reserve,
     SchedulingRequest,
     Settle,
+    Step,
 )
-from proxy.scheduler.fallback import Fallback
-from proxy.scheduler.waiters import Waiters
-from proxy.store.endpoint import RedisUnavailable
+from proxy.store import joining
+from proxy.store.endpoint import RedisUnavailable, ScriptError
+from proxy.store.fallback import Fallback
 from proxy.store.link import Link
 from proxy.store.view import View, record_of
 
@@ -31,9 +33,6 @@ QueueTimeout = Callable[[Queued], contextlib.AbstractContextManager[object]]
 
 # Whether a lease that was long in coming still suits its request. If not, it updates the request.
 Review = Callable[[Charges], bool]
-
-# Room on a mixed backend comes with time, and Redis has no timers.
-RECONSIDERATIONS, MIN_RECONSIDER_SECONDS = 8, 0.02  # in a request's time scale
 
 _decode_charges = msgspec.json.Decoder(Charges).decode
 
@@ -54,17 +53,24 @@ class Lease:
         self._ledger.release(self._id, will_return)
 
 
+class Waiter(NamedTuple):
+    """Once it is woken, it looks whether it has a lease, and otherwise asks again."""
+
+    request: SchedulingRequest
+    woken: asyncio.Future[str]  # with the mishap of lua/collect.lua, if it had one
+    queued: Queued
+    is_local: bool  # it is in the fallback's queue
+
+
 class Ledger:
-    def __init__(self, link: Link, view: View) -> None:
+    def __init__(self, link: Link, view: View, clock: Callable[[], float] = time.time) -> None:
         self.held: dict[str, Charges] = {}
-        # Redis may have a lease for these, which this replica has yet to hear of.
+        # A store may have a lease for these, which this replica has yet to hear of.
         self.pending: set[str] = set()
-        self.waiters = Waiters()
-        self.fallback = Fallback(view)
+        self.waiters: dict[str, Waiter] = {}
+        self.fallback = Fallback(view, self.held, self._take_granted, clock)
         self._link = link
         self._view = view
-        self._queued = Queued()  # where the request that has just asked stands
-        self._reconsidering: asyncio.TimerHandle | None = None
         self._ids = itertools.count(1)
 
     async def reserve(
@@ -73,24 +79,20 @@ class Ledger:
         queue_timeout: QueueTimeout = contextlib.nullcontext,
         review: Review | None = None,
     ) -> Lease | None:
-        """Returns None if nothing can serve the request, and may raise QueueFull."""
+        """Returns None if nothing can serve the request, and may raise QueueFull or Limited."""
         lease_id = str(next(self._ids))
         try:
-            is_accepted = request.is_resumed or request.is_accepted
-            if waiting := await self._ask(lease_id, request, is_accepted):
-                with queue_timeout(self._queued):
-                    while waiting:
-                        if not await waiting:
-                            waiting = self._ask_fallback(lease_id, request, is_accepted=True)
-                            continue
-                        if lease_id in self.held:
-                            if not review or review(self.held[lease_id]):
-                                break
-                            self.release(lease_id)
+            if waiter := await self._ask(lease_id, request):
+                with queue_timeout(waiter.queued):
+                    while waiter:
+                        if (mishap := await waiter.woken) == "full":
+                            raise QueueFull
+                        if lease_id in self.held and (not review or review(self.held[lease_id])):
+                            break
                         # The request has changed, or Redis has gone or come back: the id is void.
-                        self.pending.discard(lease_id)
+                        self.release(lease_id)
                         lease_id = str(next(self._ids))
-                        waiting = await self._ask(lease_id, request, is_accepted=True)
+                        waiter = await self._ask(lease_id, request, has_failed=bool(mishap))
         except BaseException:
             self.release(lease_id)  # a script runs even if nobody waits for it any more
             raise
@@ -99,140 +101,126 @@ class Ledger:
 
     async def collect(self) -> None:
         """Fetches what Redis has granted to this replica's waiters."""
-        for name, granted in record_of(await self._link.call("collect")).items():
-            lease_id, _, mishap = name.partition(" ")
-            if mishap == "full":
-                self.waiters.turn_away(lease_id)
-            elif mishap:
-                self._link.note_error(granted)
-                self._withdraw(lease_id)
-                self.waiters.wake(lease_id, can_use_redis=False)
-            elif lease_id in self.pending:
-                self._hold(lease_id, _decode_charges(granted))
-                self.waiters.wake(lease_id)
+        has_more = True
+        while has_more:
+            has_more, granted = await self._link.call("collect")
+            self._take_granted(granted, is_local=False)
 
     def reduce(self, lease_id: str, leg: Leg, load: int) -> None:
         charges = self.held.get(lease_id, {})
         charge = charges.get(leg)
         if charge and (load < charge.load or (leg == "prefill" and not charge.is_holding)):
-            self.fallback.count(charge, -1)
             if load:
-                charge.load, charge.is_holding = min(load, charge.load), leg == "prefill"
-                charge.work = None
-                self.fallback.count(charge, 1)
+                charge.load, charge.work = min(load, charge.load), None
+                charge.is_holding = leg == "prefill"
             else:
                 del charges[leg]
-            self._link.send(Reduce(lease_id, leg, load))
-            self.admit_local()
+            self._tell(Reduce(lease_id, leg, load))
 
     def release(self, lease_id: str, will_return: bool = False) -> None:
-        charges = self.held.pop(lease_id, None)
-        if charges is not None or lease_id in self.pending:
+        if self.held.pop(lease_id, None) is not None or lease_id in self.pending:
             self.pending.discard(lease_id)
             self._link.send(Release(lease_id, will_return))
-        self.waiters.wake(lease_id)
-        if charges:
-            for charge in charges.values():
-                self.fallback.count(charge, -1)
-            self.admit_local()
+            if self.fallback.is_in_use:  # where no heartbeat would give its room away
+                self.fallback.step(Release(lease_id))
+        self._wake(lease_id)
+
+    def settle(self, settlement: Settle) -> None:
+        self._tell(settlement)
 
     def stop_avoiding(self, address: str, at_most: int | None = None, retries: bool = True) -> None:
         """Has the waiters that shun a backend ask again, now that it may be tried."""
-        waiters = self.waiters.avoiding(address).items()
-        chosen = (each for each in waiters if retries or not each[1].is_resumed)
-        for lease_id, request in itertools.islice(chosen, at_most):
+        chosen = [
+            (lease_id, request)
+            for lease_id, (request, *_) in self.waiters.items()
+            if address in request.avoided and (retries or not request.is_resumed)
+        ]
+        for lease_id, request in chosen[:at_most]:
             for shunned in (request.avoided, request.failed, request.excluded):
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)
 
     def ask_again(self) -> None:
-        """For all waiters, when Redis has gone or come back."""
-        self.waiters.wake_all()
+        """For all waiters, when Redis has gone or is tried again. A join drops them there."""
+        if self.fallback.is_in_use:
+            self.fallback.join(*joining.steps_of_waiters(0))
+        self.pending -= self.waiters.keys()
+        for lease_id in list(self.waiters):
+            self._wake(lease_id)
+
+    def drop_fallback(self) -> None:
+        """Once Redis has this replica's leases."""
+        if self.fallback.is_in_use:
+            self.fallback.drop()
+            for lease_id in [name for name, each in self.waiters.items() if each.is_local]:
+                self.release(lease_id)
 
     def queue_anew(self) -> None:
-        """For all waiters, when the queue's keys or the tenants change. They keep their arrival."""
-        for lease_id, request in self.waiters.all():
+        """For all waiters, when the tenants change. They keep their time of arrival."""
+        for lease_id, (request, *_) in list(self.waiters.items()):
             if (terms := request.tenant) and (now := self._view.config.tenant_named(terms.name)):
                 terms.share, terms.priority = now.share, now.priority
                 terms.max_inflight = now.max_inflight
             self.release(lease_id)
 
-    def settle(self, settlement: Settle) -> None:
-        self._link.send(settlement)
-        if not self._view.is_live:
-            self.fallback.settle(settlement)
-
-    def admit_local(self) -> None:
-        self.waiters.admit_local(self._place_locally)
-
-    def inflight(self) -> Counter[str]:
-        return Counter(charge.backend for lease in self.held.values() for charge in lease.values())
-
     async def _ask(
-        self, lease_id: str, request: SchedulingRequest, is_accepted: bool
-    ) -> asyncio.Future[bool] | None:
+        self, lease_id: str, request: SchedulingRequest, has_failed: bool = False
+    ) -> Waiter | None:
         """Gets a lease, or finds that there is none to get, or returns what to wait for."""
         self.pending.add(lease_id)
+        is_local = has_failed
         try:
-            result = await self._link.call(Reserve(lease_id, request))
-        except RedisUnavailable:
-            self._withdraw(lease_id)
-            return self._ask_fallback(lease_id, request, is_accepted)
+            result = None if has_failed else await self._link.call(Reserve(lease_id, request))
+        except RedisUnavailable as problem:
+            # A step that failed may have left a part. The next heartbeat enters a lease made here.
+            self._link.send(Release(lease_id))
+            is_local, has_failed = True, isinstance(problem, ScriptError)
+        if is_local:
+            own = self.fallback.adapted(request.without_history() if has_failed else request)
+            result = self.fallback.step(Reserve(lease_id, own))
+        return self._take_result(lease_id, request, result, is_local)
+
+    def _take_result(
+        self, lease_id: str, request: SchedulingRequest, result: Any, is_local: bool
+    ) -> Waiter | None:
         if isinstance(result, str):
-            self._hold(lease_id, _decode_charges(result))
-        elif result and result[0] == "queued":
-            request.arrived, self._queued = result[1], Queued(result[2], result[3] / 1e6)
-            if request.may_hold and request.timing and request.timing.is_mixed:
-                self._reconsider_every(request.timing.scale / 1e6 / RECONSIDERATIONS)
-            return None if lease_id in self.held else self.waiters.add(lease_id, request)
+            self._hold(lease_id, result, is_local)
+            return None
+        outcome, *details = result or [None]
+        if outcome == "queued" and lease_id not in self.held:
+            request.arrived, request.is_accepted = details[0], True
+            queued = Queued(details[1], details[2] / 1e6)
+            waiter = Waiter(request, asyncio.get_running_loop().create_future(), queued, is_local)
+            return self.waiters.setdefault(lease_id, waiter)
         self.pending.discard(lease_id)
-        if result == ["full"]:
+        if outcome == "full":
             raise QueueFull
-        if isinstance(result, list) and result[0] == "limited":
-            raise Limited(*result[1:])
+        if outcome == "limited":
+            raise Limited(*details)
+        if outcome == "error":
+            self._link.note_error(details[0])
         return None
 
-    def _reconsider_every(self, seconds: float) -> None:
-        def reconsider() -> None:
-            self._reconsidering = None
-            if self.waiters:
-                self._link.send("reconsider")
-                self._reconsider_every(seconds)
+    def _take_granted(self, granted: list[str], is_local: bool = True) -> None:
+        for name, text in record_of(granted).items():
+            lease_id, _, mishap = name.partition(" ")
+            if mishap == "error":
+                self._link.note_error(text)
+            elif not mishap and lease_id in self.pending:
+                self._hold(lease_id, text, is_local)
+            self._wake(lease_id, mishap)
 
-        if not self._reconsidering:
-            delay = max(seconds, MIN_RECONSIDER_SECONDS)
-            self._reconsidering = asyncio.get_running_loop().call_later(delay, reconsider)
-
-    def _withdraw(self, lease_id: str) -> None:
-        """Undoes what a failed step may have left. The next heartbeat enters a lease made here."""
-        if lease_id in self.pending:
-            self.pending.remove(lease_id)
-            self._link.send(Release(lease_id))
-
-    def _ask_fallback(
-        self, lease_id: str, request: SchedulingRequest, is_accepted: bool
-    ) -> asyncio.Future[bool] | None:
-        if request.tenant and not is_accepted:
-            self.fallback.take_rates(request.tenant)
-        placed, self._queued = self.fallback.place(request), Queued()
-        if isinstance(placed, dict):
-            self._hold(lease_id, placed)
-        if placed != "wait" or request.plan == "decode" or request.is_overdue:
-            return None
-        is_full = not is_accepted and len(self.waiters) >= self._view.config.queue_size
-        if is_full and not (request.tenant and self.waiters.turn_away_another(request.tenant.name)):
-            raise QueueFull
-        order, lane = self._view.rules.queue_position(request, self._view.config)
-        return self.waiters.add_local(lease_id, request, order, lane)
-
-    def _place_locally(self, lease_id: str, request: SchedulingRequest) -> bool:
-        placed = self.fallback.place(request)
-        if isinstance(placed, dict):
-            self._hold(lease_id, placed)
-        return isinstance(placed, dict)
-
-    def _hold(self, lease_id: str, charges: Charges) -> None:
+    def _hold(self, lease_id: str, granted: str, is_local: bool) -> None:
         self.pending.discard(lease_id)
-        self.held[lease_id] = charges
-        for charge in charges.values():
-            self.fallback.count(charge, 1)
+        self.held[lease_id] = charges = _decode_charges(granted)
+        if self.fallback.is_in_use and not is_local:
+            self.fallback.join(joining.step("put_lease", id=lease_id, lease=charges))
+
+    def _wake(self, lease_id: str, mishap: str = "") -> None:
+        if (waiter := self.waiters.pop(lease_id, None)) and not waiter.woken.done():
+            waiter.woken.set_result(mishap)
+
+    def _tell(self, step: Step) -> None:
+        self._link.send(step)
+        if self.fallback.is_in_use:
+            self.fallback.step(step)

@@ -25,10 +25,9 @@ class Scheduler:
         self,
         settings: Settings,
         link: Link | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self.settings = settings
-        self.clock = clock
         self.link = link or _link_to_redis(settings)
         self.replica = self.link.replica
         self.view = View(settings)
@@ -38,8 +37,8 @@ class Scheduler:
         self.rank_health = RankHealth()
         self.outliers = Outliers(self.passive_health.last_alive)
         self.speeds = Speeds(self.link, self.view)
-        self.overloads: defaultdict[str, Overload] = defaultdict(Overload)  # by tenant
-        self.ledger = Ledger(self.link, self.view)
+        self.overloads = defaultdict[tuple[str | None, str], Overload](Overload)  # by tenant, model
+        self.ledger = Ledger(self.link, self.view, clock)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
 
     @contextlib.asynccontextmanager

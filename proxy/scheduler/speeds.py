@@ -13,7 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from proxy.core.placement import Charge
-from proxy.scheduler.curves import Sample, fit, sums_of
+from proxy.scheduler.cost import OUTPUT_TOKENS
+from proxy.scheduler.curves import Sample, bounded, fit, sums_of
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.link import Link
 from proxy.store.view import View, record_of
@@ -21,10 +22,6 @@ from proxy.store.view import View, record_of
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1  # between two reports
 MAX_SAMPLES = 50  # of each kind in a report; the newest are as good as any
 MAX_BACKENDS = 25  # in a report; the others' samples add up until it is their turn
-# The curve takes up a little of each engine's factor, so that the usual engine's stays near 1.
-FACTOR_SHARE = 0.8
-# Of the backlog that a prefill finds, the first prompt is partly done.
-UNDONE_SHARE = 0.75
 
 
 class PrefillCurve(NamedTuple):
@@ -34,7 +31,7 @@ class PrefillCurve(NamedTuple):
     per_token: float
     per_square: float
 
-    def work(self, tokens: int, cached_share: float = 0) -> float:
+    def work(self, tokens: float, cached_share: float = 0) -> float:
         linear, square = _terms(tokens, cached_share)
         return self.per_token * linear + self.per_square * square
 
@@ -47,6 +44,10 @@ class DecodeCurve(NamedTuple):
 
     def pace(self, load: float) -> float:
         return self.step + self.per_load * load
+
+
+# A model of 8B on an H100. They stand in until a model's own are learned, and shape those.
+USUAL_PREFILL, USUAL_DECODE = PrefillCurve(7e-3, 20e-6, 0.4e-9), DecodeCurve(7e-3, 45e-9)
 
 
 class Traffic(msgspec.Struct, array_like=True):
@@ -65,6 +66,8 @@ class Traffic(msgspec.Struct, array_like=True):
     reserved: float = 0  # their load times the seconds for which a decoder awaited them
     handoffs: float = 0
     handoff_seconds: float = 0  # from the end of a prefill to the first token
+    counts: float = 0  # of prompts, by their engines
+    token_ratios: float = 0  # of those to our estimates
 
 
 class Learned(NamedTuple):
@@ -76,6 +79,10 @@ class Learned(NamedTuple):
     @property
     def handoff(self) -> float:
         return self.traffic.handoff_seconds / (self.traffic.handoffs or 1)
+
+    @property
+    def token_ratio(self) -> float:
+        return self.traffic.token_ratios / self.traffic.counts if self.traffic.counts else 1
 
 
 class _Stored(msgspec.Struct):
@@ -117,38 +124,48 @@ class Speeds:
         """For the caller to add to."""
         return self._models[model].traffic
 
+    def note_count(self, model: str, token_ratio: float) -> None:
+        known, traffic = self.of(model).token_ratio, self.traffic(model)
+        traffic.counts += 1
+        traffic.token_ratios += known * bounded(token_ratio / known)
+
     def note_prefill(
-        self, model: str, charge: Charge, tokens: int, cached_share: float | None, seconds: float
+        self,
+        model: str,
+        charge: Charge,
+        tokens: float,
+        cached_share: float | None,
+        seconds: float,
+        batch: float = 1,
     ) -> None:
-        """`cached_share` is what the engine reports, if it does."""
+        """`cached_share` is what the engine reports, if it does.
+
+        What the prompt waited behind counts as more of its own kind, which makes `batch` of them.
+        """
         expected = (charge.cached or 0) if charge.likely is None else charge.likely
         if cached_share is None:
             cached_share = expected
         elif expected and expected == charge.cached:
-            self._add(
-                charge.backend, "hit_rate", min(cached_share, expected) * tokens, expected * tokens
-            )
-        # What it waited behind counts as more of its own kind, which also tells a time that
-        # prompts share from one that adds up.
-        batch = 1 + UNDONE_SHARE * charge.ahead / (charge.work or 1)
+            hits = min(cached_share, expected)
+            self._add(charge.backend, "hit_rate", hits * tokens, expected * tokens)
         linear, square = _terms(tokens, cached_share)
-        usual_seconds = seconds / charge.slowness**FACTOR_SHARE
-        sample = Sample((1, batch * linear, batch * square), usual_seconds, 1 / batch)
+        sample = Sample((1, batch * linear, batch * square), seconds, 1 / batch)
         self._models[model].prefill.append(sample)
         if curve := self.of(model).prefill:
-            work = curve.work(tokens, cached_share)
-            self._add(charge.backend, "slowness", seconds, curve.base + batch * work)
-            traffic = self.traffic(model)
+            work, traffic = curve.work(tokens, cached_share), self.traffic(model)
+            ratio = seconds / (curve.base + batch * work or seconds)
+            self._add(
+                charge.backend, "slowness", charge.slowness * bounded(ratio / charge.slowness)
+            )
             traffic.prefills += 1
             traffic.work += work
             traffic.work_squared += work * work
-            traffic.error += min(1, abs(predicted_prefill(curve, charge) / seconds - 1))
 
     def note_decode(self, model: str, charge: Charge, load: int, pace: float, tokens: int) -> None:
-        usual_pace = pace / charge.decode_slowness**FACTOR_SHARE
-        self._models[model].decode.append(Sample((1, load), usual_pace, min(1, tokens / 256)))
+        self._models[model].decode.append(Sample((1, load), pace, min(1, tokens / OUTPUT_TOKENS)))
         if curve := self.of(model).decode:
-            self._add(charge.backend, "decode_slowness", pace * tokens, curve.pace(load) * tokens)
+            known, ratio = charge.decode_slowness, pace / curve.pace(load)
+            self._add(charge.backend, "decode_slowness", known * bounded(ratio / known))
 
     async def run(self) -> None:
         idle = 0.0
@@ -163,8 +180,8 @@ class Speeds:
     async def report(self) -> None:
         models = {
             model: {
-                "prefill": sums_of(each.prefill, len(PrefillCurve._fields)),
-                "decode": sums_of(each.decode, len(DecodeCurve._fields)),
+                "prefill": sums_of(each.prefill, len(USUAL_PREFILL), self.of(model).prefill),
+                "decode": sums_of(each.decode, len(USUAL_DECODE), self.of(model).decode),
                 "traffic": each.traffic,
             }
             for model, each in self._models.items()
@@ -185,7 +202,7 @@ class Speeds:
             },
         )
 
-    def _add(self, address: str, figure: str, observed: float, expected: float) -> None:
+    def _add(self, address: str, figure: str, observed: float, expected: float = 1) -> None:
         ratios = self._backends[address]
         ratio = ratios.get(figure) or ratios.setdefault(figure, _Ratio())
         ratio.count += 1
@@ -194,17 +211,17 @@ class Speeds:
 
 
 def predicted_prefill(curve: PrefillCurve, charge: Charge) -> float:
-    return curve.base * charge.slowness + (UNDONE_SHARE * charge.ahead + (charge.work or 0)) / 1e6
+    return curve.base * charge.slowness + (charge.ahead + (charge.work or 0)) / 1e6
 
 
-def _terms(tokens: int, cached_share: float) -> tuple[float, float]:
+def _terms(tokens: float, cached_share: float) -> tuple[float, float]:
     return tokens * (1 - cached_share), tokens * tokens * (1 - cached_share * cached_share)
 
 
 def _learned_from(text: str) -> Learned:
     stored = msgspec.json.decode(text, type=_Stored)
-    prefill = fit(stored.prefill, len(PrefillCurve._fields))
-    decode = fit(stored.decode, len(DecodeCurve._fields))
+    prefill = fit(stored.prefill, USUAL_PREFILL)
+    decode = fit(stored.decode, USUAL_DECODE)
     return Learned(
         PrefillCurve(*prefill) if prefill else None,
         DecodeCurve(*decode) if decode else None,

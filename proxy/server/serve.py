@@ -23,7 +23,6 @@ from proxy.server.embedded import embedded_redis
 from proxy.server.http import Server, tune_process
 from proxy.server.processes import interrupt_on_sigterm, listen, start_child, stop_children
 from proxy.store.endpoint import Endpoint, RedisUnavailable, RedisUnusable
-from proxy.store.heartbeat import FORMAT
 from proxy.store.link import Link
 from proxy.telemetry.logs import configure_logging
 from proxy.telemetry.workers import tally_files
@@ -112,7 +111,7 @@ async def _check_redis(url: str, settings: Settings) -> None:
     link = Link(endpoint, settings.redis_prefix, "preflight", settings.redis_timeout)
     try:
         async with contextlib.aclosing(endpoint), link.opened():
-            await link.call("check", format=FORMAT)
+            await link.call("check")
     except RedisUnusable as problem:
         raise CommandError(f"cannot use Redis at {endpoint}: {problem}") from None
     except RedisUnavailable:

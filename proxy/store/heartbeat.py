@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -16,15 +15,13 @@ from proxy.config.settings import Settings
 from proxy.core.placement import Charges
 from proxy.core.tasks import Tasks, wait_at_most
 from proxy.store.endpoint import RedisUnavailable, RedisUnusable
-from proxy.store.joining import calls_of, parts_of_leases, parts_of_view, parts_of_waiters
+from proxy.store.joining import calls_of, step, steps_of_fleet, steps_of_leases, steps_of_waiters
 from proxy.store.link import Link
 from proxy.store.view import Record, View, record_of
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
 BEATS_PER_TTL = 6
-RECORDS_AT_ONCE = 100  # as in lua/lib/fleet/view.lua
 RECONNECT_SECONDS = 0.2
 # A burst of events is answered by one heartbeat, not by one each.
 MIN_BEAT_SECONDS = 0.02
@@ -46,19 +43,19 @@ class Leases(Protocol):
 
     def queue_anew(self) -> None: ...
 
+    def drop_fallback(self) -> None: ...
+
 
 class Heartbeat:
     def __init__(self, link: Link, leases: Leases, view: View, settings: Settings) -> None:
         # Set once Redis has answered or has failed to.
         self.has_tried = asyncio.Event()
         self.description = f"{socket.gethostname()}:{settings.port} pid {os.getpid()}"
-        self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by pods.py
         self.config_file = ""  # its hash; set by configuration.py
         self.reclaimed = 0  # dead replicas whose load this one has returned
         self._link = link
         self._leases = leases
         self._view = view
-        self._declared = settings.declared_backends()
         self._proposed = msgspec.json.encode(settings.fleet.stored).decode()
         flags = {field.name: getattr(settings.fleet, field.name) for field in flags_of(FleetConfig)}
         flags |= {
@@ -111,21 +108,22 @@ class Heartbeat:
         # Until then it has only its own file, whose version may be that of another's.
         applied_version = view.applied.version if view.has_joined else 0
         *first, last = calls_of(
-            [("replica", replica, 0)],
-            parts_of_view(view, self._declared, self.pod_reports()),
-            parts_of_waiters(self._left_in_redis),
-            parts_of_leases(held, self._left_in_redis),
-            [("last", {"held": list(held), "applied_version": applied_version}, 0)],
+            step("register", 0, **replica),
+            *steps_of_fleet(view),
+            *steps_of_waiters(self._left_in_redis),
+            *steps_of_leases(held, self._left_in_redis),
+            step("read_view", version=0, applied_version=applied_version),
         )
-        for call in first:
-            self._link.send("join", format=FORMAT, **call)
-        await self._update_view(await self._link.call("join", format=FORMAT, **last), is_join=True)
+        for steps in first:
+            self._link.send("join", steps=steps)
+        await self._update_view(await self._link.call("join", steps=last), is_join=True)
+        self._leases.drop_fallback()
         self._view.is_live = self._view.has_joined = True
         self.has_tried.set()
 
     async def beat(self) -> bool:
         """Returns whether Redis has left work to the next one."""
-        gate, ordering, tenants = self._view.gate, self._view.ordering, self._view.config.tenants
+        gate, tenants = self._view.gate, self._view.config.tenants
         leases_match, reclaimed, has_more, changes = await self._link.call(
             "heartbeat",
             config=self._proposed,
@@ -140,8 +138,10 @@ class Heartbeat:
         if has_more or self._view.gate != gate:
             self._news.set()  # a sleep waits until every replica has said that it knows
         now = self._view.config.tenants
-        if self._view.ordering != ordering or (now is not tenants and now != tenants):
+        if now is not tenants and now != tenants:
             self._leases.queue_anew()
+        if self._view.is_live:  # a request on which a script has failed may have needed it
+            self._leases.drop_fallback()
         if self._leases.pending:
             self._grants.set()
         self.reclaimed += len(reclaimed)
@@ -149,18 +149,15 @@ class Heartbeat:
             logger.warning("replica %s fell silent; its load is returned", replica)
         if not leases_match:
             logger.warning("Redis has other leases than this replica; correcting them")
-            held, pending = self._leases.held, self._leases.pending
-            for call in calls_of(parts_of_leases(held, 0), [("spared", [*held, *pending], 0)]):
-                self._link.send("resync", **call)
+            for steps in calls_of(*steps_of_leases(self._leases.held, 0, self._leases.pending)):
+                self._link.send("join", steps=steps)
         return bool(has_more)
 
     async def read_records(self, first: list[Any], others: list[str]) -> list[Record]:
         """Those in a script's result, and those that did not fit into it."""
-        starts = range(0, len(others), RECORDS_AT_ONCE)
-        for start in starts:
-            first += await self._link.call(
-                "read_backends", addresses=others[start : start + RECORDS_AT_ONCE]
-            )
+        while others:
+            more, others = await self._link.call("read_backends", addresses=others)
+            first += more
         return list(map(record_of, first))
 
     async def _update_view(self, changes: list[Any], is_join: bool = False) -> None:
@@ -176,11 +173,11 @@ class Heartbeat:
 
     async def lets_admitted_requests_in(self) -> bool:
         """After a wake-up, grants may arrive before the news. One refresh serves them all."""
-        if not self._view.lets_in(is_resumed=True):
+        if not self._view.gate.lets_admitted_in:
             if not self._refreshing or self._refreshing.done():
                 self._refreshing = asyncio.create_task(self.refresh())
             await asyncio.shield(self._refreshing)
-        return self._view.lets_in(is_resumed=True)
+        return self._view.gate.lets_admitted_in
 
     async def leave(self) -> None:
         """Deregisters for good, and lets `run` return."""

@@ -1,76 +1,77 @@
-"""Cuts what a replica tells Redis as it joins into calls that each take Redis a short time."""
+"""What a replica tells a store as it joins: the steps of lua/join.lua, in their order.
 
-import itertools
-import math
+They are sent at once, so that no request gets in between. So they are cut into calls here.
+"""
+
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from proxy.core.aliases import Json
-from proxy.core.backend import Backend
 from proxy.core.placement import Charges
-from proxy.store.view import Record, View
-
-# In what one backend's record costs Redis, which is about 0.2 ms.
-CALL_WORK = 60
-MODEL_WORK, GLANCE_WORK, LEASE_WORK = 0.03, 0.05, 0.2
-DROPS_AT_ONCE = 300  # as in lua/lib/queue/lease.lua
-
-# A part of the input of lua/join.lua, and its work. Lists and dicts add up within a call.
-Part = tuple[str, Any, float]
+from proxy.store import budget
+from proxy.store.view import View
 
 
-def parts_of_view(view: View, declared: list[Backend], reports: Iterable[object]) -> Iterator[Part]:
-    memory = view.memory
-    for address, record in memory.records.items():
-        yield "records", {address: record}, _work_of(record)
-    known = {"addresses": list(memory.records), "forgotten_at": memory.forgotten_at}
-    yield "known", known, GLANCE_WORK * len(memory.records)
-    for backend in declared:
-        yield "declared", [backend], 1
-    if reports := list(reports):
-        yield "reports", reports, 2 * GLANCE_WORK * len(memory.records)
+class Step(NamedTuple):
+    given: Json
+    cost: float
+
+
+def step(name: str, cost: float = 0, **given: Any) -> Step:
+    return Step({"step": name, **given}, cost)
+
+
+def steps_of_fleet(view: View) -> Iterator[Step]:
+    records, forgotten_at = view.memory.records, view.memory.forgotten_at
+    saves = 0
+    for record in records.values():
+        saves += (cost := budget.SAVE + budget.MODEL * record["models"].count(","))
+        yield step("restore_record", cost, record=record)
+    glances = budget.CANDIDATE * len(records)
+    yield step("restore_removals", glances, known=list(records), forgotten_at=forgotten_at)
+    for backend in view.declared:
+        yield step("declare", budget.SAVE, **msgspec.structs.asdict(backend))
+    if reports := view.pod_reports():
+        yield step("report_pods", budget.SCRIPT, reports=reports)
         # At worst, all the pods that Redis knows have left, and all that it does not have come.
-        saves = sum(map(_work_of, memory.records.values())) + len(view.backends)
-        for _ in range(int(saves / CALL_WORK)):
-            yield "pods", "some", math.inf
-        yield "pods", "all", math.inf
+        yield from _until_done("follow_pods", saves + budget.SAVE * len(view.backends))
     for address, backend in view.backends.items():
         if backend.health == "up":
+            cost = budget.SAVE + budget.MODEL * len(backend.models)
             models = msgspec.json.encode(backend.models).decode()
-            yield "reached", {address: models}, 1 + MODEL_WORK * len(backend.models)
+            yield step("vouch", cost, address=address, models=models)
 
 
-def _work_of(record: Record) -> float:
-    return 1 + MODEL_WORK * record["models"].count(",")
+def steps_of_waiters(left_in_redis: int) -> Iterator[Step]:
+    """They go before the leases, or a waiter might be granted over its lease."""
+    return _until_done("drop_waiters", budget.LEASE * left_in_redis)
 
 
-def parts_of_waiters(left_in_redis: int) -> Iterator[Part]:
-    for _ in range(left_in_redis // DROPS_AT_ONCE):
-        yield "waiters", "some", math.inf
-    yield "waiters", "all", 0
-
-
-def parts_of_leases(held: dict[str, Charges], left_in_redis: int) -> Iterator[Part]:
+def steps_of_leases(
+    held: dict[str, Charges], left_in_redis: int = 0, pending: Iterable[str] = ()
+) -> Iterator[Step]:
+    """The others are dropped last, or a backend would look idle in between."""
     for lease_id, charges in held.items():
-        yield "leases", {lease_id: charges}, LEASE_WORK
-    for _ in range(left_in_redis // DROPS_AT_ONCE):
-        yield "drops", list(held), math.inf
+        yield step("put_lease", budget.LEASE, id=lease_id, lease=charges)
+    yield from _until_done("drop_leases", budget.LEASE * left_in_redis, spared=[*held, *pending])
 
 
-def calls_of(*parts: Iterable[Part]) -> Iterator[Json]:
-    call: Json = {}
+def calls_of(*steps: Step) -> list[list[Json]]:
+    calls: list[list[Json]] = [[]]
     total = 0.0
-    for name, value, work in itertools.chain(*parts):
-        if call and total + work > CALL_WORK:
-            yield call
-            call, total = {}, 0
-        total += work
-        if name not in call:
-            call[name] = value
-        elif isinstance(value, dict):
-            call[name] |= value
-        else:
-            call[name] += value
-    yield call
+    for given, cost in steps:
+        if calls[-1] and total + cost > budget.SCRIPT:
+            calls.append([])
+            total = 0
+        calls[-1].append(given)
+        total += cost
+    return calls
+
+
+def _until_done(name: str, cost: int, **given: Any) -> Iterator[Step]:
+    """For a job that may cost this much, of which each call does what it has time for."""
+    for _ in range(cost // budget.SCRIPT):
+        yield step(name, budget.SCRIPT, **given)
+    yield step(name, cost % budget.SCRIPT, is_final=True, **given)

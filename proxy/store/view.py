@@ -5,7 +5,8 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -15,7 +16,6 @@ from proxy.config.applied import Applied, values_of
 from proxy.config.settings import Settings
 from proxy.core.aliases import Json
 from proxy.core.backend import Backend, Role
-from proxy.store.scripts import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,10 @@ class Gate(msgspec.Struct, frozen=True):
     def is_aborting(self) -> bool:
         return self.state != "awake" and self.mode == "abort"
 
+    @property
+    def lets_admitted_in(self) -> bool:
+        return self.state == "awake" or (self.state, self.mode) == ("falling_asleep", "wait")
+
 
 @dataclasses.dataclass
 class Memory:
@@ -74,9 +78,10 @@ class View:
         # Once set it stays, so that taking the last key away shuts everybody out.
         self.requires_key = settings.require_key or bool(settings.api_key)
         self._applied_values: Json = {}
+        self.declared = settings.declared_backends()
+        self.pod_reports: Callable[[], Sequence[object]] = list  # replaced by fleet/pods.py
         # Replaced with each change, so whoever derives something from it can tell by `is`.
-        self.backends = {backend.address: backend for backend in settings.declared_backends()}
-        self.rules = Rules()
+        self.backends = {backend.address: backend for backend in self.declared}
         self._stored_config = ""
         self.models: frozenset[str] = frozenset()
         self.serving_models: frozenset[str] = frozenset()
@@ -84,8 +89,9 @@ class View:
         self._departed: dict[str, float] = {}  # model -> when a backend that had it left
         self._prefill_models: frozenset[str] = frozenset()
         self.base_models: dict[str | None, str] = {}  # by the model that a request names
-        self.all_mixed: frozenset[str] = frozenset()  # base models without other backends
-        self.ordering: str | None = None  # see lua/lib/queue/ordering.lua
+        self.common_adapters: dict[
+            str | None, str
+        ] = {}  # to the base model whose backends all have it
         self.has_unlike_contexts = False
         self.has_unlike_engines = False
         self.has_several_models = False  # adapters aside
@@ -106,7 +112,7 @@ class View:
     @property
     def predicts(self) -> bool:
         """Whether the `latency` policy is in force, and not only asked for."""
-        return self.is_live and self.ordering is not None and self.config.policy == "latency"
+        return self.is_live and self.config.policy == "latency"
 
     @property
     def applied_names(self) -> Collection[str]:
@@ -134,26 +140,13 @@ class View:
         has_left = time.monotonic() < self._departed.get(model, -math.inf) + DEPARTED_SECONDS
         return has_left or model in self._prefill_models
 
-    def lets_in(self, is_resumed: bool) -> bool:
-        return self.rules.is_let_in(is_resumed, self.gate.state, self.gate.mode)
-
     def engines(self) -> list[Backend]:
         """Those that a command concerns. One that has never been up has served nothing of ours."""
         return [each for each in self.backends.values() if each.health != "unknown"]
 
     def update(self, changes: Sequence[Any]) -> None:
         """Applies a result of lua/lib/fleet/view.lua."""
-        (
-            version,
-            forgotten_at,
-            is_complete,
-            changed,
-            replicas,
-            gate,
-            config,
-            self.ordering,
-            applied,
-        ) = changes
+        version, forgotten_at, is_complete, changed, replicas, gate, config, applied = changes
         if config and config != self._stored_config:
             self._of_flags, self._stored_config = self._of_flags.with_stored(config), config
             self.config = dataclasses.replace(self._of_flags, **self._applied_values)
@@ -161,17 +154,16 @@ class View:
             self.apply(msgspec.convert(record_of(applied), Applied, strict=False))
         self.memory.version, self.memory.forgotten_at = version, forgotten_at
         self.replicas = sorted(replicas)
-        if gate[0] and gate[0] != self.gate.state:
+        if gate[0] != self.gate.state:
             logger.info("the fleet is %s", gate[0].replace("_", " "))
-        self.memory.gate = Gate(gate[0], gate[1], int(gate[2])) if gate[0] else Gate()
+        self.memory.gate = Gate(*gate)
         if not is_complete and not changed:
             return
         records = {record["address"]: record for record in changed}
         for record in changed:
             del record["load"]  # no part of what is stored, and so of what `join` puts back
-        backends = {address: backend_of(record) for address, record in records.items()}
         self.memory.records = records if is_complete else self.memory.records | records
-        self._replace(backends if is_complete else self.backends | backends)
+        self.follow(changed, is_complete)
 
     def apply(self, applied: Applied) -> None:
         """Never an older one, which a Redis that has lost writes may have."""
@@ -180,35 +172,10 @@ class View:
             self.config = dataclasses.replace(self._of_flags, **self._applied_values)
             self.requires_key |= applied.is_closed or bool(self.config.tenants_by_key)
 
-    def assume_health(
-        self,
-        address: str,
-        is_up: bool,
-        models: tuple[str, ...] | None,
-        owned_by: str | None,
-        context: int | None,
-    ) -> None:
-        """Without Redis, this replica's own probes decide. The next `join` passes them on."""
-        backend = self.backends.get(address)
-        if not backend:
-            return
-        changed = self.rules.with_state(
-            msgspec.structs.replace(
-                backend,
-                health=self.rules.health_after(backend, is_up),
-                models=backend.models if models is None else models,
-                owned_by=owned_by or backend.owned_by,
-                context=context or backend.context,
-            )
-        )
-        if changed != backend:
-            self._replace(self.backends | {address: changed})
-
-    def assume(self, backends: dict[str, Backend]) -> None:
-        """Without Redis, this replica's own watch on the pods decides."""
-        self._replace(backends)
-
-    def _replace(self, backends: dict[str, Backend]) -> None:
+    def follow(self, records: list[Record], is_complete: bool) -> None:
+        """Those of Redis or, while that is away, of the fallback."""
+        changed = {record["address"]: backend_of(record) for record in records}
+        backends = changed if is_complete else self.backends | changed
         before = self.backends
         self.backends = {name: new for name, new in backends.items() if new.state != "removed"}
         for address in before.keys() - self.backends.keys():
@@ -230,8 +197,7 @@ class View:
         self.has_unlike_engines = len(base_models) > 1
         self.base_models = {model: listing[0] for listing in listings for model in listing}
         self.base_models[None] = min(base_models, default="")
-        split = {each.base_model for each in members if each.role != "mixed"}
-        self.all_mixed = frozenset(each.base_model for each in members) - split
+        self.common_adapters = _common_adapters(listings)
         self.has_unlike_contexts = len({each.context for each in members} - {0}) > 1
         self.has_unlisted_models = any(
             each.health != "unknown" and not each.models for each in self.backends.values()
@@ -254,3 +220,14 @@ class View:
         surplus = max(0, len(self._departed) - MAX_DEPARTED_MODELS)
         for model in list(itertools.islice(self._departed, surplus)):
             del self._departed[model]
+
+
+def _common_adapters(listings: list[tuple[str, ...]]) -> dict[str | None, str]:
+    by_base = Counter(listing[0] for listing in listings)
+    by_model = Counter(model for listing in listings for model in listing)
+    pairs = Counter((model, listing[0]) for listing in listings for model in listing[1:])
+    return {
+        adapter: base
+        for (adapter, base), count in pairs.items()
+        if count == by_base[base] == by_model[adapter]
+    }

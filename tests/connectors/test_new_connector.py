@@ -67,8 +67,7 @@ async def test_a_connector_that_goes_decoder_first_is_one_file(fleet, tmp_path):
         return {"choices": [{"text": await pushed.get(), "finish_reason": "stop"}]}
 
     prefiller, decoder = await fleet.serve(engine(prefill)), await fleet.serve(engine(decode))
-    for folder in ("proxy", "lua"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copytree(ROOT / "proxy", tmp_path / "proxy")
     (tmp_path / "proxy/connectors/decoder_first.py").write_text(CONNECTOR)
     url = f"http://127.0.0.1:{(port := free_port())}"
     flags = f"--port {port} --prefill {prefiller.url} --decode {decoder.url} --shutdown-delay 0"

@@ -354,8 +354,8 @@ async def test_only_a_waiting_sleep_is_overtaken(start, any_redis):
     await replica.reserve("whole")
     sleeping = asyncio.create_task(replica.fall_asleep())
     await until(lambda: any_redis.client.hget("pd:meta", "gate"))
-    async with replica.gatekeeper.turn(is_urgent=True):
-        assert not await replica.link.call("take_turn", token="urgent-other", ttl=1000)
+    async with replica.gatekeeper.locked(is_urgent=True):
+        assert not await replica.link.call("lock_gate", token="urgent-other", ttl=1000)
         with pytest.raises(Refused, match="lost its turn"):
             await replica.gatekeeper.wake("urgent-other", set(), opens=True)
         with pytest.raises(Refused):

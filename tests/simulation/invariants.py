@@ -44,13 +44,24 @@ def check_store(command, cap=None):
     waiters = [json.loads(each) for key in named("waiting") for each in hash_of(key).values()]
     assert sorted(scores_of("pd:queue")) == sorted(each["ticket"] for each in waiters)
     check_lanes(waiters, hash_of, scores_of, named)
-    queued = Counter(each["tenant"] for each in waiters if "tenant" in each)
+    queued = Counter(each["tenant"]["name"] for each in waiters if "tenant" in each)
     assert scores_of("pd:tenants:queued") == {name: str(it) for name, it in queued.items()}
     return len(waiters)
 
 
 def check_lanes(waiters, hash_of, scores_of, named):
-    lanes = {key.partition("lane:")[2]: list(scores_of(key)) for key in named("ordered:lane")}
+    """Each waiter is in one lane, whose head is listed under all that it awaits and nothing else."""
+    lanes = {key.removeprefix("pd:lane:"): list(scores_of(key)) for key in named("lane")}
     assert sorted((lane, place) for lane, places in lanes.items() for place in places) == sorted(
-        (each["lane"], each["due"]) for each in waiters if "due" in each
+        (each["lane"], each["place"]) for each in waiters
     )
+    listings = {lane: json.loads(text) for lane, text in hash_of("pd:lanes").items()}
+    assert listings.keys() == lanes.keys()
+    expected = set()
+    for lane, listing in listings.items():
+        names = [*listing["reserved"], *filter(None, [listing.get("condition")])]
+        assert names
+        assert listing["order"].endswith(lanes[lane][0])
+        assert len(listing["reserved"]) <= 2, "a waiter reserves more than one backend a leg"
+        expected |= {(f"pd:awaiting:{name}", listing["order"]) for name in names}
+    assert {(key, order) for key in named("awaiting") for order in scores_of(key)} == expected

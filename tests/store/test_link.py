@@ -21,16 +21,16 @@ def stat(server, name):
 
 async def test_calls_of_one_turn_share_a_write(redis_server, link):
     before = stat(redis_server, "total_reads_processed")
-    await asyncio.gather(*(link.call("check", format=1) for _ in range(50)))
+    await asyncio.gather(*(link.call("check") for _ in range(50)))
     assert stat(redis_server, "total_reads_processed") - before == 2  # those calls, and INFO
 
 
 async def test_a_call_that_times_out_closes_the_link_and_is_never_sent_again(redis_server, link):
     redis_server.process.send_signal(signal.SIGSTOP)
     with pytest.raises(RedisUnavailable, match="no answer within"):
-        await link.call("check", format=1)
+        await link.call("check")
     with pytest.raises(RedisUnavailable):
-        link.call("check", format=1).result()
+        link.call("check").result()
     redis_server.process.send_signal(signal.SIGCONT)
     redis_server.client.ping()
     assert redis_server.client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
@@ -45,7 +45,7 @@ async def test_a_stall_of_our_own_event_loop_is_not_held_against_redis(link):
 
 async def test_a_cancelled_call_does_not_shift_the_answers(link):
     link.call("status").cancel()
-    assert await link.call("check", format=1) is None
+    assert await link.call("check") is None
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ async def test_a_backlog_that_redis_is_working_through_is_waited_for(redis_serve
         Endpoint(f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}", 1), "pd", "a", 0.4
     )
     async with link.opened():
-        await link.call("check", format=1)
-        replies = await asyncio.gather(*(link.call("check", format=1) for _ in range(40)))
+        await link.call("check")
+        replies = await asyncio.gather(*(link.call("check") for _ in range(40)))
     assert replies == [None] * 40  # over twice the timeout
     server.close()

@@ -15,7 +15,7 @@ def pod(name, address, precedence="READY", role="decode", version=1, created="20
 class Discoverer(Stepped):
     def __init__(self, server, name, flags="", selections=("decode", "prefill")):
         super().__init__(server, name, flags)
-        self.pods = Pods(self.link, self.heartbeat, self.view)
+        self.pods = Pods(self.link, self.heartbeat, self.view, self.ledger.fallback)
         for selection in selections:
             self.pods.declare(selection)
 

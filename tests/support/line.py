@@ -8,9 +8,15 @@ LONG, SHORT = 500_000, 10_000
 
 
 def timed(work, **fields):
-    timing = {"square": 0, "scale": 10**6, "max_delay": 30 * 10**6, "lead": 100_000}
+    timing = {
+        "square": 0,
+        "answer": 10**6,
+        "crowding": 0.01,
+        "max_delay": 30 * 10**6,
+        "lead": 100_000,
+    }
     timing |= {name: fields.pop(name) for name in Timing.__struct_fields__ if name in fields}
-    return {"timing": Timing(linear=work, **timing), "may_hold": True, **fields}
+    return {"timing": Timing(linear=work, **timing), "waits_for_room": True, **fields}
 
 
 class Line:

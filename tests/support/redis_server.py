@@ -69,7 +69,7 @@ class RedisServer:
 
     def is_idle(self):
         load = self.load()
-        kinds = ("leases:*", "queue", "lane*", "await*", "waiting:*", "granted:*", "ordered:*")
+        kinds = ("leases:*", "queue", "lane*", "await*", "waiting:*", "granted:*")
         has_leftovers = any(self.client.keys(f"{self.prefix}:{kind}") for kind in kinds)
         return load and not any(load.values()) and not has_leftovers
 

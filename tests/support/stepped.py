@@ -129,11 +129,11 @@ class Stepped:
         return await self.ledger.reserve(self.request(plan, **fields))
 
     async def fall_asleep(self):
-        async with self.gatekeeper.turn(is_urgent=False) as token:
+        async with self.gatekeeper.locked(is_urgent=False) as token:
             await self.gatekeeper.close(token, "wait", clears_cache=True)
 
     async def wake_up(self):
-        async with self.gatekeeper.turn(is_urgent=True) as token:
+        async with self.gatekeeper.locked(is_urgent=True) as token:
             await self.gatekeeper.wake(token, set(self.view.backends), opens=True)
 
     def expire(self):

@@ -1,18 +1,26 @@
 -- The sleep gate. While it is not `awake`, new requests wait in the queue.
--- One command at a time works it: the one whose token is in `pd:sleeper`, a key with a TTL.
---include lib/clock
---include lib/config
+-- One command at a time works it: the one whose token is in the lock `sleeper`, a key with a TTL.
+local gate = {}
 
-local function set_gate(state, mode, stamp)
-  gate, gate_mode = state, mode
-  local version = next_version()
-  redis.call('HSET', key('meta'), 'gate', state, 'gate_mode', mode, 'gate_stamp', stamp or version)
-  publish({ event = 'gate', state = state, version = version })
+function gate.state(tx)
+  return tx.meta.gate or 'awake'
 end
 
--- Nobody would finish a sleep whose command has ended, and no engine has heard of it yet.
-local function reopen_orphaned_gate()
-  if gate == 'falling_asleep' and redis.call('EXISTS', key('sleeper')) == 0 then
-    set_gate('awake', 'wait')
-  end
+function gate.set(tx, state, mode, stamp)
+  local version = tx:next_version()
+  tx:set('gate', state)
+  tx:set('gate_mode', mode)
+  tx:set('gate_stamp', stamp or version)
+  tx:publish({ event = 'gate', state = state, version = version })
 end
+
+function gate.lock_owner(tx)
+  return redis.call('GET', tx:key('sleeper'))
+end
+
+-- While the fleet falls asleep in the mode `wait`, requests that have begun may finish.
+function gate.lets_in(tx, is_resumed)
+  return gate.state(tx) == 'awake' or (is_resumed and gate.state(tx) == 'falling_asleep' and tx.meta.gate_mode == 'wait')
+end
+
+return gate

@@ -1,90 +1,100 @@
--- The fleet in Redis, as the rules of lib/scheduling read it.
---include lib/fleet/pool
---include lib/fleet/ranks
---include lib/scheduling/request
---export stats_of, forget_stats, key_of, fleet
-
 -- A backend's stats are the part of its record that requests need, read at most once in a script.
-local cached_stats = {}
-local empty_pools = {} -- as those of mixed backends mostly are
+-- Besides the fields below they have:
+--   address, name  the same, unless it is a rank; see ranks.lua
+--   load
+--   requests       those that count against its cap: a prefiller that only keeps a KV has room for another
+--   models         a set
+local pools, util = require('fleet/pools'), require('util')
 
--- A set of models that asks the pools, since reading a long list would cost more than a placement.
-local IN_POOLS = {
-  __index = function(models, name)
-    local backend = models[1]
-    return backend.has_adapters and redis.call('ZSCORE', pool_key(backend.role, name), backend.address)
-  end,
+local FIELDS = {
+  'incarnation', 'url', 'role', 'state', 'models', 'group', 'cache', 'ranks', 'weight', 'context', 'capacity', 'kv_limit',
+  'inflight', 'holding', 'peak', 'backlog', 'written', 'excess', 'usual_load', 'slowness', 'decode_slowness', 'hit_rate',
+}
+local NUMBERS = { -- and their defaults
+  weight = 1, context = 0, capacity = 0, kv_limit = 0, inflight = 0, holding = 0, peak = 0, backlog = 0, written = 0,
+  excess = 0, usual_load = 0, slowness = 1, decode_slowness = 1, hit_rate = 1,
 }
 
-local function read_models(backend, listing)
+local stats = {}
+
+-- The set asks the adapters' pools, since reading a long list would cost more than a placement.
+local function read_models(tx, backend, listing)
   local base = string.match(listing, '^%["([^"\\]*)"') or cjson.decode(listing)[1]
   backend.listing, backend.base, backend.has_adapters = listing, base, base and #listing > #base + 4
-  backend.models = setmetatable({ backend, [base or false] = true }, IN_POOLS)
+  backend.models = { [base or false] = true }
+  if backend.has_adapters then
+    setmetatable(backend.models, {
+      __index = function(_, name) return redis.call('ZSCORE', pools.key(tx, backend.role, name), backend.address) end,
+    })
+  end
 end
 
-local function read_stats(address)
-  local record = key('backend', address)
-  local incarnation, url, role, state, models, group, weight, inflight, holding, peak, excess,
-    usual_load, cache, written, capacity, backlog, busy_until, longest_at, longest, slowness, decode_slowness,
-    hit_rate, kv_limit, ranks = unpack(redis.call('HMGET', record,
-    'incarnation', 'url', 'role', 'state', 'models', 'group', 'weight', 'inflight', 'holding', 'peak', 'excess',
-    'usual_load', 'cache', 'written', 'capacity', 'backlog', 'busy_until', 'longest_at', 'longest',
-    'slowness', 'decode_slowness', 'hit_rate', 'kv_limit', 'ranks'))
-  local backend = {
-    address = address, name = address, incarnation = incarnation, url = url, role = role, state = state,
-    key = record, group = group, weight = tonumber(weight),
-    load = role and tonumber(redis.call('ZSCORE', key('load', role), address)) or 0,
-    -- A prefiller that only holds a request's KV has room for another.
-    requests = (inflight or 0) - (holding or 0), holding = tonumber(holding) or 0,
-    peak = tonumber(peak) or 0, excess = tonumber(excess) or 0, usual_load = tonumber(usual_load) or 0,
-    cache = cache, written = tonumber(written) or 0, capacity = tonumber(capacity) or 0,
-    backlog = tonumber(backlog) or 0, busy_until = tonumber(busy_until) or 0, longest_at = tonumber(longest_at) or 0,
-    longest = tonumber(longest) or 0, slowness = tonumber(slowness) or 1, decode_slowness = tonumber(decode_slowness) or 1,
-    hit_rate = tonumber(hit_rate) or 1, kv_limit = tonumber(kv_limit) or 0,
-  }
-  -- Scripts of the first release end leases without taking their work off.
-  backend.backlog = backend.requests > 0 and backend.backlog or 0
-  read_models(backend, models or '[]')
-  if ranks and ranks ~= '' then
-    backend.ranks = cjson.decode(ranks)
-    link_ranks(backend)
+local function read(tx, address)
+  local backend = { address = address, name = address, key = tx:key('backend', address) }
+  for i, value in ipairs(redis.call('HMGET', backend.key, unpack(FIELDS))) do
+    local default = NUMBERS[FIELDS[i]]
+    backend[FIELDS[i]] = default and (tonumber(value) or default) or value
+  end
+  backend.load = backend.role and tonumber(redis.call('ZSCORE', tx:key('load', backend.role), address)) or 0
+  backend.requests = backend.inflight - backend.holding
+  read_models(tx, backend, backend.models or '[]')
+  backend.ranks = backend.ranks and backend.ranks ~= '' and cjson.decode(backend.ranks) or nil
+  if backend.ranks then
+    require('fleet/ranks').link(backend)
   end
   return backend
 end
 
-local function stats_of(address)
-  cached_stats[address] = cached_stats[address] or read_stats(address)
-  return cached_stats[address]
+-- One that is unknown has no state.
+function stats.of(tx, address)
+  tx.stats[address] = tx.stats[address] or read(tx, address)
+  return tx.stats[address]
 end
 
--- For whoever changes a record, or the config.
-local function forget_stats(address)
-  cached_stats[address], empty_pools = nil, {}
+-- Of a backend or a rank. Nil for a rank that is gone.
+function stats.named(tx, name)
+  local address, number = string.match(name, '^(.*)#(%d+)$')
+  return not address and stats.of(tx, name) or address and (stats.of(tx, address).ranks or util.NONE)[number + 1]
 end
 
-local function key_of(pool)
-  pool.key = pool.key or (pool.is_adapter and (adapters_lag or has_stale_pools) and current_pool_key(pool))
-    or pool_key(pool.role, pool.model, pool.group)
-  return pool.key
+-- Adds a lease's charge to a backend or a rank; or with a `sign` of -1, takes it off.
+function stats.add(backend, charge, sign)
+  backend.load = backend.load + sign * charge.load
+  backend.requests = backend.requests + (charge.is_holding and 0 or sign)
+  backend.backlog = backend.backlog + sign * (charge.work or 0)
 end
 
-local fleet = { backend = stats_of }
-
-function fleet.range(pool, first, count)
-  local page = empty_pools[key_of(pool)]
-    or redis.call('ZRANGE', pool.key, whole(first), whole(first + count - 1), 'WITHSCORES')
-  empty_pools[pool.key] = first == 0 and not page[1] and page or nil
-  return page
+function stats.charge(tx, backend, charge, sign)
+  stats.add(backend, charge, sign)
+  backend.holding = backend.holding + (charge.is_holding and sign or 0)
+  backend.peak, backend.is_unwritten = math.max(backend.peak, backend.requests), true
+  if backend.ranks then
+    if charge.rank and backend.ranks[charge.rank + 1] then
+      stats.add(backend.ranks[charge.rank + 1], charge, sign)
+    end
+    require('fleet/ranks').link(backend)
+  end
+  pools.rescore(tx, backend)
 end
 
-function fleet.count(pool, floor)
-  return redis.call('ZCOUNT', key_of(pool), score_text(floor), score_text(floor))
+-- Brings the record up to date with the charges of this script.
+function stats.write(tx, address)
+  local backend, whole = tx.stats[address], util.whole
+  if backend and backend.is_unwritten then
+    backend.is_unwritten = nil
+    redis.call('HSET', backend.key, 'inflight', whole(backend.requests + backend.holding), 'holding', whole(backend.holding),
+      'peak', whole(backend.peak), 'written', whole(backend.written), 'backlog', whole(backend.backlog))
+    if backend.ranks then
+      redis.call('HSET', backend.key, 'ranks', cjson.encode(backend.ranks))
+    end
+    redis.call('ZADD', tx:key('load', backend.role), whole(backend.load), address)
+  end
 end
 
-function fleet.turn(pool)
-  return tonumber(redis.call('HGET', key('turns'), key_of(pool))) or 0
+-- For whoever has changed the record.
+function stats.reread(tx, address)
+  tx.stats[address] = nil
+  return stats.of(tx, address)
 end
 
-function fleet.take_turn(pool, turn)
-  redis.call('HSET', key('turns'), key_of(pool), whole(turn))
-end
+return stats

@@ -1,39 +1,39 @@
 -- What a replica needs to bring its view up to date.
---include lib/clock
+local budget, gate, stats = require('budget'), require('fleet/gate'), require('fleet/stats')
 
-local function applied_version()
-  return tonumber(redis.call('HGET', key('config'), 'version')) or 0
+local view = {}
+
+function view.applied_version(tx)
+  return tonumber(redis.call('HGET', tx:key('config'), 'version')) or 0
 end
 
-local RECORDS_AT_ONCE = 100
-
--- The records of the first of these addresses, each with its `load`; and the other addresses.
-local function records_of(addresses)
+-- {the records of the first of these addresses, each with its `load`; the other addresses}
+function view.records(tx, addresses)
   local records, others = {}, {}
   for i, address in ipairs(addresses) do
-    local role = i <= RECORDS_AT_ONCE and redis.call('HGET', key('backend', address), 'role')
+    local role = i <= budget.RECORDS and redis.call('HGET', tx:key('backend', address), 'role')
     if role then
-      local record = redis.call('HGETALL', key('backend', address))
-      table.insert(record, 'load')
-      table.insert(record, tonumber(redis.call('ZSCORE', key('load', role), address)) or 0)
+      stats.write(tx, address)
+      local record = redis.call('HGETALL', tx:key('backend', address))
+      record[#record + 1], record[#record + 2] = 'load', tonumber(redis.call('ZSCORE', tx:key('load', role), address)) or 0
       records[#records + 1] = record
-    elseif i > RECORDS_AT_ONCE then
+    elseif i > budget.RECORDS then
       others[#others + 1] = address
     end
   end
-  return records, others
+  return { records, others }
 end
 
--- Returns {version, forgotten_at, complete, {records, others}, replicas, gate, rules, ordered, applied}.
--- The records are those that changed after `version`, or all (complete = 1) if any was deleted since.
-local function view_since(version, known_applied)
-  local complete = version == 0 or meta('forgotten_at') > version
-  local changed = redis.call('ZRANGEBYSCORE', key('backends'), complete and '-inf' or '(' .. version, '+inf')
-  local replicas = redis.call('SMEMBERS', key('replicas'))
-  local gate_fields = redis.call('HMGET', key('meta'), 'gate', 'gate_mode', 'gate_stamp')
+-- Returns {version, forgotten_at, complete, records, replicas, gate, rules, applied}. The records are
+-- those that changed after `version`, or all (complete = 1) if any was deleted since.
+function view.since(tx, version, known_applied)
+  local is_complete = version == 0 or tx:number('forgotten_at') > version
+  local changed = redis.call('ZRANGEBYSCORE', tx:key('backends'), is_complete and '-inf' or '(' .. version, '+inf')
   return {
-    meta('version'), meta('forgotten_at'), complete and 1 or 0, { records_of(changed) }, replicas, gate_fields,
-    redis.call('HGET', key('meta'), 'rules'), is_ordered,
-    applied_version() > known_applied and redis.call('HGETALL', key('config')),
+    tx:number('version'), tx:number('forgotten_at'), is_complete and 1 or 0, view.records(tx, changed),
+    redis.call('SMEMBERS', tx:key('replicas')), { gate.state(tx), tx.meta.gate_mode or 'wait', tx:number('gate_stamp') },
+    tx.meta.rules or false, view.applied_version(tx) > known_applied and redis.call('HGETALL', tx:key('config')),
   }
 end
+
+return view

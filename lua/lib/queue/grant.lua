@@ -1,64 +1,83 @@
--- Runs the rules of lib/scheduling on the fleet in Redis, and turns their placement into a lease.
---include lib/affinity/prefixes
---include lib/affinity/sessions
---include lib/queue/lease
---include lib/queue/waiter
---include lib/scheduling/charge
---include lib/scheduling/place
+-- Turns a route that has room into a lease.
+local cost, leases, pools = require('scheduling/cost'), require('queue/leases'), require('fleet/pools')
 
-local function may_go_on(request)
-  return is_let_in(request.is_resumed, gate or 'awake', gate_mode)
-end
+local grant = {}
 
--- Returns the request with what Redis knows of it, and its placement; none while it is not let in.
-local function try_to_place(json, freed)
-  local request = read_request(json, config, is_ordered and microseconds())
-  request.freed = freed
-  recall_session(request)
-  if not may_go_on(request) then
-    return request, nil
+-- Why a backend won, for the log.
+local function reason_for(request, picked)
+  local backend, leg = picked.backend, cost.leg_of(picked.backend)
+  if picked.is_tied then
+    return request.pinned[leg] and 'pin' or 'session'
+  elseif request.prefix and request.prefix.shares[backend.name] then
+    return 'cache'
+  elseif request.drawn[leg] == backend.address then
+    return 'weight'
   end
-  write_scores()
-  request.prefix = request.prefix_hashes and look_up_prefix(request)
-  return request, place(fleet, request, config)
+  return (picked.turn and 'turn') or (backend.role ~= 'decode' and cost.is_time(request, leg) and 'time') or 'load'
 end
 
--- While Redis may lack some leases, nobody knows whether a capped backend has room.
-local function can_grant(request, placement)
-  local is_capped = config.max_inflight or (placement and placement.prefill and config.max_prefill_inflight)
-    or (request.tenant and request.tenant.max_inflight)
-  return placement and has_room(placement) and not (is_capped and is_uncertain) and not is_at_cap(request.tenant)
+-- A backend that prefills is charged for the part of the prompt that it has not cached.
+local function charge_for(request, picked, config, load)
+  local backend, prefix, timing = picked.backend, request.prefix, request.timing
+  local charge = {
+    backend = backend.address, url = backend.url, role = backend.role, incarnation = backend.incarnation,
+    load = load + (picked.partner and 0 or request.prefill_load),
+    why = reason_for(request, picked), rank = backend.rank, ranks = backend.ranks and #backend.ranks,
+    is_measured = timing and backend.capacity > 0 and (backend.rank or not backend.ranks) and true or nil,
+  }
+  if prefix and backend.role ~= 'decode' then
+    charge.cached, charge.likely = prefix.shares[backend.name] or prefix.common_share, prefix.likely_shares[backend.name]
+    charge.load = math.max(load + 1, charge.load - math.floor(charge.cached * request.tokens * config.token_cost))
+  end
+  if timing and backend.role ~= 'decode' then
+    charge.work, charge.ahead = math.ceil(cost.work(request, backend)), backend.backlog
+    charge.slowness = backend.slowness ~= 1 and backend.slowness or nil
+  elseif backend.role == 'prefill' then
+    charge.work = 1000 * charge.load -- which is roughly milliseconds
+  end
+  if timing and backend.role ~= 'prefill' then
+    charge.beside, charge.decode_slowness = backend.load, backend.decode_slowness ~= 1 and backend.decode_slowness or nil
+  end
+  return charge
+end
+
+local function remember_prefix(tx, request, picked)
+  local backend = picked.backend
+  local worth = cost.cache_worth(request, backend, tx.config)
+  local paid = (pools.burden(backend, tx.config) / backend.weight - picked.lowest) * cost.unit(request, cost.leg_of(backend))
+  require('affinity/prefixes').remember(tx, request, backend.rank and backend or backend.engine or backend, worth > 0 and paid / worth or 0)
 end
 
 -- Returns the lease as JSON.
-local function grant(owner, id, request, placement)
-  local lease = lease_for(request, placement, config)
-  -- Work that nobody else waits for is not held against a tenant.
-  if request.tenant and not request.is_resumed and has_queue() then
-    charge_share(request.tenant, not placement.decode.tied_to)
-    lease.decode.is_shared = true
+function grant.lease(tx, owner, id, request, route)
+  local prefilling, tenant = route.partner or route, request.tenant
+  local lease = {
+    prefill = route.partner and charge_for(request, route.partner, tx.config, 0),
+    decode = charge_for(request, route, tx.config, request.decode_load),
+  }
+  if tenant then
+    -- Work that nobody else waits for is not held against a tenant.
+    lease.decode.tenant, lease.decode.slots = tenant.name, tenant.slots
+    lease.decode.is_shared = not request.is_resumed and tx:has_queue() or nil
   end
-  local granted, prefilling = cjson.encode(lease), placement.prefill or placement.decode
+  if request.session or request.reply then
+    require('affinity/sessions').bind(tx, request, lease)
+  end
+  if lease.decode.is_shared then
+    require('queue/tenants').charge_share(tx, tenant, not route.is_tied)
+  end
   if request.prefix and prefilling.backend.role ~= 'decode' then
-    remember_prefix(request, prefilling)
+    remember_prefix(tx, request, prefilling)
   end
-  for _, picked in ipairs({ placement.decode, placement.prefill }) do
+  for _, picked in ipairs({ route, route.partner }) do
     if picked.turn then
-      fleet.take_turn(picked.pools[1], picked.turn)
+      pools.set_turn(tx, picked.pool, picked.turn)
     end
     if picked.backend.rank then
-      take_rank_turn(picked.backend)
+      require('fleet/ranks').take_turn(picked.backend)
     end
   end
-  if lease.decode.work then
-    local backend, work = placement.decode.backend, lease.decode.work
-    backend.longest, backend.longest_at = math.max(longest_of(backend, request), work), request.now
-    backend.busy_until = request.now + lease.decode.ahead + work
-    redis.call('HSET', backend.key, 'busy_until', whole(backend.busy_until),
-      'longest', whole(backend.longest), 'longest_at', whole(request.now))
-  end
-  bind_session(request, lease)
-  redis.call('HSET', key('leases', owner), id, granted)
-  commit(tally({}, lease, 1))
-  return granted
+  return leases.add(tx, owner, id, lease)
 end
+
+return grant

@@ -1,50 +1,43 @@
--- Order: which of the waiting requests goes first.
---include lib/scheduling/timing
---export RESUMED, order, due_of, has_become_late, lane_of
+-- Which of the waiting requests goes first. Places are texts that sort.
+local cost, tuning = require('scheduling/cost'), require('tuning')
 
-local RESUMED = -1e18 -- before any priority that a client can give
-
--- A request gives way to later ones for this many times the work that it is.
-local SIZE_WEIGHT = 6
--- One that is late anyway also gives way for this many times its target.
-local LATE_TARGETS = 10
 local END_OF_TIME = 2 ^ 52
 
--- The lowest goes first, and of equals the one with the lowest `due_of`.
-local function order(request, config)
-  return request.is_resumed and RESUMED or request.priority
+local order = {}
+
+function order.text_of(priority)
+  return string.format('%016d', priority + 2e15)
 end
 
--- As text that sorts. Without a timing it is the time of arrival. A request never gives way for
--- as long as `max_delay`, so none starves.
-local function due_of(request)
-  local timing = request.timing
-  if not timing then
-    return string.format('1%016d', request.arrived)
-  end
-  local work = least_work(request)
-  local delay = SIZE_WEIGHT * (work + timing.linear) + (request.is_late and LATE_TARGETS * timing.scale or 0)
-  delay = delay + math.max(0, (timing.deadline or timing.scale) - work)
-  delay = delay * timing.max_delay / (delay + timing.max_delay)
-  if timing.is_newest_first then
-    return string.format('0%016d', END_OF_TIME - request.arrived + delay)
-  end
-  return string.format('1%016d', request.arrived + delay)
+-- How much longer the request may wait and still be in time. Nil if it has no target.
+function order.slack(request)
+  local deadline = request.timing and request.timing.deadline
+  return deadline and deadline - cost.least_work(request) - request.waited
 end
 
-local function has_become_late(request)
-  local timing = request.timing
-  return timing and not (request.is_late or timing.is_newest_first) and (slack_of(request) or 0) < 0
+function order.is_late(request)
+  return (order.slack(request) or 0) < 0
 end
 
--- A tenant's requests that could use the same backends share a lane, in which none overtakes another.
-local function lane_of(request)
-  local tenant = request.tenant
-  return (tenant and tenant.name .. ' ' .. tenant.priority .. ' ' .. tenant.scope .. '>' or '') .. table.concat({
-    request.plan, request.may_skip_prefill and 'alone' or '', request.is_resumed and 'resumed' or '',
-    request.pinned.prefill or '', request.pinned.decode or '',
-    request.wanted.prefill or '', request.wanted.decode or '',
-    table.concat(request.avoided, ','), table.concat(request.failed, ','),
-    table.concat(request.excluded, ','), request.model or '',
-  }, '|') .. (request.may_hold and '|held' or '')
+-- For how long a request gives way to later ones: by its size, and by the time that it can spare. One that
+-- is late, or has no target, has little to lose. It is always less than `max_delay`, so none starves.
+local function delay_of(request)
+  local timing, work = request.timing, cost.least_work(request)
+  local spare = timing.deadline and not order.is_late(request) and timing.deadline - work or tuning.LATE_DELAY * timing.max_delay
+  local delay = tuning.SIZE_WEIGHT * (work + timing.linear) + spare
+  return delay * timing.max_delay / (delay + timing.max_delay)
 end
+
+-- Among the requests of its tenant: by priority, and then by the time at which it is due.
+function order.place_of(request, owner, id)
+  local delay, is_newest_first = request.timing and delay_of(request) or 0, request.timing and request.timing.is_newest_first
+  return string.format('%s %d%016d %s %012d', order.text_of(request.is_resumed and 0 or request.priority),
+    is_newest_first and 0 or 1, delay + (is_newest_first and END_OF_TIME - request.arrived or request.arrived), owner, id)
+end
+
+-- The owner and the id, in a place or a ticket.
+function order.whose(text)
+  return string.match(text, '(%S+) 0*(%d+)$')
+end
+
+return order

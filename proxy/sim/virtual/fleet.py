@@ -35,8 +35,7 @@ _CHAT = next(route for route in ROUTES if route.path == "/v1/chat/completions")
 
 class Replica:
     def __init__(self, settings: Settings, store: SharedStore, name: str) -> None:
-        clock = asyncio.get_running_loop().time
-        self.scheduler = own = Scheduler(settings, VirtualLink(store, name), clock)
+        self.scheduler = own = Scheduler(settings, VirtualLink(store, name), store.clock)
         self.watchdog = Watchdog(own)
         self.membership = Membership(own.link, own.heartbeat, own.ledger, own.view, own.outliers)
         self.configuration = Configuration(own.link, own.heartbeat, own.view, settings)

@@ -20,7 +20,8 @@ class SharedStore(MemoryStore):
         self.subscribers: dict[str, list[Callable[[], None]]] = {}
         self.after_script: Callable[[], None] = lambda: None
         loop = asyncio.get_running_loop()
-        super().__init__(lambda: EPOCH + loop.time(), self._publish)
+        self.clock = lambda: EPOCH + loop.time()
+        super().__init__(self.clock, self._publish)
 
     def _publish(self, channel: str) -> None:
         for subscriber in self.subscribers.get(channel, ()):

@@ -1,36 +1,36 @@
--- A selection is the pods that one label selector finds. pd:selections keeps the newest report
--- on each, {version, pods}, where the version is Kubernetes' resourceVersion.
---include lib/call
---export is_older, read_selection, read_claims
+-- A selection is the pods that one label selector finds. `selections` keeps the newest report on
+-- each, {version, pods}, where the version is Kubernetes' resourceVersion and the pods are JSON text.
+local selections = {}
 
 -- As text, because some clusters' versions have more digits than a double.
-local function is_older(version, other)
+function selections.is_older(version, other)
   return #version < #other or (#version == #other and version < other)
 end
 
-local function read_selection(name)
-  local stored = redis.call('HGET', key('selections'), name)
+function selections.read(tx, name)
+  local stored = redis.call('HGET', tx:key('selections'), name)
   return stored and cjson.decode(stored) or nil
+end
+
+function selections.store(tx, report)
+  redis.call('HSET', tx:key('selections'), report.name, cjson.encode({ version = report.version, pods = report.pods }))
 end
 
 -- Kubernetes may still list a pod whose IP it has given to the next one.
 local function has_better_claim(pod, rival)
-  if pod.uid ~= rival.uid then
-    if pod.standing ~= rival.standing then
-      return pod.standing > rival.standing
-    end
-    return pod.created > rival.created
+  if pod.uid == rival.uid then
+    return pod.role == rival.role and selections.is_older(rival.version, pod.version)
   end
-  return pod.role == rival.role and is_older(rival.version, pod.version)
+  return pod.standing > rival.standing or (pod.standing == rival.standing and pod.created > rival.created)
 end
 
 -- Returns name -> version, address -> pod, and uid .. role -> pod for those that wait for an IP.
-local function read_claims()
+function selections.claims(tx)
   local versions, claims, waiting = {}, {}, {}
-  local names = redis.call('HKEYS', key('selections'))
+  local names = redis.call('HKEYS', tx:key('selections'))
   table.sort(names) -- so that a tie always goes the same way
   for _, name in ipairs(names) do
-    local selection = read_selection(name)
+    local selection = selections.read(tx, name)
     versions[name] = selection.version
     for _, pod in ipairs(cjson.decode(selection.pods)) do
       pod.selection = name
@@ -43,3 +43,5 @@ local function read_claims()
   end
   return versions, claims, waiting
 end
+
+return selections

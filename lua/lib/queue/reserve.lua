@@ -1,0 +1,71 @@
+-- Chooses a request's backends and charges them in one step, so that any number of replicas
+-- place requests as one would. Where they have no room, it queues the request.
+local attempt, grant, util = require('queue/attempt'), require('queue/grant'), require('util')
+
+local reserve = {}
+
+local function waiter_for(tx, id, json, request)
+  local order, tenant = require('scheduling/order'), request.tenant
+  json.arrived = util.whole(request.arrived)
+  return {
+    owner = tx.replica, id = id, request = json, ticket = json.arrived .. ' ' .. tx.replica .. ' ' .. id,
+    place = order.place_of(request, tx.replica, id), is_late = order.is_late(request), is_resumed = request.is_resumed,
+    tenant = tenant and { name = tenant.name, priority = tenant.priority, scope = tenant.scope },
+  }
+end
+
+-- Whether earlier waiters have yet to be offered the room that this one has found.
+local function would_jump(tx, request)
+  local cursor = tx.meta.admission_cursor
+  return request.order and not request.is_resumed and (tx.meta.admission_due or (cursor and cursor < request.order))
+end
+
+local function enqueue(tx, waiter, request, wait)
+  local waiters = require('queue/waiters')
+  local is_new = not (request.is_resumed or request.is_accepted)
+  if is_new and redis.call('ZCARD', tx:key('queue')) >= tx.config.queue_size
+    and not (waiter.tenant and waiters.turn_away_another(tx, waiter.tenant.name)) then
+    return nil
+  end
+  waiter.lane, waiter.lacked_memory = attempt.lane_of(request, wait), wait.lacked_memory
+  local slack = wait.condition ~= 'the gate' and require('scheduling/order').slack(request)
+  return { 'queued', waiter.request.arrived, waiters.add(tx, waiter, wait), slack or 0 }
+end
+
+-- Repeating it gives the same result: the lease as JSON; {'full'}; nil if nothing can serve it; {'limited', ...}
+-- as in tenants.lua; or {'queued', time of arrival, waiters ahead in its lane, microseconds until it is late}.
+function reserve.run(tx, id, json)
+  local granted = redis.call('HGET', tx:key('leases', tx.replica), id)
+  local waiter = not granted and tx:has_queue() and require('queue/waiters').read(tx, tx.replica, id)
+  if granted or waiter then
+    return granted or { 'queued', waiter.request.arrived, 0, 0 }
+  end
+  local refusal = json.tenant and not (json.is_resumed or json.is_accepted) and require('queue/tenants').take_rates(tx, json.tenant)
+  if refusal then
+    return { 'limited', unpack(refusal) }
+  end
+
+  local request = attempt.read(tx, json)
+  -- A finished prefill cannot wait, as its prefiller keeps the KV for only a short time.
+  local can_wait = request.plan ~= 'decode' and not request.is_overdue
+  if can_wait and tx:has_queue() then
+    waiter = waiter_for(tx, id, json, request)
+    request.order = require('queue/waiters').order_of(tx, waiter, waiter.place)
+    request.is_narrow = redis.call('EXISTS', tx:key('lane', attempt.lane_of(request))) == 1
+  end
+  local route, wait, is_hopeless = attempt.make(tx, request)
+  if route and not would_jump(tx, request) then
+    return grant.lease(tx, tx.replica, id, request, route)
+  elseif is_hopeless or not can_wait then
+    return nil
+  end
+
+  local queued = enqueue(tx, waiter or waiter_for(tx, id, json, request), request, wait or attempt.waiting_for('its turn'))
+  if not queued and request.waits_for_room and not request.tenant then -- a lack of room refuses nothing, but it keeps tenants apart
+    json.waits_for_room, json.is_overdue = nil, true
+    return reserve.run(tx, id, json) or { 'full' }
+  end
+  return queued or { 'full' }
+end
+
+return reserve

@@ -1,0 +1,82 @@
+-- Chooses a request's route: a prefiller and a decoder, or one backend that does both.
+--
+-- A route is the pick of the backend that answers, whose `partner` is that of its prefiller; see
+-- pick.lua. It is nil if nothing could serve the request, however long it waited.
+local cost, pick = require('scheduling/cost'), require('scheduling/pick')
+local pools, util = require('fleet/pools'), require('util')
+
+local OUTWEIGHS_ANY_LOAD = 1e12
+
+local routes = {}
+
+local function pool_for(request, role, group)
+  local is_adapter = request.is_adapter and not request.pool_model
+  return { role = role, model = request.pool_model or request.model, group = group, is_adapter = is_adapter }
+end
+
+local function pick_prefiller(tx, request, group, avoided)
+  return pick.best(tx, request, { leg = 'prefill', pools = { pool_for(request, 'prefill', group) }, avoided = avoided })
+end
+
+-- Returns find(avoided). A backend that the request avoids is taken only if no other is left.
+local function as_a_last_resort(request, find)
+  return find(request.avoided) or (#request.avoided > #request.excluded and find(request.excluded)) or nil
+end
+
+local function pick_decoder(tx, request, search)
+  return as_a_last_resort(request, function(avoided)
+    search.leg, search.avoided = 'decode', avoided
+    return pick.best(tx, request, search)
+  end)
+end
+
+-- The best prefiller for a decoder: of its group, and one that it can pull from if that has room.
+local function pick_partner(tx, request, decoder, avoided, partners, group)
+  partners[group or false] = partners[group or false] or { pick_prefiller(tx, request, group, avoided) }
+  local partner, unpaired = partners[group or false][1], request.unpaired[decoder.address]
+  if partner and unpaired and not partner.is_tied then
+    local both = { unpack(avoided) }
+    for _, address in ipairs(unpaired) do
+      both[#both + 1] = address
+    end
+    local other = pick_prefiller(tx, request, group, util.set_of(both))
+    return other and not other.lack and other or partner
+  end
+  return partner
+end
+
+-- Decoders, each with its prefiller, compete with mixed backends.
+local function split(tx, request, avoided, by_group)
+  local prefill, mixed = pick_prefiller(tx, request, nil, avoided), not request.pinned.prefill and pool_for(request, 'mixed')
+  if not prefill then
+    return mixed and pick_decoder(tx, request, { pools = { mixed } }) or nil
+  end
+  local is_time = cost.is_time(request, 'prefill') and cost.is_time(request, 'decode')
+  local search = { pools = { pool_for(request, 'decode'), mixed or nil }, prefill = prefill, least_price = is_time and prefill.cost or 0 }
+  -- The loads of two roles do not add up. So without times, a prefiller counts only if the request has a history there.
+  local home = by_group and prefill.backend and (prefill.is_tied or cost.cache_worth(request, prefill.backend, tx.config) > 0)
+    and prefill.backend.group
+  search.also = home and pools.range(tx, pool_for(request, 'decode', home), 0, 1)[1]
+
+  local partners = { [false] = { prefill } }
+  function search.partner_of(decoder)
+    local partner = pick_partner(tx, request, decoder, avoided, partners, by_group and decoder.group or nil)
+    return partner, partner and (is_time and partner.cost or (home and home ~= decoder.group and OUTWEIGHS_ANY_LOAD) or 0)
+  end
+  return pick_decoder(tx, request, search)
+end
+
+function routes.choose(tx, request)
+  local decoders, mixed = pool_for(request, 'decode', request.group), pool_for(request, 'mixed')
+  if request.plan ~= 'split' then
+    return pick_decoder(tx, request, { pools = ({ whole = { decoders, mixed }, mixed = { mixed }, decode = { decoders } })[request.plan] })
+  end
+  -- A mixed backend comes before an avoided prefiller, and that before a decoder on its own.
+  local route = as_a_last_resort(request, function(avoided)
+    local by_group = tx.config.pair_by_group
+    return split(tx, request, avoided, by_group) or (by_group and next(request.pinned) and split(tx, request, avoided, false))
+  end)
+  return route or (request.alone and not request.pinned.prefill and pick_decoder(tx, request, { pools = { decoders } })) or nil
+end
+
+return routes
