@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from proxy.core.aliases import Headers, Json
 from proxy.core.backend import Backend, Reading, Setup
-from proxy.fleet import setup
-from proxy.fleet.metrics import read_loads, read_page, read_rank, read_ranks
+from proxy.fleet import pages
 from proxy.protocol.body import decode_or
 from proxy.protocol.errors import JSON_TYPE, Reply
 from proxy.protocol.headers import RANK
@@ -52,7 +51,7 @@ class Listing(NamedTuple):
 
     @property
     def owned_by(self) -> str:
-        return str(self._of_base_model("owned_by") or "")[: setup.MAX_NAME_CHARACTERS]
+        return str(self._of_base_model("owned_by") or "")[: pages.MAX_NAME_CHARACTERS]
 
     def _of_base_model(self, field: str) -> object:
         return next(iter(self.cards.values())).get(field) if self.cards else None
@@ -109,21 +108,21 @@ class Prober:
 
     async def read(self, backend: Backend, rank: int | None = None) -> Reading:
         page = await self._text_at(backend, "/metrics")
-        return read_page(page) if rank is None else read_rank(page, rank)
+        return pages.read_page(page) if rank is None else pages.read_rank(page, rank)
 
     async def read_with_ranks(self, backend: Backend) -> tuple[Reading, list[Reading] | None]:
         page = await self._text_at(backend, "/metrics")
         if path := backend.capabilities.ranks_path:
-            ranks = read_loads(await self._text_at(backend, path))
+            ranks = pages.read_loads(await self._text_at(backend, path))
         else:
-            ranks = read_ranks(page)
-        return read_page(page), ranks if 1 < len(ranks) <= MAX_RANKS else None
+            ranks = pages.read_ranks(page)
+        return pages.read_page(page), ranks if 1 < len(ranks) <= MAX_RANKS else None
 
     async def read_setup(self, backend: Backend) -> Setup:
-        found = setup.read_setup(await self._text_at(backend, setup.PATH))
+        found = pages.read_setup(await self._text_at(backend, pages.SETUP_PATH))
         page = await self._text_at(backend, backend.capabilities.paths.get("/version", "/version"))
         version = decode_or(_Version(), page.encode(), _Version).version
-        return replace(found, release=version[: setup.MAX_NAME_CHARACTERS])
+        return replace(found, release=version[: pages.MAX_NAME_CHARACTERS])
 
     async def is_sleeping(self, backend: Backend) -> bool | None:
         page = await self._text_at(backend, "/is_sleeping")

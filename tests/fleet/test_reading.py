@@ -3,7 +3,7 @@ import math
 import pytest
 
 from proxy.core.backend import Reading
-from proxy.fleet.metrics import read_page
+from proxy.fleet.pages import read_page
 from tests.support.basics import capture, until
 from tests.support.requests import completion
 

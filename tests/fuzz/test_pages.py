@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.fleet.metrics import MAX_FIGURE, read_page
+from proxy.fleet.pages import MAX_FIGURE, read_page
 from proxy.telemetry.merge import BadPage, Merger
 from tests.support.fuzz import damaged, fuzzed, made_of
 

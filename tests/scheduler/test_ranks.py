@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from proxy.core.backend import Reading
-from proxy.fleet.metrics import read_loads, read_ranks
+from proxy.fleet.pages import read_loads, read_ranks
 from tests.support.basics import until
 from tests.support.requests import assert_right, chat
 from tests.support.stepped import Stepped

@@ -29,7 +29,7 @@ class Discovery:
         self.pods = pods
         self._followers = []
         if selections := check_discovery(settings):
-            from proxy.fleet.kubernetes.follower import Follower
+            from proxy.fleet.kubernetes.api import Follower
 
             self._followers = [Follower(each, pods, settings) for each in selections]
 

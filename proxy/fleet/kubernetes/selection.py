@@ -1,15 +1,77 @@
-"""Which pods have a role, and what each of them means for the fleet."""
+"""Which pods have a role, the few fields that are read of them, and what they mean for the fleet."""
 
 import ipaddress
 from typing import NamedTuple
 
+import msgspec
+
 from proxy.config.settings import Settings
 from proxy.core.address import join_host_port
 from proxy.core.backend import Role
-from proxy.fleet.kubernetes.objects import PodObject
 from proxy.fleet.pods import Pod, Precedence
 
 GROUP_LABEL = "openfuyao.com/pdGroupID"
+
+
+class _Object(msgspec.Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Metadata(_Object, frozen=True):
+    resource_version: str
+    name: str = ""
+    uid: str = ""
+    labels: dict[str, str] = {}
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+
+
+class Port(_Object, frozen=True):
+    container_port: int
+    name: str = ""
+
+
+class Container(_Object, frozen=True):
+    name: str
+    ports: tuple[Port, ...] = ()
+
+
+class Spec(_Object, frozen=True):
+    containers: tuple[Container, ...]
+
+
+class Condition(_Object, frozen=True):
+    type: str
+    status: str
+
+
+class PodStatus(_Object, frozen=True):
+    phase: str = "Pending"
+    pod_ip: str = msgspec.field(name="podIP", default="")
+    conditions: tuple[Condition, ...] = ()
+
+
+class PodObject(_Object, frozen=True):
+    metadata: Metadata
+    spec: Spec
+    status: PodStatus = PodStatus()
+
+
+class PodList(_Object, frozen=True):
+    metadata: Metadata
+    items: tuple[PodObject, ...] | None = None
+
+
+class Event(_Object, frozen=True):
+    type: str
+    object: msgspec.Raw
+
+
+class Refusal(_Object, frozen=True):
+    """Kubernetes calls it Status."""
+
+    code: int
+    message: str = ""
 
 
 class Selection(NamedTuple):

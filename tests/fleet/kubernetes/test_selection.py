@@ -12,8 +12,7 @@ from proxy.config.settings import Settings, read_settings
 from proxy.core.errors import CommandError, UsageError
 from proxy.fleet.kubernetes import api
 from proxy.fleet.kubernetes.discovery import check_discovery
-from proxy.fleet.kubernetes.objects import PodObject
-from proxy.fleet.kubernetes.selection import selections_of
+from proxy.fleet.kubernetes.selection import PodObject, selections_of
 from tests.support.basics import free_port
 from tests.support.kubernetes import write_kubeconfig
 

@@ -1,13 +1,13 @@
-"""Picks the few figures that scheduling needs out of an engine's metrics page."""
+"""Picks what the fleet needs out of an engine's pages: its load, its ranks and its setup."""
 
 import math
 import re
 from collections import defaultdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from proxy.core.backend import Reading
+from proxy.core.backend import NO_CONNECTOR, Reading, Role, Setup
 from proxy.protocol.body import decode_or
 
 _FIGURES = {
@@ -37,6 +37,16 @@ _SIZE = re.compile(r"[0-9]{1,14}")
 _SHARD_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 MAX_FIGURE = 10**14  # Lua writes no more digits
 
+SETUP_PATH = "/server_info?config_format=json"
+MAX_NAME_CHARACTERS = 64
+
+_ROLES: dict[str | None, Role | Literal[""]] = {
+    "kv_producer": "prefill",
+    "kv_consumer": "decode",
+    "prefill": "prefill",
+    "decode": "decode",
+}
+
 Labels = dict[str, str]
 Sample = tuple[str, Labels, str]
 _Figure = Annotated[int, msgspec.Meta(ge=0, lt=MAX_FIGURE)]
@@ -52,6 +62,26 @@ class _Load(msgspec.Struct):
 
 class _Loads(msgspec.Struct):
     loads: list[_Load]
+
+
+class _Extra(msgspec.Struct):
+    connectors: list["_Transfer"] = []  # of a MultiConnector
+
+
+class _Transfer(msgspec.Struct):
+    kv_connector: str | None = None
+    kv_role: str | None = None
+    kv_connector_module_path: str | None = None
+    kv_connector_extra_config: _Extra = msgspec.field(default_factory=_Extra)
+
+
+class _Config(msgspec.Struct):
+    kv_transfer_config: _Transfer | None
+
+
+class _Info(msgspec.Struct):
+    vllm_config: _Config | None = None
+    disaggregation_mode: str | None = None  # SGLang's
 
 
 def read_page(page: str) -> Reading:
@@ -138,3 +168,23 @@ def _cache_size(labels: Labels) -> tuple[Labels, float]:
         return {"engine": labels.get("engine", "")}, tokens
     # Older releases have only the blocks, which every rank gives as the sum of all ranks.
     return {}, block_size * blocks
+
+
+def read_setup(page: str) -> Setup:
+    """How an engine was started. vLLM says so only with VLLM_SERVER_DEV_MODE=1."""
+    info = decode_or(_Info(), page.encode(), _Info)
+    if mode := info.disaggregation_mode:
+        return Setup("SGLang" if mode in _ROLES else NO_CONNECTOR, _ROLES.get(mode, ""))
+    if not info.vllm_config:
+        return Setup()
+    transfer = info.vllm_config.kv_transfer_config or _Transfer()
+    names = [_name_of(each) for each in transfer.kv_connector_extra_config.connectors or [transfer]]
+    return Setup(" ".join(names)[: 4 * MAX_NAME_CHARACTERS], _ROLES.get(transfer.kv_role, ""))
+
+
+def _name_of(transfer: _Transfer) -> str:
+    # vllm-ascend's own class of this name speaks another handshake than vLLM's.
+    is_ascends = "ascend" in (transfer.kv_connector_module_path or "")
+    if is_ascends and transfer.kv_connector == "MooncakeConnector":
+        return "MooncakeConnectorV1"
+    return (transfer.kv_connector or NO_CONNECTOR)[:MAX_NAME_CHARACTERS]
