@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import urlencode
 
 from proxy.cli.client import Api, ApiFlags
-from proxy.cli.table import render
-from proxy.cli.timeline import render_list, render_story
+from proxy.cli.table import render, render_list, render_story
 from proxy.config.flags import Parser, seconds, whole_number
 from proxy.core.address import parse_address, split_list
 from proxy.core.aliases import Json

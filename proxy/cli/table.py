@@ -1,12 +1,38 @@
-"""The reply of /status, in words and as a table."""
+"""The replies of a replica, in words and as tables."""
 
-from collections.abc import Sequence
+import json
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from proxy.core.aliases import Json
 from proxy.core.backend import ROLES, note_on
+from proxy.store.usage import COUNTERS
+from proxy.telemetry.trace import FAILURES
 
 BAR_WIDTH = 20
+
+_PHASES = {
+    "queue_ms": "queue",
+    "prefill_ms": "prefill",
+    "decoder_wait_ms": "decoder wait",
+    "streaming_ms": "streaming",
+}
+_FACTS = (
+    "id",
+    "replica",
+    "path",
+    "model",
+    "served_model",
+    "tenant",
+    "traceparent",
+    "reply_id",
+    "outcome",
+    "cause",
+    "status",
+    "tokens",
+)
+_MOVED = {True: "yes", False: "NO", None: "not known"}
 
 
 def render(status: Json) -> str:
@@ -86,6 +112,124 @@ def _labels(backend: Json) -> tuple[str, ...]:
         f"weight {weight:g}" if weight != 1 else "",
         f"by rank {'/'.join(str(each['requests']) for each in ranks)}" if ranks else "",
     )
+
+
+def render_list(requests: Sequence[Json]) -> str:
+    """The newest comes last, next to the prompt."""
+    titles = ("TIME (UTC)", "ID", "WHY", "TOTAL MS", *map(str.upper, _PHASES.values()))
+    rows = [
+        (
+            _clock(each),
+            each["id"],
+            ",".join(each["why"]),
+            *(round(each.get(field, 0)) for field in ("total_ms", *_PHASES)),
+            _backends(each["attempts"][0]) if each["attempts"] else "",
+            _cause(each),
+        )
+        for each in reversed(requests)
+    ]
+    return "\n".join(table((*titles, "FIRST TRIED", "CAUSE"), rows))
+
+
+def render_story(request: Json) -> str:
+    facts = [(name, str(request[name])) for name in _FACTS if request.get(name)]
+    legs = zip(("prefiller", "decoder"), request.get("won_by", ()), strict=False)
+    facts += [(f"{leg} won by", why) for leg, why in legs if why]
+    for name, actual in (("prefill", "prefill_ms"), ("token", "token_ms")):
+        if predicted := request.get(f"predicted_{name}_ms"):
+            took = request[actual] or request["decoder_wait_ms"]  # on a mixed backend
+            facts.append((name, f"predicted {predicted:g} ms, took {took:g} ms"))
+    facts += [("in time", "yes" if request["in_time"] else "no")] if "in_time" in request else []
+    total = round(request["total_ms"])
+    spent = {name: round(request.get(field, 0)) for field, name in _PHASES.items()}
+    phases = [(name, ms, bar(ms, total)) for name, ms in spent.items()]
+    attempts = [
+        (number, _backends(each), each["cause"] or "")
+        for number, each in enumerate(request["attempts"], 1)
+    ]
+    sections = (
+        table((",".join(request["why"]), f"ended {_clock(request)} UTC"), facts),
+        table(("PHASE", "MS", ""), [*phases, ("total", total, "")]),
+        table(("ATTEMPT", "BACKENDS", "END"), attempts),
+    )
+    return "\n\n".join(map("\n".join, sections))
+
+
+def _clock(request: Json) -> str:
+    return time.strftime("%m-%d %H:%M:%S", time.gmtime(request["time"]))
+
+
+def _backends(attempt: Json) -> str:
+    return " > ".join(filter(None, (attempt["prefill"], attempt["decode"]))) or "none"
+
+
+def _cause(request: Json) -> str:
+    """What ended the first attempt, and what ended the request."""
+    causes = [*(each["cause"] for each in request["attempts"][:1]), request.get("cause")]
+    return "; ".join(each for each in dict.fromkeys(causes) if each not in (None, "ok", *FAILURES))
+
+
+def doctor_lines(report: Json) -> Iterator[str]:
+    if "problem" not in (redis := report["redis"]):
+        version, policy = (redis[name] or "?" for name in ("version", "eviction_policy"))
+        yield f"Redis {version}: {policy}, {redis['latency_ms']:g} ms a call"
+    titles = ("ROLE", "ENGINE", "KIND", "VERSION", "KV CONNECTOR", "MODEL", "CONTEXT", "RANKS", "")
+    yield from ("", *table(titles, list(map(_engine_row, report["engines"]))))
+    if rows := [_trial_row(each) for each in report["trials"] if not each["skipped"]]:
+        yield from ("", *table(("PREFILLER", "DECODER", "MS", "KV MOVED", ""), rows))
+    yield ""
+    for each in report["findings"]:
+        yield printable(f"{each['level']} {each['code']}: {each['text']}")
+        yield printable(f"  remedy: {each['remedy']}")
+    if report["ok"]:
+        yield "no fault found" + ("" if report["trials"] else ", but no request was sent")
+
+
+def _engine_row(engine: Json) -> list[object]:
+    names = ("role", "address", "kind", "version", "kv_connector")
+    lacking = {"wants a key": engine["wants_key"], "no metrics": not engine["has_metrics"]}
+    return [
+        *(engine[name] or "?" for name in names),
+        [*engine["models"], "?"][0],
+        engine["context"],
+        engine["ranks"],
+        engine["problem"] or ", ".join(note for note, applies in lacking.items() if applies),
+    ]
+
+
+def _trial_row(trial: Json) -> list[object]:
+    moved = _MOVED[trial["kv_moved"]] if trial["prefill"] and not trial["problem"] else ""
+    return [trial["prefill"] or "", trial["decode"], trial["ms"], moved, trial["problem"] or "ok"]
+
+
+def document_lines(document: Json, path: str = "") -> Iterator[str]:
+    for name, value in sorted(document.items()):
+        if isinstance(value, dict) and value:
+            yield from document_lines(value, f"{path}{name}.")
+        else:
+            yield f"{path}{name}: {json.dumps(value)}"
+
+
+def config_lines(reply: Json) -> list[str]:
+    applied = [
+        f"version {reply['version']}:",
+        *(f"  {each}" for each in document_lines(reply["config"])),
+    ]
+    heading = applied if reply["version"] else ["nothing is applied"]
+    return [*heading, "", *settings_table(reply["settings"])]
+
+
+def usage_lines(reply: Json) -> list[str]:
+    rows = [
+        (name, model, *(counts[each] for each in COUNTERS))
+        for name, tenant in reply["tenants"].items()
+        for model, counts in sorted(tenant["models"].items())
+    ]
+    if not rows:
+        return ["no usage yet; it is counted once the config has tenants"]
+    since = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(reply["since"]))
+    titles = [each.upper().replace("_", " ") for each in ("tenant", "model", *COUNTERS)]
+    return [f"since {since} UTC", *table(titles, rows)]
 
 
 def bar(load: int, peak: int) -> str:
