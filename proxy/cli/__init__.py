@@ -24,7 +24,6 @@ OTHER_COMMANDS = """other commands, each with its own --help:
 
 --version prints the version.
 """
-_CHANGES = ("add", "remove", "drain", "undrain", "load-adapter", "unload-adapter")
 
 
 def main() -> None:
@@ -55,18 +54,6 @@ def _run(command: str, arguments: list[str]) -> None:
         from proxy.server.serve import serve
 
         serve(read_settings(arguments, os.environ, OTHER_COMMANDS))
-    elif command in ("status", "requests", *_CHANGES):
-        from proxy.cli import control
-
-        control.main(command, arguments, os.environ)
-    elif command in ("config", "apply", "key", "usage"):
-        from proxy.cli import config
-
-        config.main(command, arguments, os.environ)
-    elif command == "doctor":
-        from proxy.cli import doctor
-
-        doctor.main(arguments, os.environ)
     elif command == "demo":
         from proxy.sim.demo import main as demo
 
@@ -76,4 +63,9 @@ def _run(command: str, arguments: list[str]) -> None:
 
         sim(arguments, os.environ)
     else:
-        raise UsageError(f"unknown command {command[:40]!r}; see --help")
+        from proxy.cli.client import Command
+        from proxy.cli.commands import COMMANDS
+
+        if not (run := COMMANDS.get(command)):
+            raise UsageError(f"unknown command {command[:40]!r}; see --help")
+        run(Command(command, " ".join((run.__doc__ or "").split()), arguments, os.environ))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import httpx
 
-from proxy.config.flags import flag, read_flags, secret_key
+from proxy.config.flags import Parser, flag, read_flags, secret_key
 from proxy.core.address import Address, parse_address
 from proxy.core.aliases import Json
 from proxy.core.errors import CommandError
@@ -20,13 +20,27 @@ class ApiFlags:
     admin_key: str | None = flag(None, "the replicas' --admin-key", secret_key, secret=True)
 
 
-class Api:
-    def __init__(self, given: argparse.Namespace, environ: Mapping[str, str]) -> None:
-        flags = read_flags(ApiFlags, given, environ)
+class Command(Parser):
+    """It is given its own arguments, then reads them, and can then call the replica."""
+
+    def __init__(
+        self, name: str, description: str, arguments: list[str], environ: Mapping[str, str]
+    ) -> None:
+        super().__init__(f"pd-proxy {name}", description)
+        self.name, self.arguments, self._environ = name, arguments, environ
+
+    def add_switch(self, name: str, help: str) -> None:
+        self.add_argument(name, action="store_true", help=help)
+
+    def read(self) -> argparse.Namespace:
+        self.add_flags(ApiFlags)
+        given = self.parse(self.arguments)
+        flags = read_flags(ApiFlags, given, self._environ)
         # Inside a replica's container, the variables that configure it also lead to it.
-        usual_port = environ.get("PD_PROXY_PORT") or 8000
+        usual_port = self._environ.get("PD_PROXY_PORT") or 8000
         self._url = flags.url.url if flags.url else f"http://127.0.0.1:{usual_port}"
         self._headers = {"authorization": f"Bearer {flags.admin_key}"} if flags.admin_key else {}
+        return given
 
     def call(
         self,

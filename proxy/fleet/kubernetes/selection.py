@@ -1,4 +1,4 @@
-"""Which pods have a role, the few fields that are read of them, and what they mean for the fleet."""
+"""Which pods have a role, the few fields that are read of them, and what those mean."""
 
 import ipaddress
 from typing import NamedTuple
