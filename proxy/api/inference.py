@@ -10,7 +10,6 @@ from proxy.api.auth import Auth
 from proxy.api.intake import Intake
 from proxy.api.stored import StoredResponses
 from proxy.config.tenants import Tenant
-from proxy.core.aliases import Json
 from proxy.core.memory import Room
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
@@ -26,7 +25,7 @@ from proxy.relay.legs import Relay
 from proxy.scheduler.account import Account
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
-from proxy.telemetry.tracing import end_span
+from proxy.telemetry.tracing import describe, end_span
 from proxy.tenancy.isolation import isolated
 from proxy.tenancy.models import with_allowed_model, with_model
 
@@ -101,19 +100,9 @@ class Inference:
             trace.log(client.status)
             self._recorder.record(trace, client.status)
             if trace.spans:
-                end_span(trace, client.status, self._attributes(answer, trace) if answer else {})
-
-    def _attributes(self, answer: Answer, trace: Trace) -> Json:
-        """Under their names in OpenTelemetry's conventions, after `gen_ai.`."""
-        body, (prompt, cached) = answer.asked.body, answer.count_prompt()
-        decoder = self._relay.scheduler.view.backends.get(trace.decoder or "")
-        return {
-            "provider.name": (decoder.owned_by or None) if decoder else None,
-            "request.max_tokens": min(answer.asked.route.output_limit(body), 2**62) or None,
-            "request.stream": body.is_set("stream"),
-            "usage.input_tokens": prompt or None,
-            "usage.cache_read.input_tokens": cached if prompt else None,
-        }
+                view = self._relay.scheduler.view
+                asked = answer and describe(answer.asked, *answer.count_prompt(), trace, view)
+                end_span(trace, client.status, asked or {})
 
     async def _read(
         self,
@@ -135,7 +124,7 @@ class Inference:
             body = with_allowed_model(body, tenant, view)
         hints = read_hints(headers, body, view, self._is_trusted, tenant)
         if self._route.stores_answers:
-            body = await self._stored.prepare(body, hints, for_engine)
+            body = await self._stored.finder.prepare(body, hints, for_engine)
         for_engine.append((b"content-type", body.content_type))
         if tenant or view.config.aliases or hints.model:
             body = with_model(body, tenant, hints, view)

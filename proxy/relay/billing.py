@@ -15,9 +15,9 @@ from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
-from proxy.relay import response_ids
 from proxy.relay.answer import Answer
 from proxy.relay.hints import model_of
+from proxy.relay.stored import path_of
 from proxy.scheduler.account import Account, Tokens
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.usage import UsageBook
@@ -98,7 +98,7 @@ class Billing:
         backend = self._view.backends.get(trace.decoder or "")
         if not (backend and trace.reply_id):
             return {}
-        url, headers = backend.url + response_ids.path_of(trace.reply_id), request.headers
+        url, headers = backend.url + path_of(trace.reply_id), request.headers
         del request  # or its body would be kept for hours
         pause, deadline = FIRST_POLL_SECONDS, time.monotonic() + MAX_BACKGROUND_SECONDS
         while time.monotonic() < deadline:

@@ -33,8 +33,8 @@ from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.evictions import EndTokens
 from proxy.relay.hints import NO_TAG
 from proxy.relay.placer import Placer
-from proxy.relay.response_ids import new_id
 from proxy.relay.retries import RetryBudget, RetryState
+from proxy.relay.stored import new_id
 from proxy.relay.stream import EventStream
 from proxy.relay.watchdog import SWEEP_SECONDS, Watch, Watchdog
 from proxy.scheduler.scheduler import Scheduler

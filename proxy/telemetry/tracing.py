@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from proxy.core.aliases import Json
+from proxy.protocol.request import Request
+from proxy.store.view import View
 from proxy.telemetry.trace import FAILURES, MAX_LOGGED_CHARACTERS, Trace
 
 if TYPE_CHECKING:
@@ -33,6 +35,18 @@ def tracer_for(environ: Mapping[str, str]) -> "Tracer | None":
         return None
 
 
+def describe(request: Request, prompt: int, cached: int, trace: Trace, view: View) -> Json:
+    """The attributes of a request that could be read, with its prompt's tokens."""
+    decoder = view.backends.get(trace.decoder or "")
+    return {
+        "gen_ai.provider.name": (decoder.owned_by or None) if decoder else None,
+        "gen_ai.request.max_tokens": min(request.route.output_limit(request.body), 2**62) or None,
+        "gen_ai.request.stream": request.body.is_set("stream"),
+        "gen_ai.usage.input_tokens": prompt or None,
+        "gen_ai.usage.cache_read.input_tokens": cached if prompt else None,
+    }
+
+
 def end_span(trace: Trace, status: int, of_request: Json) -> None:
     assert trace.spans
     operation, model = _OPERATIONS.get(trace.path), (trace.model or "")[:MAX_LOGGED_CHARACTERS]
@@ -51,6 +65,6 @@ def end_span(trace: Trace, status: int, of_request: Json) -> None:
         "pd_proxy.outcome": trace.outcome,
         "pd_proxy.tenant": trace.tenant,
         "error.type": trace.outcome if has_failed else None,
-    } | {f"gen_ai.{name}": value for name, value in of_request.items()}
+    } | of_request
     name = f"{operation} {model}".strip() if operation else f"POST {trace.path}"
     trace.spans.end(name, attributes, (trace.cause or "") if has_failed else None)

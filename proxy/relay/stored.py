@@ -1,0 +1,129 @@
+"""Stored responses, each of which lives in the memory of one engine.
+
+An id of ours says which backend has the response, whose it is, and for what model.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import secrets
+import urllib.parse
+from dataclasses import dataclass
+
+import httpx
+
+from proxy.config.tenants import DEFAULT_TENANT
+from proxy.core.aliases import Headers
+from proxy.core.backend import Backend
+from proxy.protocol.body import Body, Fields, decode_or
+from proxy.protocol.errors import Failure, Fault
+from proxy.protocol.request import Hints
+from proxy.store.view import View
+
+# For an id that its client chose, or whose backend has been registered anew since.
+MAX_ENGINES_ASKED = 64
+MAX_ID_CHARACTERS = 500
+MIN_ID_CHARACTERS = 16  # among tenants, since SGLang aborts all ids that begin with a given one
+
+_OURS = re.compile(r"resp_([0-9a-f]{32})-([0-9a-f]{8})-([0-9a-f]{16})")
+
+
+@dataclass
+class Finder:
+    view: View
+    client: httpx.AsyncClient
+
+    async def prepare(self, body: Body, hints: Hints, headers: Headers) -> Body:
+        """Sends a request where its predecessor is, and keeps it off other tenants' responses."""
+        model = hints.asked_model = body.get("model", "", str)
+        if (previous := body.get("previous_response_id", None, str)) is not None:
+            holder = await self.holder_of(previous, hints.tenant, headers)
+            is_alias = model in self.view.config.aliases
+            was_alias = holder and model not in holder.models and was_for(previous, model)
+            if holder and holder.models and (is_alias or was_alias):
+                hints.model = await self._model_of(previous, holder, headers)
+            elif holder and model and holder.models and model not in holder.models:
+                message = "previous_response_id names a response of another model"
+                raise Failure(Fault.REJECTED, 400, message)
+            if holder and "decode" not in hints.pinned:
+                hints.pinned = {"decode": holder.address}
+        tenant = self.view.config.tenant_named(hints.tenant or "")
+        is_limited = tenant and (tenant.max_inflight or tenant.tokens_per_minute)
+        if is_limited and body.is_set("background"):  # it would go on after its lease, uncounted
+            message = "a tenant with max-inflight or tokens-per-minute cannot use background"
+            raise Failure(Fault.REJECTED, 400, message)
+        chosen = body.get("request_id", None, str)
+        is_long_enough = chosen and (not tenant or len(chosen) >= MIN_ID_CHARACTERS)
+        is_allowed = chosen and is_long_enough and belongs_to(chosen, hints.tenant)
+        return body if is_allowed else body.changed(without=("request_id",))
+
+    async def holder_of(
+        self, response_id: str, tenant: str | None, headers: Headers
+    ) -> Backend | None:
+        if len(response_id) > MAX_ID_CHARACTERS or not belongs_to(response_id, tenant):
+            raise not_found(response_id)
+        backends = self.view.backends
+        if address := self.view.tagged.get(tag_in(response_id) or b""):
+            return backends[address]
+        engines = [b for b in backends.values() if b.role != "prefill" and b.health == "up"]
+        asked = engines[:MAX_ENGINES_ASKED]
+        answers = await asyncio.gather(*(self._fetch(b, response_id, headers) for b in asked))
+        return next((each for each, found in zip(asked, answers, strict=True) if found), None)
+
+    async def _model_of(self, response_id: str, holder: Backend, headers: Headers) -> str:
+        """A conversation stays on its model, also once its alias has changed or is gone."""
+        if len(holder.models) == 1:
+            return holder.base_model
+        fields: Fields = decode_or({}, await self._fetch(holder, response_id, headers), Fields)
+        model = decode_or("", fields.get("model"), str)
+        return model if model in holder.models else ""
+
+    async def _fetch(self, backend: Backend, response_id: str, headers: Headers) -> bytes | None:
+        with contextlib.suppress(TimeoutError, httpx.HTTPError):
+            async with asyncio.timeout(self.view.config.probe_timeout):
+                url = backend.url + path_of(response_id)
+                reply = await self.client.get(url, headers=headers)
+                return reply.content if reply.is_success else None
+        return None
+
+
+def not_found(response_id: str) -> Failure:
+    message = f"there is no response with the id `{response_id[:200]}`"
+    return Failure(Fault.REJECTED, 404, message, "unknown response")
+
+
+def new_id(tag: bytes, hints: Hints) -> str:
+    secret = secrets.token_hex(12) + _hash_of(hints.asked_model)
+    return f"resp_{secret}-{tag.decode()}-{_mark(secret, hints.tenant)}"
+
+
+def was_for(response_id: str, model: str) -> bool:
+    """Whether its client had named that model, which may have been an alias then."""
+    return bool(
+        model and (ours := _OURS.fullmatch(response_id)) and ours[1].endswith(_hash_of(model))
+    )
+
+
+def tag_in(response_id: str) -> bytes | None:
+    return ours[2].encode() if (ours := _OURS.fullmatch(response_id)) else None
+
+
+def belongs_to(response_id: str, tenant: str | None) -> bool:
+    """Another tenant can work out its own mark, but that makes it the id of another response."""
+    if ours := _OURS.fullmatch(response_id):
+        return ours[3] == _mark(ours[1], tenant)
+    return tenant in (None, DEFAULT_TENANT)
+
+
+def path_of(response_id: str) -> str:
+    """Dots too, or the id `..` would lead to another route."""
+    return "/v1/responses/" + urllib.parse.quote(response_id, safe="").replace(".", "%2E")
+
+
+def _hash_of(model: str) -> str:
+    return hashlib.sha256(model.encode()).hexdigest()[:8]
+
+
+def _mark(secret: str, tenant: str | None) -> str:
+    return hashlib.sha256(f"{secret} {tenant or DEFAULT_TENANT}".encode()).hexdigest()[:16]
