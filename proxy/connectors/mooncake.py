@@ -1,4 +1,3 @@
-import asyncio
 import random
 import time
 import uuid
@@ -9,9 +8,11 @@ import msgspec
 from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Legs
 from proxy.core.placement import Charge
+from proxy.protocol.body import decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK
 from proxy.protocol.request import Request
+from proxy.upstream.transport import get_within
 
 # A restarted prefiller has new engine ids, and takes far longer than this to come back.
 DIRECTORY_SECONDS = 2
@@ -59,15 +60,12 @@ class Mooncake(Connector):
         expires, engines = self._directories.get(bootstrap, (now, {}))
         if now < expires:
             return engines
-        try:
-            async with asyncio.timeout(self._settings.connect_timeout):
-                answer = await self._client.get(f"{bootstrap}/query")
-            engines = msgspec.json.decode(answer.content, type=dict[str, _Engine])
-        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
-            engines = {}
+        url = f"{bootstrap}/query"
+        answer = await get_within(self._settings.connect_timeout, self._client, url)
+        engines = decode_or({}, answer.content if answer else None, dict[str, _Engine])
         if not engines:
             message = "a prefiller's bootstrap server names no engine"
-            cause = f"{bootstrap}/query names no engine; see --bootstrap-port"
+            cause = f"{url} names no engine; see --bootstrap-port"
             raise Failure(Fault.UNREACHABLE, 503, message, cause).of_prefiller()
         fresh = {url: entry for url, entry in self._directories.items() if now < entry[0]}
         self._directories = fresh | {bootstrap: (now + DIRECTORY_SECONDS, engines)}

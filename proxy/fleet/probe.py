@@ -16,6 +16,7 @@ from proxy.protocol.body import decode_or
 from proxy.protocol.errors import JSON_TYPE, Reply
 from proxy.protocol.headers import RANK
 from proxy.store.view import View
+from proxy.upstream.transport import get_within
 
 WEDGED = "answers /health but does not generate"
 MAX_PAGE_BYTES = 8 * 1024**2
@@ -128,15 +129,20 @@ class Prober:
         page = await self._text_at(backend, "/is_sleeping")
         return decode_or(_Sleep(), page.encode(), _Sleep).is_sleeping
 
+    async def can_sleep(self, backend: Backend) -> bool:
+        """False only if it says that it lacks the routes."""
+        answer = await self._get(backend, "/is_sleeping", [])
+        return not (answer and answer.is_client_error)
+
     async def list_models(self, backend: Backend, headers: Headers) -> Listing:
+        if not (answer := await self._get(backend, "/v1/models", headers)):
+            return Listing()
+        if answer.is_client_error:
+            return Listing(refusal=Reply(answer.status_code, [JSON_TYPE], answer.content))
         try:
-            async with asyncio.timeout(self._view.config.probe_timeout):
-                answer = await self._client.get(f"{backend.url}/v1/models", headers=headers)
-            if answer.is_client_error:
-                return Listing(refusal=Reply(answer.status_code, [JSON_TYPE], answer.content))
             cards = msgspec.json.decode(answer.content, type=_Cards).data
             return Listing({msgspec.convert(card.get("id"), str): card for card in cards})
-        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError):
+        except msgspec.DecodeError:
             return Listing()
 
     async def fetch(
@@ -148,6 +154,10 @@ class Prober:
                 return await self._download(backend.url + path, [*headers, _UNCOMPRESSED])
         except (TimeoutError, httpx.HTTPError) as error:
             return str(error) or f"no answer within {timeout:g} s"
+
+    def _get(self, backend: Backend, path: str, headers: Headers) -> _Asking:
+        timeout = self._view.config.probe_timeout
+        return get_within(timeout, self._client, backend.url + path, headers)
 
     async def _download(self, url: str, headers: Headers) -> bytes | str:
         async with self._client.stream("GET", url, headers=headers) as answer:

@@ -1,14 +1,11 @@
 """Puts the whole fleet to sleep, and wakes it. Every step can be repeated, from any replica."""
 
 import asyncio
-import contextlib
-import itertools
 import logging
 from typing import NamedTuple
 
 import httpx
 
-from proxy.core.backend import Backend
 from proxy.fleet.broadcast import broadcast
 from proxy.fleet.gatekeeper import Gatekeeper
 from proxy.fleet.membership import Membership
@@ -78,15 +75,9 @@ class Sleeper:
         return Outcome(sorted(failed), opens)
 
     async def _without_the_routes(self) -> list[str]:
-        async def lacks_them(engine: Backend) -> bool:
-            with contextlib.suppress(TimeoutError, httpx.HTTPError):
-                async with asyncio.timeout(self._view.config.probe_timeout):
-                    return (await self._client.get(f"{engine.url}/is_sleeping")).is_client_error
-            return False
-
         engines = self._view.engines()
-        lacking = await asyncio.gather(*map(lacks_them, engines))
-        unable = sorted(each.url for each in itertools.compress(engines, lacking))
+        are_able = await asyncio.gather(*map(self._prober.can_sleep, engines))
+        unable = sorted(each.url for each, able in zip(engines, are_able, strict=True) if not able)
         if unable:
             logger.warning("%s cannot sleep; start vLLM with VLLM_SERVER_DEV_MODE=1", unable[0])
         return unable

@@ -22,6 +22,7 @@ from proxy.scheduler.account import Account, Tokens
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.usage import UsageBook
 from proxy.telemetry.trace import ANSWERS, Trace
+from proxy.upstream.transport import get_within
 
 ASSUMED_TOKEN_SECONDS = 0.01  # until a model's pace is learned
 # A background response is asked for its usage after 1 s, and then ever less often.
@@ -104,9 +105,8 @@ class Billing:
         while time.monotonic() < deadline:
             await asyncio.sleep(pause)
             pause = min(2 * pause, LAST_POLL_SECONDS)
-            with contextlib.suppress(httpx.HTTPError):
-                timeout = self._view.config.probe_timeout
-                reply = await self._client.get(url, headers=headers, timeout=timeout)
+            timeout = self._view.config.probe_timeout
+            if reply := await get_within(timeout, self._client, url, headers):
                 stored = decode_or(_Stored(), reply.content, _Stored)
                 if reply.is_client_error or stored.status not in ("queued", "in_progress"):
                     return stored.usage or {}

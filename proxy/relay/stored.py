@@ -4,7 +4,6 @@ An id of ours says which backend has the response, whose it is, and for what mod
 """
 
 import asyncio
-import contextlib
 import hashlib
 import re
 import secrets
@@ -20,6 +19,7 @@ from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.request import Hints
 from proxy.store.view import View
+from proxy.upstream.transport import get_within
 
 # For an id that its client chose, or whose backend has been registered anew since.
 MAX_ENGINES_ASKED = 64
@@ -80,12 +80,9 @@ class Finder:
         return model if model in holder.models else ""
 
     async def _fetch(self, backend: Backend, response_id: str, headers: Headers) -> bytes | None:
-        with contextlib.suppress(TimeoutError, httpx.HTTPError):
-            async with asyncio.timeout(self.view.config.probe_timeout):
-                url = backend.url + path_of(response_id)
-                reply = await self.client.get(url, headers=headers)
-                return reply.content if reply.is_success else None
-        return None
+        url = backend.url + path_of(response_id)
+        reply = await get_within(self.view.config.probe_timeout, self.client, url, headers)
+        return reply.content if reply and reply.is_success else None
 
 
 def not_found(response_id: str) -> Failure:

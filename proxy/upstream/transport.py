@@ -17,6 +17,7 @@ import httpx
 
 from proxy.upstream.connection import Connection
 
+Headers = list[tuple[bytes, bytes]]
 Origin = str  # scheme://authority
 
 
@@ -151,8 +152,19 @@ class ResponseBody(httpx.AsyncByteStream):
             self._connection = None
 
 
+async def get_within(
+    seconds: float, client: httpx.AsyncClient, url: str, headers: Headers | None = None
+) -> httpx.Response | None:
+    """The whole answer, of any status. None if it does not come, or not in time."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await client.get(url, headers=headers)
+    except (TimeoutError, httpx.HTTPError):
+        return None
+
+
 def encode_head(
-    method: bytes, path: bytes, host: bytes, headers: list[tuple[bytes, bytes]], length: int | None
+    method: bytes, path: bytes, host: bytes, headers: Headers, length: int | None
 ) -> bytes:
     lines = [b"%s %s HTTP/1.1\r\nhost: %s" % (method, path, host), *map(b": ".join, headers)]
     lines.append(b"\r\n" if length is None else b"content-length: %d\r\n\r\n" % length)
