@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx
@@ -70,18 +71,12 @@ class _Sleep(msgspec.Struct):
     is_sleeping: bool | None = None
 
 
+@dataclass
 class Prober:
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        view: View,
-        last_alive: Mapping[str, float],
-        may_test_decoders: bool = True,
-    ) -> None:
-        self._client = client
-        self._view = view
-        self._last_alive = last_alive
-        self._may_test_decoders = may_test_decoders
+    _client: httpx.AsyncClient
+    _view: View
+    _last_alive: Mapping[str, float]
+    _may_test_decoders: bool = True
 
     async def probe(
         self, backend: Backend, must_generate: bool, rank: int | None = None
@@ -94,13 +89,31 @@ class Prober:
         wants_key = refusal is not None and refusal.status in (401, 403)
         verdict = Verdict(None, models, listing.owned_by or None, listing.context, wants_key)
         listed = replace(backend, models=verdict.models or backend.models)
-        if must_generate and not await self._generates(listed, rank, watched=None):
+        if must_generate and not await self.generates(listed, rank, is_alone=False):
             return Verdict(WEDGED)
         return verdict
 
-    async def generates(self, backend: Backend, rank: int) -> bool:
-        """For one rank, whatever the others do."""
-        return await self._generates(backend, rank, watched=rank)
+    async def generates(self, backend: Backend, rank: int | None, is_alone: bool = True) -> bool:
+        """With `is_alone`, it does not count for the rank that the others are working."""
+        watched = rank if is_alone else None
+        asking: _Asking
+        if backend.role == "decode" and not self._may_test_decoders:
+            asking = self._until_idle(backend, watched)
+        else:
+            model = {"model": backend.base_model} if backend.models else {}
+            asking = self._client.post(
+                f"{backend.url}/v1/completions",
+                json={"prompt": "Hi", "max_tokens": 1, **model},
+                headers=[] if rank is None else [(RANK, b"%d" % rank)],
+            )
+        try:
+            answer = await self._unless_busy(
+                backend, asking, self._view.config.stall_timeout, watched
+            )
+        except (TimeoutError, httpx.HTTPError):
+            return False
+        # A refusal, for a missing key or for lack of room, says nothing against the engine.
+        return answer is None or answer.status_code < 500 or answer.status_code == 503
 
     async def count_requests(self, backend: Backend) -> int | None:
         """How many requests the engine itself says it has, from anyone; None if it does not say."""
@@ -189,26 +202,6 @@ class Prober:
         if answer is None or answer.status_code == 200:
             return None
         return f"/health answers {answer.status_code}"
-
-    async def _generates(self, backend: Backend, rank: int | None, watched: int | None) -> bool:
-        asking: _Asking
-        if backend.role == "decode" and not self._may_test_decoders:
-            asking = self._until_idle(backend, watched)
-        else:
-            model = {"model": backend.base_model} if backend.models else {}
-            asking = self._client.post(
-                f"{backend.url}/v1/completions",
-                json={"prompt": "Hi", "max_tokens": 1, **model},
-                headers=[] if rank is None else [(RANK, b"%d" % rank)],
-            )
-        try:
-            answer = await self._unless_busy(
-                backend, asking, self._view.config.stall_timeout, watched
-            )
-        except (TimeoutError, httpx.HTTPError):
-            return False
-        # A refusal, for a missing key or for lack of room, says nothing against the engine.
-        return answer is None or answer.status_code < 500 or answer.status_code == 503
 
     async def _until_idle(self, backend: Backend, rank: int | None) -> None:
         while (await self.read(backend, rank)).running:

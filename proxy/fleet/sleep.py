@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import httpx
@@ -20,20 +21,13 @@ class Outcome(NamedTuple):
     is_done: bool  # the engines confirm that they are idle, or that they are fully awake
 
 
+@dataclass
 class Sleeper:
-    def __init__(
-        self,
-        view: View,
-        membership: Membership,
-        gatekeeper: Gatekeeper,
-        prober: Prober,
-        client: httpx.AsyncClient,
-    ) -> None:
-        self._view = view
-        self._membership = membership
-        self._gatekeeper = gatekeeper
-        self._prober = prober
-        self._client = client
+    _view: View
+    _membership: Membership
+    _gatekeeper: Gatekeeper
+    _prober: Prober
+    _client: httpx.AsyncClient
 
     async def is_sleeping(self) -> bool:
         await self._membership.refresh()

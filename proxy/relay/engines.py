@@ -6,6 +6,7 @@ import functools
 import logging
 import random
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -104,17 +105,15 @@ class Call:
             raise Failure.of_transport(error) from None
 
 
+@dataclass
 class BlockReleaser:
     """Frees the KV that a prefiller holds for a decode that will never be sent."""
 
-    def __init__(
-        self, engines: Engines, connector: Connector, view: View, passive_health: PassiveHealth
-    ) -> None:
-        self.tasks = Tasks()
-        self._engines = engines
-        self._connector = connector
-        self._view = view
-        self._passive_health = passive_health
+    _engines: Engines
+    _connector: Connector
+    _view: View
+    _passive_health: PassiveHealth
+    tasks: Tasks = field(default_factory=Tasks)
 
     def release(self, params: Params, model: str | None, headers: Headers) -> None:
         body = self._connector.release_body(params)

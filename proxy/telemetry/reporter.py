@@ -4,28 +4,23 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from proxy.scheduler.scheduler import Scheduler
 from proxy.store.journal import LOST_REPLICA_SECONDS, OUTCOME_SECONDS, Journal, Outcomes
 from proxy.telemetry.recorder import Pulse, Recorder
 
 
+@dataclass
 class Reporter:
-    def __init__(
-        self,
-        recorder: Recorder,
-        scheduler: Scheduler,
-        journal: Journal,
-        is_discovery_failing: Callable[[], bool],
-        config_problem: Callable[[], str | None],
-        count_silent: Callable[[float, bool], Mapping[str, int]],
-    ) -> None:
-        self._count_silent = count_silent
-        self._config_problem = config_problem
-        self._recorder = recorder
-        self._scheduler = scheduler
-        self._journal = journal
-        self._is_discovery_failing = is_discovery_failing
+    _recorder: Recorder
+    _scheduler: Scheduler
+    _journal: Journal
+    _is_discovery_failing: Callable[[], bool]
+    _config_problem: Callable[[], str | None]
+    _count_silent: Callable[[float, bool], Mapping[str, int]]
+
+    def __post_init__(self) -> None:
         self._script_errors = 0
         # One entry for each report.
         self._pulses: deque[Pulse] = deque(maxlen=OUTCOME_SECONDS)

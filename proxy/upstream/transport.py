@@ -5,13 +5,13 @@ a proxy's CPU. This one has no limit on connections, and ignores HTTP_PROXY.
 """
 
 import asyncio
-import functools
 import itertools
 import re
 import ssl
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 import httpx
 
@@ -82,7 +82,7 @@ class Transport(httpx.AsyncBaseTransport):
         self, keep_alive: float = KEEP_ALIVE_SECONDS, tls: ssl.SSLContext | None = None
     ) -> None:
         self.pool = Pool(keep_alive)
-        self._given_tls = tls
+        self._tls = tls
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         url, timeouts = request.url, request.extensions.get("timeout", {})
@@ -107,13 +107,11 @@ class Transport(httpx.AsyncBaseTransport):
     async def aclose(self) -> None:
         self.pool.close()
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return self._given_tls or ssl.create_default_context()
-
     async def connect(self, url: httpx.URL, timeout: float | None) -> Connection:
         if url.scheme not in ("http", "https"):
             raise httpx.UnsupportedProtocol(f"cannot speak {url.scheme!r}")
+        if url.scheme == "https" and not self._tls:  # loading the certificates takes a while
+            self._tls = ssl.create_default_context()
         tls = self._tls if url.scheme == "https" else None
         try:
             async with asyncio.timeout(timeout):
@@ -127,16 +125,14 @@ class Transport(httpx.AsyncBaseTransport):
         return connection
 
 
+@dataclass
 class ResponseBody(httpx.AsyncByteStream):
     """Closing never waits, so a cancellation cannot interrupt it."""
 
-    def __init__(
-        self, connection: Connection, pool: Pool, origin: Origin, timeout: float | None
-    ) -> None:
-        self._connection: Connection | None = connection
-        self._pool = pool
-        self._origin = origin
-        self._timeout = timeout
+    _connection: Connection | None
+    _pool: Pool
+    _origin: Origin
+    _timeout: float | None
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
