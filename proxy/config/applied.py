@@ -24,7 +24,7 @@ from proxy.core.aliases import Json
 MAX_CONFIG_BYTES = 1024**2
 MAX_ALIASES = 1000
 MAX_LIST_ITEMS = 100  # a tenant's keys or models, or an alias's models
-MAX_NAME_CHARACTERS = 200
+MAX_NAME_LENGTH = 200
 
 _FLEET_WIDE = {field.name.replace("_", "-"): field for field in flags_of(FleetConfig)}
 _OF_A_TENANT = {field.name.replace("_", "-"): field for field in flags_of(Tenant)}
@@ -148,11 +148,9 @@ def _entries(value: object, where: str, most: int) -> Iterator[tuple[str, Any]]:
     for name, each in (value or {}).items():
         if not isinstance(name, str):  # YAML has already turned 007 into 7
             raise ConfigError(f"{where}: put quotes around a name that is a number or a keyword")
-        if not (0 < len(str(name)) <= MAX_NAME_CHARACTERS and str(name).isprintable()):
-            raise ConfigError(
-                f"{where}: a name has 1 to {MAX_NAME_CHARACTERS} printable characters"
-            )
-        yield str(name), each
+        if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+            raise ConfigError(f"{where}: a name has 1 to {MAX_NAME_LENGTH} printable characters")
+        yield name, each
 
 
 def _settings_in(value: object, where: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -169,6 +169,15 @@ def one_of(*choices: str, **synonyms: str) -> Callable[[str], str]:
     return parse
 
 
+def matching(pattern: str, kind: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r} is not {kind}")
+        return text
+
+    return parse
+
+
 def whole_number(least: int, most: int = 10**9) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):

@@ -12,6 +12,7 @@ from proxy.config.flags import (
     Parser,
     flag,
     flags_of,
+    matching,
     number,
     one_of,
     read_flags,
@@ -32,31 +33,19 @@ MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
 MAX_GROUP_CHARACTERS = 200
 
 port_number = whole_number(1, 65535)
+_prefix = matching(r"[\w.:-]{1,64}", "1 to 64 letters, digits or any of _ . : -")
+_header = matching(r"[\w-]+", "a header's name, such as X-Tenant")
+_label = matching(r"(?!-)[a-z0-9-]{1,63}(?<!-)", "a Kubernetes name: up to 63 of a-z, 0-9 and -")
+# An empty one would select every pod of the namespace.
+_selector = matching(r"[\w!][\w ./=!(),<>-]*", "a label selector, such as app=decode,tier=gpu")
 
 
 def _key_prefix(text: str) -> str:
-    if not re.fullmatch(r"[\w.:-]{1,64}", text, re.ASCII):
-        raise ValueError(f"{text!r} is not 1 to 64 letters, digits or any of _ . : -")
-    return text.removesuffix(":")
+    return _prefix(text).removesuffix(":")
 
 
 def _header_name(text: str) -> str:
-    if not re.fullmatch(r"[\w-]+", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a header's name, such as X-Tenant")
-    return text.lower()
-
-
-def _label(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
-        raise ValueError(f"{text!r} is not a Kubernetes name: up to 63 of a-z, 0-9 and -")
-    return text
-
-
-def _selector(text: str) -> str:
-    # An empty one would select every pod of the namespace.
-    if not re.fullmatch(r"[\w!][\w ./=!(),<>-]*", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a label selector, such as app=decode,tier=gpu")
-    return text
+    return _header(text).lower()
 
 
 def _origin(text: str) -> str:
@@ -74,9 +63,8 @@ def _bootstrap_port(text: str) -> tuple[str, int]:
 
 def _callback_host(text: str) -> tuple[str, int | None]:
     has_port = "://" in text or (text.count(":") == 1 or "]:" in text)
-    host, _, port = parse_address(text if has_port else join_host_port(text, 1)).name.rpartition(
-        ":"
-    )
+    address = parse_address(text if has_port else join_host_port(text, 1))
+    host, _, port = address.name.rpartition(":")
     return host, int(port) if has_port else None
 
 
