@@ -23,7 +23,7 @@ from proxy.protocol.request import Hints
 from proxy.protocol.routes.base import Route
 from proxy.relay.hints import model_of
 from proxy.store.view import View
-from proxy.tenancy.models import with_allowed_model, with_model
+from proxy.tenancy import with_allowed_model, with_model
 
 MAX_ENGINES_TRIED = 3
 

@@ -26,8 +26,7 @@ from proxy.scheduler.account import Account
 from proxy.telemetry.recorder import Recorder
 from proxy.telemetry.trace import Trace
 from proxy.telemetry.tracing import describe, end_span
-from proxy.tenancy.isolation import isolated
-from proxy.tenancy.models import with_allowed_model, with_model
+from proxy.tenancy import isolated, with_allowed_model, with_model
 
 if TYPE_CHECKING:
     from proxy.telemetry.otel import Tracer
