@@ -20,8 +20,10 @@ class StoredResponses:
         response_id = request.path_params["id"]
         tenant = self.auth.check_inference(request.headers.raw)
         headers = self.auth.for_engine(request.headers.raw)
-        holder = await self.finder.holder_of(response_id, tenant.name if tenant else None, headers)
-        if not holder:
+        engine = await self.finder.engine_with(
+            response_id, tenant.name if tenant else None, headers
+        )
+        if not engine:
             raise not_found(response_id)
         path = path_of(response_id) + ("/cancel" if request.method == "POST" else "")
-        return await pass_through(self.client, request, holder, path, headers, self.view, RESPONSES)
+        return await pass_through(self.client, request, engine, path, headers, self.view, RESPONSES)

@@ -38,16 +38,16 @@ class Finder:
         """Sends a request where its predecessor is, and keeps it off other tenants' responses."""
         model = hints.asked_model = body.get("model", "", str)
         if (previous := body.get("previous_response_id", None, str)) is not None:
-            holder = await self.holder_of(previous, hints.tenant, headers)
+            engine = await self.engine_with(previous, hints.tenant, headers)
             is_alias = model in self.view.config.aliases
-            was_alias = holder and model not in holder.models and was_for(previous, model)
-            if holder and holder.models and (is_alias or was_alias):
-                hints.model = await self._model_of(previous, holder, headers)
-            elif holder and model and holder.models and model not in holder.models:
+            was_alias = engine and model not in engine.models and was_for(previous, model)
+            if engine and engine.models and (is_alias or was_alias):
+                hints.model = await self._model_of(previous, engine, headers)
+            elif engine and model and engine.models and model not in engine.models:
                 message = "previous_response_id names a response of another model"
                 raise Failure(Fault.REJECTED, 400, message)
-            if holder and "decode" not in hints.pinned:
-                hints.pinned = {"decode": holder.address}
+            if engine and "decode" not in hints.pinned:
+                hints.pinned = {"decode": engine.address}
         tenant = self.view.config.tenant_named(hints.tenant or "")
         is_limited = tenant and (tenant.max_inflight or tenant.tokens_per_minute)
         if is_limited and body.is_set("background"):  # it would go on after its lease, uncounted
@@ -58,7 +58,7 @@ class Finder:
         is_allowed = chosen and is_long_enough and belongs_to(chosen, hints.tenant)
         return body if is_allowed else body.changed(without=("request_id",))
 
-    async def holder_of(
+    async def engine_with(
         self, response_id: str, tenant: str | None, headers: Headers
     ) -> Backend | None:
         if len(response_id) > MAX_ID_CHARACTERS or not belongs_to(response_id, tenant):
@@ -71,13 +71,13 @@ class Finder:
         answers = await asyncio.gather(*(self._fetch(b, response_id, headers) for b in asked))
         return next((each for each, found in zip(asked, answers, strict=True) if found), None)
 
-    async def _model_of(self, response_id: str, holder: Backend, headers: Headers) -> str:
+    async def _model_of(self, response_id: str, engine: Backend, headers: Headers) -> str:
         """A conversation stays on its model, also once its alias has changed or is gone."""
-        if len(holder.models) == 1:
-            return holder.base_model
-        fields: Fields = decode_or({}, await self._fetch(holder, response_id, headers), Fields)
+        if len(engine.models) == 1:
+            return engine.base_model
+        fields: Fields = decode_or({}, await self._fetch(engine, response_id, headers), Fields)
         model = decode_or("", fields.get("model"), str)
-        return model if model in holder.models else ""
+        return model if model in engine.models else ""
 
     async def _fetch(self, backend: Backend, response_id: str, headers: Headers) -> bytes | None:
         url = backend.url + path_of(response_id)

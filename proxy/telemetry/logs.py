@@ -43,7 +43,7 @@ class JsonFormatter(logging.Formatter):
 
 
 class BatchingHandler(logging.StreamHandler[TextIO]):
-    """The ordinary lines of one turn of an event loop share a write."""
+    """The ordinary lines of one iteration of an event loop share a write."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -69,9 +69,9 @@ class Chunk:
         self.text_fields = list(filter(self.said.get, TEXT_FIELDS))
 
     def hide(self, field: str) -> None:
-        for holder in (self.fields, self.choice):
-            if holder.get(field) is not None:
-                holder[field] = None
+        for part in (self.fields, self.choice):
+            if part.get(field) is not None:
+                part[field] = None
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.fields)
