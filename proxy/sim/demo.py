@@ -43,7 +43,7 @@ Ask either replica, {first} or {second}:
 
 Watch the load that they share, at {first}/ui in a browser or with:
   {command} status --watch --url {second}
-  {command} usage --url {second}
+  {command} usage --url {first}
   {redis_cli} ZRANGE pd:load:decode 0 -1 WITHSCORES
 
 Take a decoder out gently, or kill a prefiller. No request fails:
