@@ -94,7 +94,7 @@ class Prober:
         return verdict
 
     async def generates(self, backend: Backend, rank: int | None, is_alone: bool = True) -> bool:
-        """With `is_alone`, it does not count for the rank that the others are working."""
+        """With `is_alone`, the rank does not pass just because the other ranks are working."""
         watched = rank if is_alone else None
         asking: _Asking
         if backend.role == "decode" and not self._may_test_decoders:
