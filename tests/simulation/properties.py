@@ -208,7 +208,7 @@ async def recover(scenario):
     """A calm load on the scenario's prefillers and decoders, with one mishap."""
     hardware, rng = scenario.engines[0].hardware, random.Random(scenario.seed)
     engines = [
-        scenario.engines[0]._replace(address=f"{role[0]}{n}:1", role=role, ranks=1)
+        scenario.engines[0]._replace(address=f"{role[0]}{n}:1", role=role, ranks=1, tick=0.02)
         for role in ("prefill", "decode")
         for n in range(2)
     ]

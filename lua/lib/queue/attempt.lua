@@ -42,7 +42,8 @@ end
 local function wait_for_room(tx, request, route)
   local lacking, wait = route.lack and route or route.partner, { reserved = {}, chosen = '' }
   local lacks_memory = lacking.lack == 'memory'
-  local prefers_it = lacking.lack == 'time' and (lacking.has_rival or request.reserved[lacking.backend.name])
+  local prefers_it = lacking.lack == 'time' -- to others that have room, or else smaller ones would take it
+    and (lacking.has_rival or request.reserved[lacking.backend.name] or lacking.backend.backlog < (request.timing.lead or 0))
   wait.lacked_memory = lacks_memory or request.lacked_memory
   if lacking ~= route and request.lacked_memory then
     reserve(wait, route)

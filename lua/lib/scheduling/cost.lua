@@ -95,9 +95,11 @@ function cost.missing_memory(request, backend)
   return backend.load + math.min(request.decode_load, limit / 2) - limit
 end
 
--- Nothing can reorder what waits inside an engine, so it gets only enough to keep it busy.
+-- Nothing can reorder what waits inside an engine, so it gets one long prompt, or enough short ones to
+-- keep it busy. A long one would hold up short ones even if it came after them, by sharing their step.
 function cost.is_busy(request, backend)
-  return request.timing.lead and backend.requests > 0 and backend.backlog >= request.timing.lead
+  local lead = backend.requests > 0 and backend.backlog > 0 and request.timing.lead
+  return lead and backend.backlog + cost.work(request, backend) > lead
 end
 
 return cost

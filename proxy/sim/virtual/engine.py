@@ -10,7 +10,6 @@ from proxy.sim.batching import Batch, Hardware, Sequence
 from proxy.sim.cache import PrefixCache
 
 BLOCK_TOKENS = 512
-TICK_SECONDS = 0.15
 
 
 class EngineSpec(NamedTuple):
@@ -21,6 +20,7 @@ class EngineSpec(NamedTuple):
     slowness: float = 1
     ranks: int = 1
     context: int = 200_000
+    tick: float = 0.15  # seconds of steps that are taken as one, which blurs short answers
 
 
 class Stalled(Exception):
@@ -39,7 +39,7 @@ class Leg:
 class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
-        self.batches = [Batch(spec.hardware, TICK_SECONDS) for _ in range(spec.ranks)]
+        self.batches = [Batch(spec.hardware, spec.tick) for _ in range(spec.ranks)]
         self.caches = [PrefixCache(spec.hardware.kv_tokens // BLOCK_TOKENS) for _ in self.batches]
         self.has_metrics = True
         self._legs: dict[Leg, None] = {}
