@@ -61,7 +61,7 @@ async def test_a_waiter_is_not_hidden_by_one_whose_adapter_a_mixed_backend_lacks
     first.cancel()
 
 
-async def test_adapters_add_few_commands_unless_the_first_release_needs_their_scores(any_redis):
+async def test_adapters_add_few_commands(any_redis):
     async def commands_for_a_request():
         before = any_redis.client.info("stats")["total_commands_processed"]
         (await place(replica, "lora-7")).release()
@@ -69,10 +69,6 @@ async def test_adapters_add_few_commands_unless_the_first_release_needs_their_sc
 
     replica = await start(any_redis, d1=ADAPTERS, d2=ADAPTERS, d3=ADAPTERS)
     assert await commands_for_a_request() < 50
-    any_redis.client.hdel("pd:flags", "a")
-    await replica.heartbeat.beat()
-    lease = await place(replica, "m")
-    assert any_redis.client.zscore("pd:pool:decode:lora-9", lease.decode.backend) == 110
 
 
 async def test_the_pools_of_groups_come_and_go_with_pairing(any_redis):

@@ -5,6 +5,8 @@
 3. A lease lasts as long as its request and its replica.
 4. A replica is the truth about its own leases, and healing recreates no removed backend.
 5. No grant takes a backend past its cap, and nobody waits while there is room.
+
+The histories have tenants, sessions and timings, and a run in which nothing waits fails.
 """
 
 import asyncio
@@ -19,9 +21,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from proxy.core.address import parse_address
 from proxy.core.backend import ROLES
-from proxy.core.placement import QueueFull
+from proxy.core.placement import QueueFull, TenantTerms
 from proxy.fleet.membership import Refused
 from proxy.store.endpoint import RedisUnavailable
+from proxy.store.joining import calls_of, steps_of_leases
+from tests.simulation.invariants import check_store
+from tests.support.line import timed
 from tests.support.stepped import Stepped, dump
 
 FLAGS = "--prefill p1:1 p2:1 --decode d1:1 d2:1 --mixed m1:1"
@@ -29,6 +34,20 @@ ROLE_OF = {"p1:1": "prefill", "d1:1": "decode", "d3:1": "decode", "m1:1": "mixed
 
 slots = st.integers(0, 2)
 picks = st.integers(0, 50)
+
+
+@st.composite
+def requests_of_any_kind(draw):
+    load, plan = draw(st.integers(1, 999)), draw(st.sampled_from(["split", "split", "whole"]))
+    fields = {"plan": plan, "prefill_load": load, "decode_load": load + 1}
+    fields["session"] = draw(st.sampled_from([None, None, "s"]))
+    if name := draw(st.sampled_from(["", "", "free", "capped"])):
+        terms = {"scope": "0", "tokens": 1, "work": load, "share": 1, "priority": 0}
+        fields["tenant"] = TenantTerms(name=name, max_inflight={"capped": 2}.get(name), **terms)
+    return timed(1000 * load, **fields) if draw(st.booleans()) else fields
+
+
+requests = requests_of_any_kind()
 
 
 def total(leases):
@@ -41,9 +60,9 @@ def total(leases):
 
 
 class Histories(RuleBasedStateMachine):
-    def __init__(self, server, cap):
+    def __init__(self, server, cap, queue_lengths):
         super().__init__()
-        self.cap = cap
+        self.cap, self.queue_lengths = cap, queue_lengths
         self.flags = FLAGS + f" --max-inflight {cap} --max-prefill-inflight {cap}" * bool(cap)
         self.server, self.client = server, server.client
         self.client.flushall()
@@ -94,15 +113,19 @@ class Histories(RuleBasedStateMachine):
             busy[0].link.step()
             self.turn()
 
-    @rule(slot=slots, plan=st.sampled_from(["split", "whole"]), load=st.integers(1, 999))
-    def reserve(self, slot, plan, load):
+    @rule(
+        slot=slots, requests=st.lists(requests, min_size=1, max_size=6), is_delivered=st.booleans()
+    )
+    def reserve(self, slot, requests, is_delivered):
         replica = self.replicas[slot]
 
-        async def reserve():
-            if lease := await replica.reserve(plan, prefill_load=load, decode_load=load + 1):
+        async def reserve(fields):
+            if lease := await replica.reserve(**fields):
                 replica.leases.append(lease)
 
-        replica.reserving.append(self.begin(reserve()))
+        replica.reserving += [self.begin(reserve(each)) for each in requests]
+        while is_delivered and replica.link.queue:
+            self.deliver_and_repeat(slot, 1, resume=True)
 
     @rule(slot=slots)
     def cancel_a_reservation(self, slot):
@@ -231,7 +254,7 @@ class Histories(RuleBasedStateMachine):
         for replica in self.replicas:
             self.begin(replica.ledger.collect())
             self.deliver_all()
-        if any("whole" in lane for lane in self.client.hkeys("pd:lanes")):
+        if any(lane.startswith("whole|alone||||||") for lane in self.client.hkeys("pd:lanes")):
             pools = (self.client.zrange(f"pd:pool:{role}", 0, -1) for role in ("decode", "mixed"))
             assert all(self.requests()[name] >= self.cap for pool in pools for name in pool)
 
@@ -252,7 +275,8 @@ class Histories(RuleBasedStateMachine):
     def resync_recreates_no_backend(self, slot):
         self.deliver_all()
         replica, before = self.replicas[slot], set(self.server.load())
-        replica.link.send("resync", leases=replica.ledger.held, pending=replica.ledger.pending)
+        for steps in calls_of(*steps_of_leases(replica.ledger.held, 0, replica.ledger.pending)):
+            replica.link.send("join", steps=steps)
         self.deliver_all()
         assert set(self.server.load()) <= before
 
@@ -279,21 +303,13 @@ class Histories(RuleBasedStateMachine):
             ]
             pool = dict(self.client.zrange(f"pd:pool:{role}", 0, -1, withscores=True))
             full = {name for name, count in self.requests().items() if count >= (self.cap or 1e9)}
-            assert pool == {name: 1e15 if name in full else load[name] for name in serving}
+            backlogs = {name: int(listed[name].get("backlog", 0)) / 1000 for name in serving}
+            scores = backlogs if role == "prefill" else load
+            assert pool == {name: 1e15 if name in full else scores[name] for name in serving}
 
     @invariant()
     def every_waiter_is_in_the_queue_and_in_one_lane(self):
-        client = self.client
-        waiters = [
-            json.loads(each) for key in client.keys("pd:waiting:*") for each in client.hvals(key)
-        ]
-        in_lanes = [
-            (lane, ticket)
-            for lane in client.hkeys("pd:lanes")
-            for ticket in client.zrange(f"pd:lane:{lane}", 0, -1)
-        ]
-        assert sorted(in_lanes) == sorted((each["lane"], each["ticket"]) for each in waiters)
-        assert set(client.zrange("pd:queue", 0, -1)) == {ticket for _, ticket in in_lanes}
+        self.queue_lengths.append(check_store(self.server.command))
 
     def requests(self):
         """What counts against a cap, by the leases themselves."""
@@ -316,8 +332,9 @@ class Histories(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("cap", [0, 1])
 def test_the_invariants_hold_over_random_histories(any_redis, cap):
+    queue_lengths = []
     run_state_machine_as_test(
-        seed(2026)(lambda: Histories(any_redis, cap)),
+        seed(2026)(lambda: Histories(any_redis, cap, queue_lengths)),
         settings=settings(
             max_examples=30,
             stateful_step_count=60,
@@ -326,3 +343,4 @@ def test_the_invariants_hold_over_random_histories(any_redis, cap):
             suppress_health_check=list(HealthCheck),
         ),
     )
+    assert sum(map(bool, queue_lengths)) > len(queue_lengths) / 20

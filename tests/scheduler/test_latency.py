@@ -124,28 +124,61 @@ async def test_a_slow_prefiller_loses_unless_that_is_noise(start_line, ratio, ch
     assert await choices() == {"p1:1", "p2:1"}
 
 
-async def test_a_young_stream_on_a_mixed_backend_is_spared_while_there_is_time(start_line):
-    replica, line = await start_line("--mixed m1:1")
-    mixed = {"is_mixed": True, "grace": 50_000, "lead": 10**8}
-    await replica.reserve(**timed(SHORT, **mixed))
-    await line.add("short", SHORT, deadline=10**7, **mixed)
-    await line.add("can wait", 10**7, deadline=10**8, **mixed)
-    await line.add("cannot", 10**7, deadline=10**7, **mixed)
-    assert list(await line.granted()) == ["short", "cannot"]
+async def test_a_long_prefill_goes_where_it_pauses_fewer_streams(start_line):
+    replica, _ = await start_line("--mixed few:1 many:1")
+    for address, loads in {"few:1": [9000], "many:1": [500] * 8}.items():
+        for load in loads:
+            await replica.reserve(pinned={"decode": address}, decode_load=load)
+    short, long = [await replica.reserve(**timed(work)) for work in (SHORT, LONG)]
+    assert (short.decode.backend, long.decode.backend) == ("many:1", "few:1")
 
 
-async def test_nothing_is_held_beside_a_replica_of_the_first_release(start_line):
+async def fill(replica, **loads_and_capacities):
+    for name, (load, capacity) in loads_and_capacities.items():
+        replica.membership.report_load(f"{name}:1", Reading(0, 0, 0.0, capacity=capacity))
+        await replica.reserve("whole", pinned={"decode": f"{name}:1"}, decode_load=load)
+
+
+async def test_a_waiter_keeps_only_the_decoder_where_it_will_fit_soonest(start_line):
+    replica, line = await start_line("--prefill p1:1 --decode d1:1 d2:1")
+    await fill(replica, d1=(600, 1000), d2=(700, 1000))
+    await line.add("large", 1, decode_load=450)
+    await line.add("small", 1, decode_load=50)
+    assert {name: each.decode.backend for name, each in (await line.granted()).items()} == {
+        "small": "d2:1"
+    }
+
+
+async def test_a_decoder_with_room_is_found_beyond_the_shortlist(start_line):
+    small = {f"d{number}": (900, 1000) for number in range(40)}
+    replica, _ = await start_line(f"--decode large:1 {' '.join(f'{each}:1' for each in small)}")
+    await fill(replica, large=(5000, 9000), **small)
+    assert (await replica.reserve(**timed(1, decode_load=400))).decode.backend == "large:1"
+
+
+async def test_a_prompt_past_the_context_waits_for_no_memory(start_line):
     replica, line = await start_line()
-    client = replica.server.client
-    await replica.reserve(**timed(LONG))
-    await line.add("held", LONG)
-    assert client.keys("pd:ordered:*")
-    assert not client.keys("pd:lane*")
-    client.sadd("pd:replicas", "old")
-    client.set("pd:replica:old", "alive")
-    await replica.heartbeat.beat()
-    assert (list(await line.granted()), replica.view.predicts) == (["held"], False)
-    assert not client.keys("pd:ordered:*")
-    client.delete("pd:replica:old")
-    await replica.sweep()
-    assert replica.view.predicts
+    await replica.membership.report_health("d1:1", None, context=800)
+    await fill(replica, d1=(900, 1000))
+    await line.add("too long", 1, tokens=801, decode_load=1057)
+    await line.add("long", 1, tokens=800, decode_load=1056)
+    assert list(await line.granted()) == ["too long"]
+
+
+async def test_later_requests_leave_a_sessions_prefiller_to_it(start_line):
+    replica, line = await start_line("--prefill p1:1 p2:1 --decode d1:1")
+    first = await replica.reserve(**timed(SHORT, session="s"))
+    await line.add("again", LONG, session="s", priority=-1)
+    for number in range(3):
+        await line.add(number, SHORT)
+    others = {each.prefill.backend for each in (await line.granted()).values()}
+    assert others == {"p1:1", "p2:1"} - {first.prefill.backend}
+    first.release()
+    assert list(await line.granted()) == ["again"]
+
+
+async def test_a_failed_scrape_leaves_the_memory_limit(start_line):
+    replica, _ = await start_line()
+    for reading in (Reading(0, 0, 0.0, capacity=1000), Reading()):
+        replica.membership.report_load("d1:1", reading)
+    assert replica.server.client.hget("pd:backend:d1:1", "kv_limit") == "1000"

@@ -1,14 +1,12 @@
-"""The rules of lua/lib/scheduling, which Redis and a replica without it both run."""
+"""The scripts do the same in Redis, and in the store of the fallback and the simulation."""
 
 import random
-import re
 
 import msgspec
-import pytest
 
 from proxy.core.placement import Charges, Release, Reserve
-from proxy.store import scripts as rules
-from proxy.store.scripts import read_source
+from proxy.store.fallback import Fallback
+from proxy.store.view import record_of
 from tests.support.basics import ROOT
 from tests.support.stepped import Stepped
 
@@ -53,51 +51,41 @@ def random_request(rng, roles, addresses):
     }
 
 
-async def test_redis_and_the_fallback_place_alike_on_random_fleets(redis_server):
-    rng, placed = random.Random(1), 0
+def plainly(result):
+    """Without what holds a time."""
+    return (
+        msgspec.json.decode(result, type=Charges)
+        if isinstance(result, str)
+        else result and result[0]
+    )
+
+
+async def test_redis_and_the_fallback_place_and_admit_alike_on_random_fleets(redis_server):
+    rng, placed, admitted = random.Random(1), 0, 0
     for _ in range(60):
         redis_server.client.flushall()
         flags, roles, addresses = random_fleet(rng)
         shared = await Stepped(redis_server, "a", flags).start()
         redis_server.end_recovery()
-        alone = Stepped(redis_server, "b", flags)
-        alone.view.assume(shared.view.backends)
-        for number in range(15):
+        granted = []
+        fallback = Fallback(shared.view, {}, granted.extend)
+        for number in range(25):
             fields = random_request(rng, roles, addresses) | shared.weights.draw(None)._asdict()
-            request = shared.request(**fields)
-            expected = alone.ledger.fallback.place(request)
-            result = await shared.link.call(Reserve(str(number), request))
-            if isinstance(result, list):
-                shared.link.send(Release(str(number)))
-                assert expected == "wait", (flags, fields)
-                continue
-            assert (result and msgspec.json.decode(result, type=Charges)) == expected, (
-                flags,
-                fields,
-            )
-            for charge in (expected or {}).values():
-                alone.ledger.fallback.count(charge, 1)
-                placed += 1
-    assert placed > 500
+            step = Reserve(str(number), shared.request(**fields))
+            step = Release(str(rng.randrange(number))) if number > 14 else step
+            result = plainly(await shared.link.call(step))
+            assert plainly(fallback.step(step)) == result, (flags, step)
+            placed += len(result) if isinstance(result, dict) else 0
+        _, in_redis = await shared.link.call("collect")
+        ours, its = (
+            {id: plainly(e) for id, e in record_of(it).items()} for it in (granted, in_redis)
+        )
+        assert ours == its, flags
+        admitted += len(its)
+    assert (placed > 500, admitted > 30) == (True, True)
 
 
-def test_the_rules_call_no_redis():
-    assert not re.search(r"\b(redis|cjson)\.", read_source("local/rules"))
-    included = set(re.findall(r"scheduling/(\w+)", " ".join(sources("local", "lib/scheduling"))))
-    assert included >= {path.stem for path in (ROOT / "lua/lib/scheduling").iterdir()}
-
-
-def sources(*folders):
-    return [path.read_text() for folder in folders for path in (ROOT / "lua" / folder).iterdir()]
-
-
-@pytest.mark.parametrize(("tokens", "has_room"), [(39, True), (40, False)])
-async def test_room_can_depend_on_the_request(redis_server, monkeypatch, tokens, has_room):
-    """With another `fits`, the one backend with room is found far beyond the shortlist."""
-    fits = "not request.may_hold then\n    return true"
-    by_size = "true then return tonumber(string.match(backend.address, '%d+')) >= request.tokens"
-    monkeypatch.setattr(rules, "read_source", lambda name: read_source(name).replace(fits, by_size))
-    decoders = " ".join(f"d{number:02}:1" for number in range(40))
-    replica = await Stepped(redis_server, "a", f"--decode {decoders}").start()
-    placed = replica.ledger.fallback.place(replica.request("whole", tokens=tokens))
-    assert placed["decode"].backend == "d39:1" if has_room else placed == "wait"
+def test_the_rules_call_no_redis_themselves():
+    sources = [path.read_text() for path in (ROOT / "lua/lib/scheduling").iterdir()]
+    assert sources
+    assert not any("redis." in source for source in sources)

@@ -23,6 +23,7 @@ class RedisServer:
             socket_timeout=5,
             retry=Retry(NoBackoff(), 1),
         )
+        self._raw = redis.Redis(connection_pool=self.client.connection_pool)
         self._folder = folder / f"redis-{self.port}"
         self._folder.mkdir()
         # In a file, because Sentinel records its decisions there.
@@ -57,6 +58,11 @@ class RedisServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def command(self, *words):
+        """With the reply as Redis sends it."""
+        self._raw.response_callbacks.clear()
+        return self._raw.execute_command(*words)
 
     def load(self):
         return {
