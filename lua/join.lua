@@ -71,7 +71,7 @@ end
 -- Or a backend that came up during an outage would get no requests until its next probe.
 function steps.vouch(tx, given)
   local backend = backends.glance(tx, given.address, { 'health' }).health ~= 'up' and backends.read_member(tx, given.address)
-  if backend then
+  if backend and not backends.is_another_pod(backend, given.pod_uid) then
     backend.health, backend.models = 'up', given.models
     backends.save(tx, backend, 'health')
   end

@@ -15,6 +15,6 @@ return require('transaction').run(function(tx, input)
   end
   local is_first = not next(ejected)
   ejected[tx.replica] = input.cause
-  backend.ejected = cjson.encode(ejected)
+  backend.ejected = require('util').encode_object(ejected)
   backends.save(tx, backend, (is_first and 'eject') or (not next(ejected) and 'readmit') or nil)
 end)

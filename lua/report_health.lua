@@ -23,7 +23,7 @@ return require('transaction').run(function(tx, input)
     return nil
   end
   local failing, do_all_fail, has_changed = failures_now(tx, cjson.decode(backend.failing), input.problem)
-  backend.failing = cjson.encode(failing)
+  backend.failing = require('util').encode_object(failing)
   if do_all_fail and backend.health == 'unknown' and backend.by_api == '1' and backend.by_flags == '0'
     and tx:now_ms() >= tonumber(backend.wait_until) then
     backend.by_api, backend.stamp = '0', tostring(tx:next_version())

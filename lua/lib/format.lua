@@ -23,7 +23,7 @@ end
 local function with_one_policy(text)
   local config = cjson.decode(text)
   config.policy, config.latency, config.has_tenants = config.latency and 'latency' or config.policy, nil, nil
-  return cjson.encode(config)
+  return util.encode_object(config)
 end
 
 -- Without `generations`, a replica of format 1 joins anew, finds the new format, and serves by

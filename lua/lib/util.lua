@@ -22,6 +22,11 @@ function util.set_of(list)
   return set
 end
 
+-- Not every JSON library takes an empty table for an object.
+function util.encode_object(object)
+  return next(object) and cjson.encode(object) or '{}'
+end
+
 -- What pcall has caught. Some versions of Redis raise a table.
 function util.text_of(problem)
   return tostring(type(problem) == 'table' and problem.err or problem)

@@ -20,7 +20,7 @@ from proxy.store import joining
 from proxy.store.endpoint import ScriptError
 from proxy.store.memory import MemoryStore
 from proxy.store.scripts import encode_input
-from proxy.store.view import View, record_of
+from proxy.store.view import Record, View, record_of
 
 MAX_ENTRIES = 10_000  # of its prefix index, and of its sessions
 
@@ -126,8 +126,12 @@ class Fallback:
         if records := self.read_records(*first):
             self._view.follow(records, is_complete)
 
-    def read_records(self, first: list[Any], others: list[str]) -> list[dict[str, str]]:
+    def read_records(self, first: list[Any], others: list[str]) -> list[Record]:
         while others:
             more, others = self._run("read_backends", encode_input({"addresses": others}))
             first += more
-        return list(map(record_of, first))
+        records = list(map(record_of, first))
+        for each in records:  # no removal ends here, but a pod that is gone has no requests
+            if each["state"] == "tainted" and each["pod_uid"] and each["by_kubernetes"] == "0":
+                each["state"] = "removed"
+        return records

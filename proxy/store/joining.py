@@ -41,7 +41,7 @@ def steps_of_fleet(view: View) -> Iterator[Step]:
         if backend.health == "up":
             cost = budget.SAVE + budget.MODEL * len(backend.models)
             models = msgspec.json.encode(backend.models).decode()
-            yield step("vouch", cost, address=address, models=models)
+            yield step("vouch", cost, address=address, pod_uid=backend.pod_uid, models=models)
 
 
 def steps_of_waiters(left_in_redis: int) -> Iterator[Step]:

@@ -65,9 +65,6 @@ async def test_what_is_refused_changes_nothing(fleet):
     assert await put("/config", {}, **{"if-match": f'"{version - 1}"'}) == 412
     assert await put("/config", {"queue-size": 4, "port": 1}) == 400
     assert await put("/config?dry-run", {}) == 200
-    fleet.redis.client.sadd("pd:replicas", "old")
-    fleet.redis.client.set("pd:replica:old", "alive")
-    assert await put("/config", {"tenants": {"a": {}}}) == 409
     assert (await fleet.get("/config")).json()["version"] == version
     fleet.redis.kill()
     assert await put("/config", {}) == 503

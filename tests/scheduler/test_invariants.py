@@ -15,7 +15,7 @@ import json
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
@@ -215,7 +215,8 @@ class Histories(RuleBasedStateMachine):
         others = {each: each.stored_leases() for each in alive if each is not sweeper}
         self.begin(sweeper.sweep())
         self.deliver_all()
-        assert others == {each: each.stored_leases() for each in others}
+        for each, leases in others.items():  # though their waiters may be granted more
+            assert leases.items() <= each.stored_leases().items()
         if sweeper.link.is_open:
             owners = {key.removeprefix("pd:leases:") for key in self.client.keys("pd:leases:*")}
             assert owners <= {each.name for each in (*alive, sweeper)}
@@ -327,7 +328,8 @@ class Histories(RuleBasedStateMachine):
         before = dump(self.client)
         with contextlib.suppress(RedisUnavailable):
             link.run(command)
-        assert dump(self.client) == before
+        after = dump(self.client)
+        assert {key for key in before | after if before.get(key) != after.get(key)} == set(), command
 
 
 @pytest.mark.parametrize("cap", [0, 1])
@@ -340,6 +342,7 @@ def test_the_invariants_hold_over_random_histories(any_redis, cap):
             stateful_step_count=60,
             deadline=None,
             database=None,
+            phases=[Phase.generate],  # Redis's clock keeps a failure from shrinking
             suppress_health_check=list(HealthCheck),
         ),
     )

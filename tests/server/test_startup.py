@@ -77,8 +77,8 @@ async def test_a_redis_that_can_never_work(cluster):
     assert "cannot use Redis" in await refusal(
         "--redis-url", f"redis://other:hunter2@127.0.0.1:{redis.port}"
     )
-    redis.client.hset("pd:meta", "format", 2)
-    assert "format 2 and this pd-proxy knows format 1" in await refusal("--redis-url", redis.url)
+    redis.client.hset("pd:meta", "format", 3)
+    assert "format 3 and this pd-proxy knows format 2" in await refusal("--redis-url", redis.url)
 
 
 async def test_an_acl_user_over_tls(cluster, tmp_path):

@@ -16,7 +16,7 @@ local function put_back(tx, remembered)
   for _, field in ipairs({ 'inflight', 'holding', 'peak', 'reading', 'excess', 'backlog', 'ranks' }) do
     remembered[field] = nil
   end
-  remembered.state = remembered.state == 'drained' and 'draining' or remembered.state
+  remembered.state = remembered.state == 'drained' and tx.meta.uncertain and 'draining' or remembered.state
   backends.save(tx, backends.with_defaults(remembered), 'restore')
 end
 

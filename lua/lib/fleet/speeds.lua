@@ -1,6 +1,6 @@
 -- What is learned of one backend. `learned` has, for each figure, how many samples there were, and
 -- the sums of what was observed and expected. All three fade with each reading of the engine.
-local tuning = require('tuning')
+local tuning, util = require('tuning'), require('util')
 
 local speeds = {}
 
@@ -24,7 +24,7 @@ function speeds.learn(tx, address, kept, samples)
     learned[name] = sums.count > 0.01 and sums or nil
     fields[#fields + 1], fields[#fields + 2] = name, figure_of(name, learned[name])
   end
-  redis.call('HSET', key, 'learned', cjson.encode(learned), unpack(fields))
+  redis.call('HSET', key, 'learned', util.encode_object(learned), unpack(fields))
 end
 
 -- The load at which an engine's KV memory is full. Load only estimates tokens. It knows neither long
