@@ -14,7 +14,6 @@ from proxy.api.intake import read_admin_body
 from proxy.config.applied import Applied, ConfigError
 from proxy.diagnosis.status import settings_in_force
 from proxy.fleet.configuration import Configuration, Outdated
-from proxy.fleet.membership import Refused
 from proxy.store.endpoint import RedisUnavailable
 from proxy.store.heartbeat import Heartbeat
 from proxy.store.view import View
@@ -44,8 +43,6 @@ class ConfigRoutes:
             version = await self.configuration.apply(new, who, None if known == "*" else int(known))
         except Outdated:
             raise AdminError(412, "the config has changed since that version") from None
-        except Refused as refusal:
-            raise AdminError(409, str(refusal)) from None
         except RedisUnavailable:
             pass
         fields = {"version": version, **caller, "confirmed": version is not None}

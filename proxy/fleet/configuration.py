@@ -52,7 +52,7 @@ class Configuration:
             view.apply(replace(self._first, version=STARTING_VERSION))
 
     async def apply(self, new: Applied, caller: str, version: int | None = None) -> int:
-        """Returns the version in force. Raises Outdated, Refused or RedisUnavailable."""
+        """Returns the version in force. Raises Outdated or RedisUnavailable."""
         now = await self._link.call(
             "apply",
             applied=new,
@@ -66,8 +66,6 @@ class Configuration:
             raise Outdated
         if now in ("superseded", "reverted"):
             raise _Earlier(is_stale=now == "superseded")
-        if isinstance(now, str):
-            raise Refused(now)
         await self._heartbeat.beat()  # so that it outlives Redis before it is confirmed
         return int(now)
 
@@ -123,8 +121,6 @@ class Configuration:
         caller = f"{self._path} of {self._heartbeat.description}"
         try:
             return await self.apply(new, caller), None
-        except Refused as refusal:
-            raise Refused(f"is not applied yet: {refusal}") from None
         except _Earlier as earlier:
             self._is_superseded = True
             if earlier.is_stale:

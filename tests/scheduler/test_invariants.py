@@ -27,7 +27,7 @@ from proxy.store.endpoint import RedisUnavailable
 from proxy.store.joining import calls_of, steps_of_leases
 from tests.simulation.invariants import check_store
 from tests.support.line import timed
-from tests.support.stepped import Stepped, dump
+from tests.support.stepped import Stepped
 
 FLAGS = "--prefill p1:1 p2:1 --decode d1:1 d2:1 --mixed m1:1"
 ROLE_OF = {"p1:1": "prefill", "d1:1": "decode", "d3:1": "decode", "m1:1": "mixed"}
@@ -83,6 +83,9 @@ class Histories(RuleBasedStateMachine):
         assert not any(self.server.load().values())
         for kind in ("leases:*", "queue", "lane*", "waiting:*", "granted:*"):
             assert not self.client.keys(f"pd:{kind}")
+        for task in self.tasks:  # those of replicas that have crashed
+            task.cancel()
+        self.turn()
         self.loop.close()
 
     def new_replica(self):
@@ -324,12 +327,23 @@ class Histories(RuleBasedStateMachine):
             == self.client.hget(f"pd:backend:{charge['backend']}", "incarnation")
         )
 
+    def contents(self):
+        """Not as DUMP gives them, since reading a hash may change its order."""
+        client = self.client
+        readers = {
+            "hash": client.hgetall,
+            "set": client.smembers,
+            "string": client.get,
+            "list": lambda key: client.lrange(key, 0, -1),
+            "zset": lambda key: client.zrange(key, 0, -1, withscores=True),
+        }
+        return {key: readers[client.type(key)](key) for key in client.keys()}
+
     def assert_changes_nothing(self, link, command):
-        before = dump(self.client)
+        before = self.contents()
         with contextlib.suppress(RedisUnavailable):
             link.run(command)
-        after = dump(self.client)
-        assert {key for key in before | after if before.get(key) != after.get(key)} == set(), command
+        assert self.contents() == before, command
 
 
 @pytest.mark.parametrize("cap", [0, 1])

@@ -36,7 +36,7 @@ local function charge_for(request, picked, config, load)
     charge.work = 1000 * charge.load -- which is roughly milliseconds
   end
   if timing and backend.role ~= 'prefill' then
-    charge.beside, charge.decode_slowness = backend.load, backend.decode_slowness ~= 1 and backend.decode_slowness or nil
+    charge.beside, charge.decode_slowness = math.floor(backend.load), backend.decode_slowness ~= 1 and backend.decode_slowness or nil
   end
   return charge
 end
