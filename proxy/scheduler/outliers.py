@@ -176,7 +176,7 @@ class Outliers:
 
 
 class PassiveHealth:
-    """What this replica alone thinks of the backends. Requests raise doubts; probes settle them.
+    """What this replica alone thinks of the backends. Requests raise doubts; probes clear them.
 
     Each set holds addresses of registered backends only.
     """

@@ -1,6 +1,6 @@
 """The data-parallel ranks that this replica doubts. One may hang while its engine looks well.
 
-Requests raise the doubts, and fleet/ranks.py settles each by having the rank generate a token.
+Requests raise the doubts, and fleet/ranks.py clears each by having the rank generate a token.
 """
 
 import dataclasses

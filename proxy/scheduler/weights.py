@@ -1,4 +1,4 @@
-"""Draws backends in proportion to their weights; see weight_penalty in lua/lib/scheduling."""
+"""Draws backends in proportion to their weights; see lua/lib/scheduling/cost.lua."""
 
 import heapq
 import random

@@ -77,7 +77,7 @@ class Heartbeat:
             try:
                 async with self._link.opened(), Tasks(self._link.close_for_a_crash) as tasks:
                     await self.join()
-                    tasks.start(self._settle_in())
+                    tasks.start(self._end_the_outage())
                     tasks.start(self._beat_regularly())
                     tasks.start(self._collect_grants())
                     tasks.start(self._listen())
@@ -186,7 +186,7 @@ class Heartbeat:
             await self._link.call("leave")
         self._link.close(RedisUnavailable("this replica has left"))
 
-    async def _settle_in(self) -> None:
+    async def _end_the_outage(self) -> None:
         """An outage is over only once a stay has lasted, or each short one would be logged."""
         if self._logged:
             await asyncio.sleep(STABLE_SECONDS)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from proxy.core.address import parse_address
+from proxy.core.placement import TenantTerms
 from proxy.store.endpoint import RedisUnavailable
 from tests.bench.options import add_number, add_rounds
 from tests.bench.report import in_rounds, print_results
@@ -88,6 +89,31 @@ async def _resync_with_waiters(server, waiters):
     return heal
 
 
+async def _release_among_tenants(server, tenants):
+    replica = await _start(server, 4, "--max-inflight 1")
+    running = [await replica.reserve(**timed(0)) for _ in range(2)]
+    terms = {"scope": "0", "tokens": 1, "work": 1, "share": 1, "priority": 0}
+    avoided = [running[0].decode.backend]
+    asking = [
+        asyncio.create_task(replica.reserve(**timed(0, tenant=tenant, avoided=avoided)))
+        for tenant in (TenantTerms(name=f"t{number}", **terms) for number in range(tenants))
+    ]
+    await settle()
+
+    async def release():
+        for lease in running:
+            lease.release()
+        await replica.sweep()
+        await replica.ledger.collect()
+        await settle()
+        assert sum(each.done() for each in asking) == 1
+        for task in asking:
+            task.cancel()
+        await asyncio.gather(*asking, return_exceptions=True)
+
+    return release
+
+
 async def _reap(server, leases):
     dead, other = [await _start(server, 100, name=name) for name in "ab"]
     for _ in range(leases):
@@ -140,6 +166,7 @@ CASES = {
     "A join after a flush, with 1,000 backends": (_join_after_a_flush, 1000),
     "The same with 200 backends of 200 adapters": (_join_after_a_flush, 200, 200),
     "A resync and a join with 10,000 waiters": (_resync_with_waiters, 10_000),
+    "Releases while 1,000 tenants wait and avoid one backend": (_release_among_tenants, 1000),
     "Reclaiming a replica with 5,000 leases": (_reap, 5000),
     "1,000 backends sleep, wake, drain, leave and are added": (_command_all, 1000),
     "The same commands on 200 backends of 200 adapters": (_command_all, 200, 200),

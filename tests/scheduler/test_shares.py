@@ -85,3 +85,26 @@ async def test_a_full_queue_turns_away_the_tenant_that_has_most(start_line, has_
         with pytest.raises(QueueFull):
             await line.tasks.pop(name)
     assert not any(task.done() for task in line.tasks.values())
+
+
+async def test_a_release_tries_few_of_many_tenants_that_avoid_its_backend(start_line):
+    replica, line = await start_line("--decode d1:1 d2:1 --max-inflight 1")
+    freed, _ = [await replica.reserve(pinned={"decode": each}) for each in ("d1:1", "d2:1")]
+    for number in range(200):
+        await line.add(number, 1, avoided=["d1:1"], **of(f"t{number}"))
+    before = replica.server.client.info("stats")["total_commands_processed"]
+    freed.release()
+    assert replica.server.client.info("stats")["total_commands_processed"] - before < 60
+    assert not await line.granted()
+
+
+async def test_more_tenants_at_their_caps_than_one_script_tries_hold_nobody_up(start_line):
+    replica, line = await start_line("--decode d1:1")
+    for number in range(600):
+        await line.add(number, 1, **of(f"t{number // 2}", max_inflight=1))
+    running = await line.granted()
+    await replica.sweep()
+    assert replica.server.client.hexists("pd:meta", "admission_cursor")
+    await line.add("other", 1, **of("other"))
+    running[0].release()
+    assert set(await line.granted()) == {"other", 1}

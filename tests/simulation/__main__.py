@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.simulation import tuning
 from tests.simulation.properties import check
 from tests.simulation.scenarios import scenario_of
 from tests.simulation.traces import CASES, share_in_time
@@ -41,8 +42,9 @@ def predict(args):
         waits = sorted(each.first_token - each.sent for each in outcomes if each.first_token)
         cached = sum(each.cached for each in outcomes) / sum(each.turn.tokens for each in outcomes)
         print(
-            f"{name:14} in time {share:5.1%} of {len(outcomes)}, cached {cached:.0%}, first token p99"
-            f" {waits[len(waits) * 99 // 100]:.1f} s; took {time.process_time() - began:.1f} s of CPU",
+            f"{name:14} in time {share:5.1%} of {len(outcomes)}, cached {cached:.0%},",
+            f"first token p99 {waits[len(waits) * 99 // 100]:.1f} s;",
+            f"took {time.process_time() - began:.1f} s of CPU",
             flush=True,
         )
 
@@ -62,6 +64,11 @@ def main():
     traces.add_argument("--seconds", type=float, default=480)
     traces.add_argument("--flags", default="")
     traces.set_defaults(run=predict)
+    tune = commands.add_parser("tune", help="halve and double the tuning constants")
+    tune.add_argument("folder", type=Path)
+    tune.add_argument("--name", nargs="+", choices=tuning.NAMES, default=tuning.NAMES)
+    tune.add_argument("--processes", type=int)
+    tune.set_defaults(run=tuning.print_table)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     return args.run(args)

@@ -50,7 +50,7 @@ def check_store(command, cap=None):
 
 
 def check_lanes(waiters, hash_of, scores_of, named):
-    """Each waiter is in one lane, whose head is listed under all that it awaits and nothing else."""
+    """Each waiter is in one lane, whose head is listed under just what it awaits."""
     lanes = {key.removeprefix("pd:lane:"): list(scores_of(key)) for key in named("lane")}
     assert sorted((lane, place) for lane, places in lanes.items() for place in places) == sorted(
         (each["lane"], each["place"]) for each in waiters

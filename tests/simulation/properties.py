@@ -18,6 +18,7 @@ from tests.simulation.scenarios import QUEUE_TIMEOUT, scenario_of
 
 LEAST_RATIO = 0.93  # to the answers of least-load
 LEAST_ISOLATED = 0.85  # of the answers in time that others get without the oddity
+MOST_ERROR = 0.2  # of what is learned
 STRETCHES = (1, 4, 16)  # a short run is noisy, so one that fails is judged on longer ones
 SCRIPTS_PER_CHECK = 80
 TIGHT = {b"x-llm-d-slo-ttft-ms": b"0.0001", b"x-llm-d-slo-tpot-ms": b"0.0001"}
@@ -49,8 +50,9 @@ def check(seed):
         faults["isolation"] = f"others keep {kept:.2f} of their answers in time"
     if starved := find_starved(watched.outcomes, scenario):
         faults["nobody starves"] = starved
-    if wrong := run_virtually(recover(scenario)):
-        faults["recovery"] = wrong
+    error, description = run_virtually(recover(scenario))
+    if error > MOST_ERROR:
+        faults["recovery"] = description
     return Report(seed, faults, ratio, watched.most_queued)
 
 
@@ -74,7 +76,7 @@ def is_in_time(outcome, hardware, targets):
 
 
 class Run:
-    """With `faults`, it is watched for broken invariants and blocked requests, and ends in an outage."""
+    """With `faults`, it is watched for broken invariants and blocking, and ends in an outage."""
 
     def __init__(self, scenario, policy="latency", is_odd=False, faults=None):
         self.scenario, self.faults, self.most_queued = scenario, faults, 0
@@ -143,7 +145,7 @@ class Run:
             await asyncio.sleep(1)
             before, blocked = blocked, find_blocked(fleet, self.scenario)
             for each in before & blocked:
-                message = f"{each.turn.tokens} tokens wait from {each.sent:.1f} s to {fleet.now():.1f} s beside room"
+                message = f"{each.turn.tokens} tokens, sent at {each.sent:.1f} s, wait beside room"
                 self.faults.setdefault("nobody blocks", message)
 
 
@@ -205,7 +207,7 @@ def find_starved(outcomes, scenario):
 
 
 async def recover(scenario):
-    """A calm load on the scenario's prefillers and decoders, with one mishap."""
+    """A calm load on the scenario's prefillers and decoders, with one mishap. Gives the worst error."""
     hardware, rng = scenario.engines[0].hardware, random.Random(scenario.seed)
     engines = [
         scenario.engines[0]._replace(address=f"{role[0]}{n}:1", role=role, ranks=1, tick=0.02)
@@ -223,10 +225,10 @@ async def recover(scenario):
         mishap = asyncio.create_task(go_wrong(fleet, scenario.mishap, rng))
         await asyncio.sleep(5 if scenario.mishap == "stall" else 0)
         await asyncio.sleep(30)
-        wrong = compare_with_truth(fleet, hardware)
+        error, description = max(compare_with_truth(fleet, hardware))
         await serving
         mishap.cancel()
-    return wrong and f"{wrong}, with {kind}"
+    return error, f"{description}, with {kind}"
 
 
 async def go_wrong(fleet, mishap, rng):
@@ -246,7 +248,8 @@ async def go_wrong(fleet, mishap, rng):
 def compare_with_truth(fleet, hardware):
     learned = fleet.replicas[0].scheduler.speeds.of("m")
     if not (learned.prefill and learned.decode):
-        return "nothing is learned"
+        yield 1, "nothing is learned"
+        return
     tokens = round(statistics.median(each.turn.tokens for each in fleet.outcomes))
     steps = -(-tokens // hardware.step_tokens)
     truths = {
@@ -263,7 +266,6 @@ def compare_with_truth(fleet, hardware):
         else:
             seconds = learned.decode.pace(tokens + 256) * float(record.get("decode_slowness", 1))
             if not int(record["kv_limit"]):
-                return f"{address} has no memory limit"
-        if not 0.8 <= (ratio := seconds / truths[engine.spec.role]) <= 1.2:
-            return f"{address} is thought to take {ratio:.2f} of its true time"
-    return None
+                yield 1, f"{address} has no memory limit"
+        ratio = seconds / truths[engine.spec.role]
+        yield abs(ratio - 1), f"{address} is thought to take {ratio:.2f} of its true time"

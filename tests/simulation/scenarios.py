@@ -50,7 +50,7 @@ class Scenario:
 
     @property
     def targets(self):
-        """For a first token and for each later one, which also judge a fleet that is not told them."""
+        """For a first token and each later one. They also judge a fleet that is not told them."""
         step = HARDWARE[self.hardware].step
         return round(0.5 + 60 * step, 2), round(6 * step, 3)
 
