@@ -10,7 +10,7 @@
 -- Result: {1 if the leases match, replicas reclaimed, 1 if the caller is to come back,
 --          the view's changes (see lib/fleet/view.lua)}
 local backends, gate, pods = require('fleet/backends'), require('fleet/gate'), require('fleet/pods')
-local recovery, util = require('fleet/recovery'), require('util')
+local recovery, replicas, util = require('fleet/recovery'), require('fleet/replicas'), require('util')
 
 local SWEEPS_PER_TTL = 12
 local REVIEWED = { 'by_flags', 'state', 'inflight', 'deadline', 'overdue' }
@@ -67,7 +67,7 @@ local function sweep(tx, input)
   local reclaimed = {}
   tx:set('uncertain', nil)
   for _, id in ipairs(redis.call('SMEMBERS', tx:key('replicas'))) do
-    if tx:has_time() and redis.call('EXISTS', tx:key('replica', id)) == 0 and require('fleet/replicas').deregister(tx, id) then
+    if tx:has_time() and redis.call('EXISTS', tx:key('replica', id)) == 0 and replicas.deregister(tx, id) then
       tx:publish({ event = 'reclaim', replica = id })
       reclaimed[#reclaimed + 1] = id
     end
@@ -98,5 +98,6 @@ return require('transaction').run(function(tx, input)
     require('queue/admission').resume(tx)
   end
   local do_leases_match = has_same_leases(tx, util.set_of(input.held), util.set_of(input.pending))
-  return { do_leases_match and 1 or 0, reclaimed, has_more and 1 or 0, require('fleet/view').since(tx, input.version, input.applied_version) }
+  local changes = require('fleet/view').since(tx, input.version, input.applied_version)
+  return { do_leases_match and 1 or 0, reclaimed, has_more and 1 or 0, changes }
 end)

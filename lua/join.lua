@@ -44,7 +44,7 @@ function steps.restore_removals(tx, given)
   restore.removals(tx, given.known, given.forgotten_at)
 end
 
--- A backend in the replica's flags. A tombstone stays one, so a starting replica does not bring back what an operator removed.
+-- From its flags. A tombstone stays one, so a starting replica does not bring back what an operator removed.
 function steps.declare(tx, given)
   redis.call('SADD', tx:key('declared', tx.replica), given.address)
   local backend = backends.read(tx, given.address) or backends.new(tx, given.address, given.url, given.role)

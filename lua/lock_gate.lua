@@ -7,7 +7,8 @@ local gate = require('fleet/gate')
 
 return require('transaction').run(function(tx, input)
   local token, ttl, owner = input.token, input.ttl, gate.lock_owner(tx)
-  local overtakes = ttl and gate.state(tx) == 'falling_asleep' and string.find(token, '^urgent') and string.find(owner or '', '^patient')
+  local overtakes = ttl and gate.state(tx) == 'falling_asleep'
+    and string.find(token, '^urgent') and string.find(owner or '', '^patient')
   if owner and owner ~= token and not overtakes then
     return 0
   elseif ttl then

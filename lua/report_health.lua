@@ -34,8 +34,8 @@ return require('transaction').run(function(tx, input)
     redis.call('DEL', tx:key('turns')) -- or it would keep a counter for every model there ever was
   end
   local health = (not input.problem and 'up') or (do_all_fail and backend.health == 'up' and 'down') or nil
-  local facts = { health = health, models = input.models, owned_by = input.owned_by, context = input.context and tostring(input.context) }
-  for field, value in pairs(facts) do
+  local context = input.context and tostring(input.context)
+  for field, value in pairs({ health = health, models = input.models, owned_by = input.owned_by, context = context }) do
     has_changed, backend[field] = has_changed or backend[field] ~= value, value
   end
   if health == 'down' then

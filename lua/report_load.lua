@@ -15,8 +15,9 @@ local function count_ranks_anew(tx, backend, count)
   for _, id in ipairs(redis.call('SMEMBERS', tx:key('replicas'))) do
     for _, lease in ipairs(redis.call('HVALS', tx:key('leases', id))) do
       for _, charge in pairs(string.find(lease, backend.address, 1, true) and cjson.decode(lease) or util.NONE) do
-        if charge.backend == backend.address and charge.incarnation == backend.incarnation and ranks[(charge.rank or -1) + 1] then
-          stats.add(ranks[charge.rank + 1], charge, 1)
+        local rank = charge.rank and ranks[charge.rank + 1]
+        if rank and charge.backend == backend.address and charge.incarnation == backend.incarnation then
+          stats.add(rank, charge, 1)
         end
       end
     end

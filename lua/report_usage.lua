@@ -28,7 +28,8 @@ return require('transaction').run(function(tx, input)
   usage.write_report(tx, reports, tx.replica, number, tx:now_ms())
 
   local known, tenants, listed = input.after or usage.latest_change(tx), {}, {}
-  local changes = redis.call('ZRANGEBYSCORE', tx:key('usage-changes'), '(' .. util.whole(known), '+inf', 'WITHSCORES', 'LIMIT', 0, input.count or 0)
+  local changes = redis.call('ZRANGEBYSCORE', tx:key('usage-changes'), '(' .. util.whole(known), '+inf',
+    'WITHSCORES', 'LIMIT', 0, input.count or 0)
   for i = 1, #changes, 2 do
     tenants[#tenants + 1], known = usage.of(tx, changes[i]), tonumber(changes[i + 1])
   end

@@ -24,7 +24,8 @@ local function is_quiet(tx, mode)
       return false
     end
   end
-  return not (require('fleet/recovery').is_under_way(tx) or (gate.state(tx) == 'falling_asleep' and mode == 'wait' and is_busy(tx)))
+  local waits_for_requests = gate.state(tx) == 'falling_asleep' and mode == 'wait'
+  return not (require('fleet/recovery').is_under_way(tx) or (waits_for_requests and is_busy(tx)))
 end
 
 return require('transaction').run(function(tx, input)

@@ -1,7 +1,7 @@
 """A replica's one connection for scripts.
 
-Calls run in the order in which they were made, and those of one round of the event loop share a write.
-The steps of requests among them share a script, too.
+Calls run in the order in which they were made, and those of one round of the event loop share a
+write. The steps of requests among them share a script, too.
 Nothing is ever sent twice: a timeout or a refusal by Redis closes the link, and the next `join`
 puts Redis right from what the replica knows. A script's own error fails only its call or step.
 """

@@ -337,7 +337,7 @@ class Histories(RuleBasedStateMachine):
             "list": lambda key: client.lrange(key, 0, -1),
             "zset": lambda key: client.zrange(key, 0, -1, withscores=True),
         }
-        return {key: readers[client.type(key)](key) for key in client.keys()}
+        return {key: readers[client.type(key)](key) for key in client.keys("*")}
 
     def assert_changes_nothing(self, link, command):
         before = self.contents()

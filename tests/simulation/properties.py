@@ -207,7 +207,7 @@ def find_starved(outcomes, scenario):
 
 
 async def recover(scenario):
-    """A calm load on the scenario's prefillers and decoders, with one mishap. Gives the worst error."""
+    """A calm load on the scenario's kind of engines, with one mishap. Gives the worst error."""
     hardware, rng = scenario.engines[0].hardware, random.Random(scenario.seed)
     engines = [
         scenario.engines[0]._replace(address=f"{role[0]}{n}:1", role=role, ranks=1, tick=0.02)

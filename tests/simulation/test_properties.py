@@ -11,7 +11,8 @@ from tests.support.basics import ROOT
 
 ONE_RUN = """
 from tests.simulation.properties import Run, scenario_of
-print([(each.placed, each.ended, each.prefiller, each.decoder) for each in Run(scenario_of(13)).outcomes])
+for each in Run(scenario_of(13)).outcomes:
+    print(each.placed, each.ended, each.prefiller, each.decoder)
 """
 
 

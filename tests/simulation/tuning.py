@@ -1,4 +1,4 @@
-"""What each constant of proxy/core/tuning.py is worth: the same runs, with it halved and doubled."""
+"""What each constant of proxy/core/tuning.py is worth: the same runs with half and twice it."""
 
 import functools
 import multiprocessing

@@ -1,4 +1,4 @@
-"""format-1.json is what a replica of format 1 had stored, with a request running and one waiting."""
+"""format-1.json is what a replica of format 1 had stored, with a lease and a waiter."""
 
 import json
 from pathlib import Path
@@ -38,7 +38,11 @@ async def test_what_users_stored_opens_whole(new):
         **dict.fromkeys(["p1:1", "p2:1", "d3:1", "d4:1"], "serving"),
         "d1:1": "drained",
     }
-    assert (backends["d1:1"].reason, backends["d4:1"].weight, backends["d4:1"].group) == ("new driver", 2, "g")
+    assert (backends["d1:1"].reason, backends["d4:1"].weight, backends["d4:1"].group) == (
+        "new driver",
+        2,
+        "g",
+    )
     config = new.view.config
     assert (config.policy, config.max_inflight, config.tenants["a"].share) == ("latency", 7, 3)
     assert new.view.applied.config == STORED["hash"]["pd:config"]["config"]
@@ -47,12 +51,17 @@ async def test_what_users_stored_opens_whole(new):
     assert (lease.prefill.backend, lease.decode.backend) == ("p2:1", "d4:1")
     since, tenants = await UsageBook(new.link, new.view, 1).read()
     assert since == STORED["zset"]["pd:usage"]["a"]
-    assert (tenants["a"].models["m"]["requests"], tenants["a"].models["m"]["prompt_tokens"]) == (2, 30)
+    assert (tenants["a"].models["m"]["requests"], tenants["a"].models["m"]["prompt_tokens"]) == (
+        2,
+        30,
+    )
 
 
 async def test_the_applied_policy_is_the_one_that_the_scripts_follow(new, any_redis):
     assert any_redis.client.hget("pd:meta", "format") == "2"
-    assert any_redis.client.zscore("pd:pool:prefill", "p2:1") == 500  # its backlog, and not its load
+    assert (
+        any_redis.client.zscore("pd:pool:prefill", "p2:1") == 500
+    )  # its backlog, and not its load
 
 
 async def test_an_old_replica_is_shut_out_and_its_load_goes_with_its_heartbeat(new, any_redis):

@@ -1,6 +1,6 @@
 -- Where a session was last, and where the reply to a client's own request id came from.
 -- An entry is: when it expires, the decoder, the prefiller if there was one, and their ranks.
-local recent, util = require('affinity/recent'), require('util')
+local recent = require('affinity/recent')
 
 local sessions = {}
 
@@ -22,7 +22,7 @@ end
 function sessions.bind(tx, request, lease)
   for name, id in pairs({ sessions = request.session, replies = request.reply }) do
     local prefill = lease.prefill or { backend = request.wanted.prefill, rank = request.wanted_ranks.prefill }
-    local entry = util.whole(tx:now_ms() + tx.config.session_ttl) .. ' ' .. lease.decode.backend .. ' ' .. (prefill.backend or '')
+    local entry = string.format('%d %s %s', tx:now_ms() + tx.config.session_ttl, lease.decode.backend, prefill.backend or '')
     if lease.decode.rank or prefill.rank then
       entry = entry .. ' ' .. (lease.decode.rank or '') .. ' ' .. (prefill.rank or '')
     end

@@ -15,8 +15,8 @@ local function derive_group_pools(tx, backend, is_done)
   end
   is_done[start .. backend.listing] = true
   for _, model in ipairs(cjson.decode(backend.listing)) do
-    local key = start .. ':' .. model
-    is_done[key] = is_done[key] or pools.refresh(tx, { role = role, model = model, group = group }, pools.key(tx, role, model))
+    local key, pool = start .. ':' .. model, { role = role, model = model, group = group }
+    is_done[key] = is_done[key] or pools.refresh(tx, pool, pools.key(tx, role, model))
   end
 end
 
@@ -50,7 +50,8 @@ end
 -- `applied` is the Applied of proxy/config/applied.py. Its `rules` are also in `meta`, which every script reads.
 function config.apply(tx, applied, cause)
   redis.call('HSET', tx:key('config'), 'version', string.format('%d', applied.version), 'config', applied.config,
-    'rules', applied.rules, 'file', applied.file, 'earlier_files', applied.earlier_files, 'is_closed', applied.is_closed and 1 or 0)
+    'rules', applied.rules, 'file', applied.file, 'earlier_files', applied.earlier_files,
+    'is_closed', applied.is_closed and 1 or 0)
   tx:set('applied', applied.rules)
   reload(tx)
   tx:publish({ event = 'config', version = applied.version, cause = cause })

@@ -3,7 +3,8 @@
 local backends, selections, util = require('fleet/backends'), require('fleet/selections'), require('util')
 
 local GLANCED = {
-  'address', 'role', 'group', 'by_flags', 'by_api', 'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen',
+  'address', 'role', 'group', 'by_flags', 'by_api',
+  'by_kubernetes', 'pod', 'pod_uid', 'pod_problem', 'pod_selection', 'pod_seen',
 }
 -- An operator's command is about the pod: it moves with it, and does not stay with the address.
 local MOVED_WITH_A_POD = { 'intent', 'reason', 'stamp', 'weight' }
@@ -12,7 +13,8 @@ local pods = {}
 
 -- Returns whether that has changed the record.
 local function copy_facts(pod, backend)
-  local facts = { by_kubernetes = '1', pod = pod.name, pod_uid = pod.uid, pod_problem = pod.problem, pod_selection = pod.selection }
+  local facts = { by_kubernetes = '1', pod = pod.name, pod_uid = pod.uid, pod_problem = pod.problem }
+  facts.pod_selection = pod.selection
   if not backends.is_declared_by_hand(backend) then
     facts.role, facts.group = pod.role, pod.group
   end

@@ -104,8 +104,8 @@ end
 
 -- A flat list of addresses and scores. The pools of mixed backends are mostly empty, and asked for once.
 function pools.range(tx, pool, first, count)
-  local key = current_key(tx, pool)
-  local page = tx.empty_pools[key] or redis.call('ZRANGE', key, util.whole(first), util.whole(first + count - 1), 'WITHSCORES')
+  local key, whole = current_key(tx, pool), util.whole
+  local page = tx.empty_pools[key] or redis.call('ZRANGE', key, whole(first), whole(first + count - 1), 'WITHSCORES')
   tx.empty_pools[key] = first == 0 and not page[1] and page or nil
   return page
 end

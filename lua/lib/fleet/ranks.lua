@@ -6,7 +6,8 @@
 local ranks = {}
 
 function ranks.new(address, number)
-  return { name = address .. '#' .. number, rank = number, load = 0, requests = 0, backlog = 0, written = 0, turn = 0, kv_limit = 0 }
+  local name = address .. '#' .. number
+  return { name = name, rank = number, load = 0, requests = 0, backlog = 0, written = 0, turn = 0, kv_limit = 0 }
 end
 
 -- Lets each rank inherit from its engine. Requests that no rank was charged for count for all.
@@ -15,7 +16,8 @@ function ranks.link(backend)
   for _, rank in ipairs(backend.ranks) do
     unplaced = unplaced - rank.requests
   end
-  local shared = { engine = backend, capacity = backend.capacity / count, excess = (backend.excess + math.max(0, unplaced)) / count }
+  local excess = backend.excess + math.max(0, unplaced)
+  local shared = { engine = backend, capacity = backend.capacity / count, excess = excess / count }
   local inheritance = { __index = setmetatable(shared, { __index = backend }) }
   for _, rank in ipairs(backend.ranks) do
     setmetatable(rank, inheritance)
@@ -41,7 +43,9 @@ function ranks.open_to(request, backend, wanted)
     others[#others + 1] = not avoided[rank.name] and rank or nil
   end
   others = others[1] and others or { unpack(backend.ranks) }
-  table.sort(others, function(one, other) return one.turn < other.turn or (one.turn == other.turn and one.rank < other.rank) end)
+  table.sort(others, function(one, other)
+    return one.turn < other.turn or (one.turn == other.turn and one.rank < other.rank)
+  end)
   return others
 end
 

@@ -3,7 +3,9 @@
 -- whether that side has removed it or has never heard of it.
 local backends, util = require('fleet/backends'), require('util')
 
-local COMMANDED = { 'url', 'role', 'group', 'weight', 'by_api', 'wait_until', 'intent', 'reason', 'deadline', 'overdue', 'asleep', 'stamp' }
+local COMMANDED = {
+  'url', 'role', 'group', 'weight', 'by_api', 'wait_until', 'intent', 'reason', 'deadline', 'overdue', 'asleep', 'stamp',
+}
 
 local restore = {}
 

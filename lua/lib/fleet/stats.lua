@@ -54,7 +54,10 @@ end
 -- Of a backend or a rank. Nil for a rank that is gone.
 function stats.named(tx, name)
   local address, number = string.match(name, '^(.*)#(%d+)$')
-  return not address and stats.of(tx, name) or address and (stats.of(tx, address).ranks or util.NONE)[number + 1]
+  if address then
+    return (stats.of(tx, address).ranks or util.NONE)[number + 1]
+  end
+  return stats.of(tx, name)
 end
 
 -- Adds a lease's charge to a backend or a rank; or with a `sign` of -1, takes it off.

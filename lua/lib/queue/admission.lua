@@ -5,7 +5,7 @@
 -- it awaits, since those after it would fare no better. A full pass opens every name. It is asked for
 -- by `admission_due`, and one that runs out of time is taken up again at `admission_cursor`.
 local attempt, grant, waiters = require('queue/attempt'), require('queue/grant'), require('queue/waiters')
-local order, stats, util = require('scheduling/order'), require('fleet/stats'), require('util')
+local budget, order, stats, util = require('budget'), require('scheduling/order'), require('fleet/stats'), require('util')
 
 local admission = {}
 
@@ -37,14 +37,16 @@ local function advance(tx, waiter, position, is_narrow)
   local listing = waiters.listing_of(tx, waiter.lane)
   -- Its tenant has had its turn from another lane. One with a reservation keeps its place, or it might starve.
   if waiter.tenant and not listing.reserved[1] and waiters.order_of(tx, waiter, waiter.place) > position then
-    return waiters.list_head(tx, waiter) and nil
+    waiters.list_head(tx, waiter)
+    return nil
   end
   local request = attempt.read(tx, waiter.request)
   local place = not waiter.is_late and order.is_late(request) and order.place_of(request, waiter.owner, waiter.id)
   if place and place > waiter.place then
     waiters.leave_lane(tx, waiter)
     waiter.place, waiter.is_late = place, true
-    return waiters.enter_lane(tx, waiter, listing) and nil
+    waiters.enter_lane(tx, waiter, listing)
+    return nil
   end
 
   request.order, request.reserved = position, util.set_of(listing.reserved)
@@ -90,7 +92,7 @@ local function pass(tx, position, is_narrow)
     for _, name in ipairs(is_done and wait and waiters.names_of(wait) or util.NONE) do
       closed[name], heads[name] = true, nil
     end
-    tx:spend(require('budget').LEASE)
+    tx:spend(budget.LEASE)
   end
 end
 

@@ -36,7 +36,8 @@ local function charge_for(request, picked, config, load)
     charge.work = 1000 * charge.load -- which is roughly milliseconds
   end
   if timing and backend.role ~= 'prefill' then
-    charge.beside, charge.decode_slowness = math.floor(backend.load), backend.decode_slowness ~= 1 and backend.decode_slowness or nil
+    charge.beside = math.floor(backend.load)
+    charge.decode_slowness = backend.decode_slowness ~= 1 and backend.decode_slowness or nil
   end
   return charge
 end
@@ -45,7 +46,8 @@ local function remember_prefix(tx, request, picked)
   local backend = picked.backend
   local worth = cost.cache_worth(request, backend, tx.config)
   local paid = (pools.burden(backend, tx.config) / backend.weight - picked.lowest) * cost.unit(request, cost.leg_of(backend))
-  require('affinity/prefixes').remember(tx, request, backend.rank and backend or backend.engine or backend, worth > 0 and paid / worth or 0)
+  local holder = not backend.rank and backend.engine or backend -- the engine, where that chooses the rank
+  require('affinity/prefixes').remember(tx, request, holder, worth > 0 and paid / worth or 0)
 end
 
 -- Returns the lease as JSON.

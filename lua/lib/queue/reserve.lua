@@ -40,7 +40,8 @@ function reserve.run(tx, id, json)
   if granted or waiter then
     return granted or { 'queued', waiter.request.arrived, 0, 0 }
   end
-  local refusal = json.tenant and not (json.is_resumed or json.is_accepted) and require('queue/tenants').take_rates(tx, json.tenant)
+  local is_new = not (json.is_resumed or json.is_accepted)
+  local refusal = json.tenant and is_new and require('queue/tenants').take_rates(tx, json.tenant)
   if refusal then
     return { 'limited', unpack(refusal) }
   end
@@ -61,7 +62,8 @@ function reserve.run(tx, id, json)
   end
 
   local queued = enqueue(tx, waiter or waiter_for(tx, id, json, request), request, wait or attempt.waiting_for('its turn'))
-  if not queued and request.waits_for_room and not request.tenant then -- a lack of room refuses nothing, but it keeps tenants apart
+  -- A lack of room refuses nothing, but no tenant may flood the engines.
+  if not queued and request.waits_for_room and not request.tenant then
     json.waits_for_room, json.is_overdue = nil, true
     return reserve.run(tx, id, json) or { 'full' }
   end

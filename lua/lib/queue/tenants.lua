@@ -35,7 +35,8 @@ function tenants.take_rates(tx, tenant)
   if exceeded then
     return { exceeded, longest, math.floor(left[1] or 0), math.floor(left[2] or 0) }
   end
-  change(tx, tenant.name, 'requests', left[1] and left[1] - 1 or '', 'tokens', left[2] and left[2] - wanted[2] or '', 'time', whole(tx:now()))
+  change(tx, tenant.name, 'requests', left[1] and left[1] - 1 or '',
+    'tokens', left[2] and left[2] - wanted[2] or '', 'time', whole(tx:now()))
 end
 
 -- What a waiter awaits while its tenant is at its cap.
@@ -67,7 +68,8 @@ end
 function tenants.charge_share(tx, tenant, was_in_turn)
   local start, scope = tenants.virtual_time(tx, tenant), tenant.scope
   local work = tenant.work + (tonumber(redis.call('HGET', tx:key('tenant', tenant.name), 'owed ' .. scope)) or 0)
-  change(tx, tenant.name, 'time ' .. scope, start + math.max(0, work) / tenant.share, 'owed ' .. scope, whole(math.min(0, work)))
+  change(tx, tenant.name, 'time ' .. scope, start + math.max(0, work) / tenant.share,
+    'owed ' .. scope, whole(math.min(0, work)))
   if was_in_turn then
     redis.call('HSET', tx:key('tenants', 'time'), tenant.priority .. ' ' .. scope, start)
   end

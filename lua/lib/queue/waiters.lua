@@ -68,7 +68,8 @@ function waiters.list_head(tx, waiter, wait)
     return redis.call('HDEL', tx:key('lanes'), waiter.lane)
   end
   wait = wait or before
-  local listing = { order = waiters.order_of(tx, waiter, head), reserved = wait.reserved, condition = wait.condition, room = wait.room }
+  local listing = { reserved = wait.reserved, condition = wait.condition, room = wait.room }
+  listing.order = waiters.order_of(tx, waiter, head)
   for _, name in ipairs(waiters.names_of(listing)) do
     redis.call('ZADD', tx:key('awaiting', name), '0', listing.order)
     redis.call('SADD', tx:key('awaited'), name)
@@ -139,7 +140,8 @@ end
 function waiters.turn_away_another(tx, name)
   local most = redis.call('ZREVRANGE', tx:key('tenants', 'queued'), '0', '0', 'WITHSCORES')
   local own = tonumber(redis.call('ZSCORE', tx:key('tenants', 'queued'), name)) or 0
-  local ticket = most[1] and tonumber(most[2]) > own + 1 and redis.call('ZREVRANGE', tx:key('tenants', 'queue:' .. most[1]), '0', '0')[1]
+  local ticket = most[1] and tonumber(most[2]) > own + 1
+    and redis.call('ZREVRANGE', tx:key('tenants', 'queue:' .. most[1]), '0', '0')[1]
   local last = ticket and waiters.read(tx, order.whose(ticket))
   if last and not last.is_resumed then
     waiters.answer(tx, last, '', 'full')

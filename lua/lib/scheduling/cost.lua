@@ -81,7 +81,8 @@ end
 
 function cost.of(request, backend, config)
   local leg = cost.leg_of(backend)
-  local lost = cost.is_time(request, leg) and lost_time(request, backend, config) or weighted_load(request, backend, config, leg)
+  local lost = cost.is_time(request, leg) and lost_time(request, backend, config)
+    or weighted_load(request, backend, config, leg)
   return lost - cost.cache_worth(request, backend, config) * (1 - (request.prefix and request.prefix.spill_pressure or 0))
 end
 

@@ -23,7 +23,8 @@ end
 -- is late, or has no target, has little to lose. It is always less than `max_delay`, so none starves.
 local function delay_of(request)
   local timing, work = request.timing, cost.least_work(request)
-  local spare = timing.deadline and not order.is_late(request) and timing.deadline - work or tuning.LATE_DELAY * timing.max_delay
+  local can_be_in_time = timing.deadline and not order.is_late(request)
+  local spare = can_be_in_time and timing.deadline - work or tuning.LATE_DELAY * timing.max_delay
   local delay = tuning.SIZE_WEIGHT * (work + timing.linear) + spare
   return delay * timing.max_delay / (delay + timing.max_delay)
 end

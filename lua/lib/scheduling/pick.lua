@@ -23,8 +23,9 @@ local PRECISION = 1 -- in milliseconds; no prediction is finer
 local pick = {}
 
 local function is_reserved(tx, request, backend)
-  local is_claimed = request.order and require('queue/waiters').is_awaited_before
-  return is_claimed and (is_claimed(tx, backend.name, request.order) or (backend.rank and is_claimed(tx, backend.address, request.order)))
+  local waiters = request.order and require('queue/waiters')
+  return waiters and (waiters.is_awaited_before(tx, backend.name, request.order)
+    or (backend.rank and waiters.is_awaited_before(tx, backend.address, request.order)))
 end
 
 local function lack_on(tx, request, backend, is_special)
@@ -58,8 +59,9 @@ local function weigh(tx, request, search, best, backend, turn)
     price = price + request.waited / 1000
   end
   best.has_rival = best.has_rival or (not lack and obstacle <= (partner and search.prefill.obstacle or 0))
-  if not best.obstacle or obstacle < best.obstacle or (obstacle == best.obstacle and (not best.backend or price < best.cost)) then
-    best.backend, best.partner, best.lack, best.obstacle, best.cost, best.turn = backend, partner, lack, obstacle, price, turn
+  if obstacle < (best.obstacle or math.huge) or (obstacle == best.obstacle and price < (best.cost or math.huge)) then
+    best.backend, best.partner, best.turn = backend, partner, turn
+    best.lack, best.obstacle, best.cost = lack, obstacle, price
   end
 end
 

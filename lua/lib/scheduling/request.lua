@@ -10,8 +10,8 @@ local util = require('util')
 local NONE = util.NONE
 local DEFAULTS = {
   __index = {
-    tokens = 0, priority = 0, pinned = NONE, wanted = NONE, wanted_ranks = NONE, unpaired = NONE, heaviest = NONE, drawn = NONE,
-    excluded = NONE, failed = NONE, avoided = NONE, avoided_ranks = NONE, reserved = NONE,
+    tokens = 0, priority = 0, pinned = NONE, wanted = NONE, wanted_ranks = NONE, heaviest = NONE, drawn = NONE,
+    unpaired = NONE, excluded = NONE, failed = NONE, avoided = NONE, avoided_ranks = NONE, reserved = NONE,
   },
 }
 

@@ -52,10 +52,11 @@ local function split(tx, request, avoided, by_group)
     return mixed and pick_decoder(tx, request, { pools = { mixed } }) or nil
   end
   local is_time = cost.is_time(request, 'prefill') and cost.is_time(request, 'decode')
-  local search = { pools = { pool_for(request, 'decode'), mixed or nil }, prefill = prefill, least_price = is_time and prefill.cost or 0 }
+  local search = { pools = { pool_for(request, 'decode'), mixed or nil }, prefill = prefill }
+  search.least_price = is_time and prefill.cost or 0
   -- The loads of two roles do not add up. So without times, a prefiller counts only if the request has a history there.
-  local home = by_group and prefill.backend and (prefill.is_tied or cost.cache_worth(request, prefill.backend, tx.config) > 0)
-    and prefill.backend.group
+  local home = by_group and prefill.backend
+    and (prefill.is_tied or cost.cache_worth(request, prefill.backend, tx.config) > 0) and prefill.backend.group
   search.also = home and pools.range(tx, pool_for(request, 'decode', home), 0, 1)[1]
 
   local partners = { [false] = { prefill } }
@@ -69,14 +70,16 @@ end
 function routes.choose(tx, request)
   local decoders, mixed = pool_for(request, 'decode', request.group), pool_for(request, 'mixed')
   if request.plan ~= 'split' then
-    return pick_decoder(tx, request, { pools = ({ whole = { decoders, mixed }, mixed = { mixed }, decode = { decoders } })[request.plan] })
+    local by_plan = { whole = { decoders, mixed }, mixed = { mixed }, decode = { decoders } }
+    return pick_decoder(tx, request, { pools = by_plan[request.plan] })
   end
   -- A mixed backend comes before an avoided prefiller, and that before a decoder on its own.
   local route = as_a_last_resort(request, function(avoided)
     local by_group = tx.config.pair_by_group
-    return split(tx, request, avoided, by_group) or (by_group and next(request.pinned) and split(tx, request, avoided, false))
+    return split(tx, request, avoided, by_group) or (by_group and next(request.pinned) and split(tx, request, avoided))
   end)
-  return route or (request.alone and not request.pinned.prefill and pick_decoder(tx, request, { pools = { decoders } })) or nil
+  local may_go_alone = request.alone and not request.pinned.prefill
+  return route or (may_go_alone and pick_decoder(tx, request, { pools = { decoders } })) or nil
 end
 
 return routes
