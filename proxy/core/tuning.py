@@ -18,7 +18,7 @@ SHORTLIST = 8
 
 # An engine gets a backlog of this many of its steps, so that little of its time goes to starting
 # them. More would only make an urgent request wait inside it.
-LEAD_STEPS = 24
+LEAD_STEPS = 48
 # The rest of an engine's KV memory is for answers to grow into.
 USABLE_MEMORY = 0.88
 # The part of it that we always use, even if other programs fill it.

@@ -10,8 +10,8 @@ from proxy.core.placement import Charge, Targets, Timing
 from proxy.scheduler.cost import OUTPUT_TOKENS, Cost
 from proxy.scheduler.speeds import USUAL_DECODE, USUAL_PREFILL, Speeds, predicted_prefill
 
-# vLLM computes this many tokens of prompts in one step, so a longer backlog saves no steps.
-STEP_TOKENS = 8192
+# One step of vLLM's under way and one ready. A longer backlog saves nothing.
+MOST_LEAD_TOKENS = 2 * 8192
 ROUND_TRIP_SECONDS = 0.025  # from the end of one prefill until the next reaches the engine
 LATELY_SECONDS = 10
 MIN_LOST = 3  # fewer are no overload, whatever their share
@@ -73,7 +73,7 @@ class Forecast:
             is_newest_first=self._overload.is_on(),
         )
         if learned.prefill:
-            lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(STEP_TOKENS))
+            lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(MOST_LEAD_TOKENS))
             timing.lead = _microseconds(max(lead, ROUND_TRIP_SECONDS))
         if target:
             after_prefill = min(prefill.base + learned.handoff, target / 2)
