@@ -26,6 +26,12 @@ class Case(NamedTuple):
     hardware: str = "ideal-8b"
     targets: tuple = (1, 0.04)
 
+    @property
+    def flags(self):
+        """The chats were measured at four times the speed, with these two left at their defaults."""
+        flags = "--first-token-target {} --token-target {}".format(*self.targets)
+        return (flags + " --queue-timeout 240 --probe-interval 8" * bool(self.rate)).split()
+
 
 CASES = {
     "prefill-bound": Case(6, 6, 11),
@@ -85,8 +91,7 @@ def share_in_time(folder, name, seed=1, flags=(), seconds=480):
     clients = agents(folder, case.agents, rng) if case.agents else chats(folder, case.rate, rng)
 
     async def run():
-        targets = "--first-token-target {} --token-target {}".format(*case.targets).split()
-        fleet = Fleet(engines, [*targets, *flags])
+        fleet = Fleet(engines, [*case.flags, *flags])
         async with fleet.running():
             await fleet.serve(clients, seconds)
         return fleet.outcomes
