@@ -35,8 +35,9 @@ class _Budget:
         self.free = size
         self._held: Counter[Hashable] = Counter()
 
-    def fits(self, owner: Hashable, size: int) -> bool:
-        held, left = self._held.get(owner, 0), self.free - size
+    def fits(self, owner: Hashable, size: int, instead_of: int = 0) -> bool:
+        """What it has already must not count as others of its owner, or it could never grow."""
+        held, left = self._held.get(owner, 0) - instead_of, self.free + instead_of - size
         return left >= 0 and (not held or held + size <= SHARE_OF_FREE * left)
 
     def change(self, owner: Hashable, size: int) -> None:
@@ -101,13 +102,9 @@ class Memory:
             self._admit()
 
     def _take(self, room: Room, size: int) -> bool:
-        more = min(size, self._largest) - room.size
-        # What it has already must not count as others of its owner, or it could never grow.
-        self._open.change(room.owner, -room.size)
-        fits = self._open.fits(room.owner, room.size + more)
-        self._open.change(room.owner, room.size)
-        if fits:
-            self._set(room, room.size + more)
+        size = min(size, self._largest)
+        if fits := self._open.fits(room.owner, size, instead_of=room.size):
+            self._set(room, size)
         return fits
 
     def _set(self, room: Room, size: int) -> None:

@@ -120,6 +120,10 @@ class Reduce(Step):
 class Release(Step):
     will_return: bool = False  # the request is about to ask again
 
+    def replaces(self, earlier: Step) -> bool:
+        """A short answer's first token is also its last."""
+        return isinstance(earlier, Reduce) and earlier.id == self.id
+
 
 class Settle(Step):
     """Corrects what a tenant was charged. Its id is the tenant's name."""

@@ -135,7 +135,7 @@ class Body:
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
         body = self._copy()
-        if PROMPT_FIELDS.isdisjoint(changes) and PROMPT_FIELDS.isdisjoint(without):
+        if PROMPT_FIELDS.isdisjoint((*changes, *without)):
             body._prompt = self._prompt
         for name, new in changes.items():
             body.fields[name] = Raw(_encode(new))

@@ -109,6 +109,7 @@ class Legs:
             decoder_awaited_at=now if handoff or not prefiller else 0,
             handoff=handoff,
         )
+        self._trace.note(self._attempt)
         self._retry_state.placed(self._attempt)
         trace = self._trace
         self._request = self._request_for_engines()
@@ -171,8 +172,7 @@ class Legs:
                     task.cancel()
 
     def _note(self, **changes: Any) -> Attempt:
-        self._attempt = replace(self._attempt, **changes)
-        self._trace.note(self._attempt)
+        self._attempt = self._trace.latest = replace(self._attempt, **changes)
         return self._attempt
 
     def _span(self, leg: Leg, charge: Charge, given: Headers) -> AbstractContextManager[Headers]:

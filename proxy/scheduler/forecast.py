@@ -32,8 +32,9 @@ class Overload:
         self._arrived, self._lost = self._arrived * kept + arrived, self._lost * kept + lost
 
     def is_on(self) -> bool:
-        self.note()
-        return self._lost >= max(MIN_LOST, tuning.LOST_SHARE * self._arrived)
+        if self._lost >= MIN_LOST:
+            self.note()
+        return self._lost >= MIN_LOST and self._lost >= tuning.LOST_SHARE * self._arrived
 
 
 class Forecast:

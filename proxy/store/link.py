@@ -21,7 +21,7 @@ import redis
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import AskError, NoPermissionError
 
-from proxy.core.placement import Step
+from proxy.core.placement import Release, Step
 from proxy.core.tasks import Tasks, ticks
 from proxy.store.endpoint import (
     Endpoint,
@@ -215,6 +215,9 @@ class Link:
             self._pack_steps()
             self._unsent.append((what, encode_input(arguments)))
             self._unanswered.append((self._clock + self._timeout, reply))
+            return
+        if isinstance(what, Release) and self._steps and what.replaces(self._steps[-1]):
+            self._steps[-1], self._step_replies[-1] = what, reply
             return
         if not self._steps:
             self._step_replies = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 import select
@@ -23,15 +24,24 @@ def _escaped(line: bytes) -> str:
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+@functools.lru_cache(maxsize=1)
+def _second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
 def _timestamp(record: logging.LogRecord) -> str:
-    second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-    return f"{second}.{int(record.msecs):03d}Z"
+    return f"{_second(int(record.created))}.{int(record.msecs):03d}Z"
+
+
+@functools.lru_cache(maxsize=64)
+def _template(*names: str) -> bytes:
+    return "".join(f" {name}=%s" for name in names).encode()
 
 
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {}).items()
-        values = b"".join([b" %s=%s" % (name.encode(), _encode(value)) for name, value in fields])
+        fields = getattr(record, "fields", {})
+        values = _template(*fields) % tuple(map(_encode, fields.values()))
         return f"{_timestamp(record)} {record.levelname} {super().format(record)}{_escaped(values)}"
 
 
@@ -75,6 +85,7 @@ class BatchingHandler(logging.StreamHandler[TextIO]):
 
 
 def configure_logging(level: str, log_format: str = "text") -> None:
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = BatchingHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     # The level is for our own lines: httpx would otherwise log every probe.

@@ -172,7 +172,10 @@ class Trace(msgspec.Struct, eq=False):
     def log(self, status: int) -> None:
         level = logging.WARNING if self.outcome in FAILURES else logging.INFO
         if logger.isEnabledFor(level):
-            logger.log(level, "request", extra={"fields": self.fields(status)})
+            # Most of the time of `logger.log` goes to finding out where it was called.
+            record = logger.makeRecord(logger.name, level, "", 0, "request", (), None)
+            record.fields = self.fields(status)
+            logger.handle(record)
 
     def fields(self, status: int) -> dict[str, Any]:
         queue, prefill, decoder_wait = self.seconds

@@ -29,7 +29,7 @@ local function reload(tx)
   end
   local addresses = is_same and {} or backends.addresses(tx)
   for _, address in ipairs(addresses) do
-    pools.rescore(tx, stats.of(tx, address))
+    pools.rescore(tx, stats.reread(tx, address))
   end
   for _, address in ipairs(before.pair_by_group ~= tx.config.pair_by_group and addresses or {}) do
     derive_group_pools(tx, stats.of(tx, address), is_done)

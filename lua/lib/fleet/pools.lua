@@ -29,15 +29,15 @@ function pools.burden(backend, config)
 end
 
 function pools.score(backend, config)
-  local lowest = pools.FULL
-  for _, rank in ipairs(pools.is_full(backend, config) and util.NONE or backend.ranks or { backend }) do
-    lowest = math.min(lowest, pools.burden(rank, config) / backend.weight)
+  local lowest = pools.burden(backend, config)
+  for _, rank in ipairs(backend.ranks or util.NONE) do
+    lowest = math.min(lowest, pools.burden(rank, config))
   end
-  return lowest
+  return pools.is_full(backend, config) and pools.FULL or lowest / backend.weight
 end
 
 local function text_of(score)
-  return score % 1 == 0 and util.whole(score) or score
+  return score % 1 == 0 and util.whole(score) or string.format('%.14g', score)
 end
 
 local function keys_of(tx, backend, with_adapters)
@@ -55,7 +55,8 @@ end
 
 local function write_score(tx, backend, with_adapters)
   local score = text_of(pools.score(backend, tx.config))
-  for _, key in ipairs(keys_of(tx, backend, with_adapters)) do
+  backend.pool_keys = backend.pool_keys or keys_of(tx, backend)
+  for _, key in ipairs(with_adapters and keys_of(tx, backend, true) or backend.pool_keys) do
     redis.call('ZADD', key, score, backend.address)
   end
 end

@@ -94,8 +94,9 @@ function stats.write(tx, address)
   end
 end
 
--- For whoever has changed the record.
+-- For whoever has changed the record, or the config.
 function stats.reread(tx, address)
+  stats.write(tx, address)
   tx.stats[address] = nil
   return stats.of(tx, address)
 end

@@ -88,8 +88,8 @@ class _WithChoices(Route):
 
     def obstacle(self, body: Body, *, batches: bool = False) -> Obstacle | None:
         options = self.sampling(body)
-        for name in sorted(_UNTRANSFERABLE.keys() & options.fields.keys()):
-            if options.is_set(name, besides=_UNTRANSFERABLE[name]):
+        for name in options.fields:
+            if name in _UNTRANSFERABLE and options.is_set(name, besides=_UNTRANSFERABLE[name]):
                 return Obstacle(f"this `{name}`")
         if options.is_set("echo") and options.is_set("logprobs"):
             return Obstacle("the logprobs of a prompt")
