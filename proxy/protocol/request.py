@@ -21,6 +21,7 @@ class Hints(msgspec.Struct):
     follows: str | None = None
     reply: str | None = None
     priority: int = 0
+    has_own_targets: bool = False  # from its headers
     targets: Targets = Targets()
     tenant: str | None = None
     asked_model: str = ""  # as its client named it, on a route that stores answers

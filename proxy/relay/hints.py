@@ -98,6 +98,7 @@ def read_hints(
             if text := headers.get(name):
                 _pin(hints.pinned, leg, text.decode(errors="replace"), body, view)
         if not headers.keys().isdisjoint(_TARGET_HEADERS):
+            hints.has_own_targets = True
             given = zip(_TARGET_HEADERS, hints.targets, strict=True)
             hints.targets = Targets(*(_target(name, headers) or usual for name, usual in given))
     return hints

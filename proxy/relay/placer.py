@@ -55,7 +55,7 @@ class Placer:
         self.was_admitted: bool = bool(parent and parent.was_admitted)
         self._scheduler = scheduler
         self._watchdog = watchdog
-        self._hints = request.hints
+        self._hints = hints = request.hints
         route = request.route
         self._rank = self._hints.rank if route.obeys_rank else ANY_RANK
         self._decoders_can_serve = not route.runs_model or (
@@ -73,7 +73,7 @@ class Placer:
         self._sequences = route.count_sequences(request.body)
         self.forecast: Forecast | None = None
         if view.predicts and route.generates and not parent:
-            overload = scheduler.overloads[self._hints.tenant, self._base_model]
+            overload = scheduler.overloads[hints.tenant, self._base_model, hints.has_own_targets]
             self.forecast = Forecast(
                 scheduler.speeds, overload, self._base_model, self._hints.targets, self._sequences
             )
@@ -140,8 +140,6 @@ class Placer:
                 raise
         if self.account:
             self.account.placed(self.decoder)
-        if self.forecast:
-            self.forecast.placed(self.prefiller, self.decoder)
         if self.decoder.work:  # an unstreamed answer does not show when its prefill ends
             seconds, loop = (
                 (self.decoder.ahead + self.decoder.work) / 1e6,
@@ -287,6 +285,8 @@ class Placer:
             self._leases.append(lease)
             self.prefiller, self.decoder = self._leases[0].prefill, lease.decode
             self.was_admitted = True
+            if self.forecast:
+                self.forecast.placed(self.prefiller, self.decoder)
         return lease is not None
 
     def _watch_queue(self, queued: Queued) -> Watch:

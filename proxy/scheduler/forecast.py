@@ -105,8 +105,8 @@ class Forecast:
         charge, traffic = self._prefilling, self._speeds.traffic(self._model)
         if not (self._is_clean and charge and charge.is_measured and self._work and seconds > 0):
             return
-        if tokens and self._tokens:
-            self._speeds.note_count(self._model, tokens / self._cost.tokens)
+        if tokens > 0 and self._cost.tokens:
+            self._speeds.note_count(self._model, self._cost.tokens, tokens)
         self._tokens = tokens or self._tokens
         share = min(1, max(0, cached) / tokens) if cached is not None and tokens else None
         batch = 1 + charge.ahead / self._work
@@ -125,7 +125,8 @@ class Forecast:
         traffic.reserved += load * max(0, elapsed - streaming)
         if self._is_clean:
             traffic.handoffs += handoff > 0
-            traffic.handoff_seconds += handoff
+            usual = max(self._learned.handoff, ROUND_TRIP_SECONDS)
+            traffic.handoff_seconds += min(handoff, tuning.OUTLIER_FACTOR * usual)
         if tokens > tuning.MIN_SAMPLES and streaming > 0:
             self._pace = streaming / (tokens - 1)
             if self._is_clean and decoder and decoder.is_measured:

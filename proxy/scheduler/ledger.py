@@ -140,13 +140,14 @@ class Ledger:
                 shunned[:] = [each for each in shunned if each != address]
             self.release(lease_id)
 
-    def ask_again(self) -> None:
-        """For all waiters, when Redis has gone or is tried again. A join drops them there."""
-        if self.fallback.is_in_use:
+    def ask_again(self, has_redis: bool) -> None:
+        """For the waiters that are in the wrong store. A join drops them there."""
+        if has_redis and self.fallback.is_in_use:
             self.fallback.join(*joining.steps_of_waiters(0))
-        self.pending -= self.waiters.keys()
-        for lease_id in list(self.waiters):
-            self._wake(lease_id)
+        for lease_id, waiter in list(self.waiters.items()):
+            if has_redis or not waiter.is_local:
+                self.pending.discard(lease_id)
+                self._wake(lease_id)
 
     def drop_fallback(self) -> None:
         """Once Redis has this replica's leases."""

@@ -37,7 +37,8 @@ class Scheduler:
         self.rank_health = RankHealth()
         self.outliers = Outliers(self.passive_health.last_alive)
         self.speeds = Speeds(self.link, self.view)
-        self.overloads = defaultdict[tuple[str | None, str], Overload](Overload)  # by tenant, model
+        # By tenant, by model, and by whether their clients have chosen their targets.
+        self.overloads = defaultdict[tuple[str | None, str, bool], Overload](Overload)
         self.ledger = Ledger(self.link, self.view, clock)
         self.heartbeat = Heartbeat(self.link, self.ledger, self.view, settings)
 

@@ -66,8 +66,8 @@ class Traffic(msgspec.Struct, array_like=True):
     reserved: float = 0  # their load times the seconds for which a decoder awaited them
     handoffs: float = 0
     handoff_seconds: float = 0  # from the end of a prefill to the first token
-    counts: float = 0  # of prompts, by their engines
-    token_ratios: float = 0  # of those to our estimates
+    estimated: float = 0  # tokens of prompts
+    counted: float = 0  # of the same prompts, by their engines
 
 
 class Learned(NamedTuple):
@@ -82,7 +82,7 @@ class Learned(NamedTuple):
 
     @property
     def token_ratio(self) -> float:
-        return self.traffic.token_ratios / self.traffic.counts if self.traffic.counts else 1
+        return self.traffic.counted / self.traffic.estimated if self.traffic.estimated else 1
 
 
 class _Stored(msgspec.Struct):
@@ -124,10 +124,10 @@ class Speeds:
         """For the caller to add to."""
         return self._models[model].traffic
 
-    def note_count(self, model: str, token_ratio: float) -> None:
-        known, traffic = self.of(model).token_ratio, self.traffic(model)
-        traffic.counts += 1
-        traffic.token_ratios += known * bounded(token_ratio / known)
+    def note_count(self, model: str, estimated: int, counted: int) -> None:
+        expected, traffic = estimated * self.of(model).token_ratio, self.traffic(model)
+        traffic.estimated += estimated
+        traffic.counted += expected * bounded(counted / expected)
 
     def note_prefill(
         self,

@@ -39,7 +39,7 @@ class Leases(Protocol):
 
     async def collect(self) -> None: ...
 
-    def ask_again(self) -> None: ...
+    def ask_again(self, has_redis: bool) -> None: ...
 
     def queue_anew(self) -> None: ...
 
@@ -93,7 +93,7 @@ class Heartbeat:
                 await asyncio.sleep(self._interval * BEATS_PER_TTL)
 
     async def join(self) -> None:
-        self._leases.ask_again()  # so that they queue in Redis, after this call
+        self._leases.ask_again(has_redis=True)  # so that they queue in Redis, after this call
         view, held = self._view, self._leases.held
         replica = {
             "ttl": self._ttl,
@@ -224,8 +224,7 @@ class Heartbeat:
     def go_degraded(self, problem: RedisUnavailable) -> None:
         if self._view.is_live:
             self._left_in_redis = len(self._leases.held) + len(self._leases.pending)
-        if self._view.is_live or self._leases.pending:
-            self._leases.ask_again()
+        self._leases.ask_again(has_redis=False)
         self._view.is_live = False
         self.has_tried.set()
         # Once per outage, and once more if it turns out to need an operator.

@@ -4,6 +4,7 @@ import pytest
 
 from proxy.core.backend import Reading
 from proxy.core.placement import QueueFull
+from proxy.scheduler.speeds import Speeds
 from tests.support.line import LONG, SHORT, timed
 
 
@@ -182,3 +183,55 @@ async def test_a_failed_scrape_leaves_the_memory_limit(start_line):
     for reading in (Reading(0, 0, 0.0, capacity=1000), Reading()):
         replica.membership.report_load("d1:1", reading)
     assert replica.server.client.hget("pd:backend:d1:1", "kv_limit") == "1000"
+
+
+@pytest.mark.parametrize("policy", ["latency", "cache-aware"])
+async def test_a_session_keeps_its_decoders_slot_while_it_waits_for_its_prefiller(
+    start_line, policy
+):
+    caps = "--max-inflight 1 --max-prefill-inflight 1"
+    replica, line = await start_line(
+        f"--prefill p1:1 p2:1 --decode d1:1 d2:1 {caps} --policy {policy}"
+    )
+    on_decoder = await replica.reserve(pinned={"prefill": "p2:1", "decode": "d1:1"})
+    on_decoder.reduce("prefill", 0)
+    on_prefiller = await replica.reserve(pinned={"prefill": "p1:1", "decode": "d2:1"})
+    await line.add("session", 1, wanted={"prefill": "p1:1", "decode": "d1:1"})
+    await line.add("later", 1, priority=5)
+    on_decoder.release()
+    assert not await line.granted()
+    on_prefiller.release()
+    assert set(await line.granted()) == {"session", "later"}
+
+
+async def test_sessions_on_two_ranks_of_one_engine_do_not_wait_for_each_other(start_line):
+    replica, line = await start_line("--decode d1:1")
+    idle = Reading(0, 0, 0.0, capacity=1000)
+    replica.membership.report_load("d1:1", idle, [idle, idle])
+    homes = [{"wanted": {"decode": "d1:1"}, "wanted_ranks": {"decode": rank}} for rank in (0, 1)]
+    running = [await replica.reserve("whole", decode_load=900, **home) for home in homes]
+    for rank, home in enumerate(homes):
+        await line.add(rank, 1, decode_load=400, **home)
+    running[1].release()
+    assert list(await line.granted()) == [1]
+
+
+async def test_a_waiter_for_a_prefiller_finds_a_decoder_beyond_the_shortlist(start_line):
+    small = {f"d{number}": (900, 1000) for number in range(9)}
+    decoders = " ".join(f"{each}:1" for each in (*small, "large"))
+    replica, line = await start_line(f"--prefill p1:1 --decode {decoders} --max-prefill-inflight 1")
+    await fill(replica, large=(5000, 9000), **small)
+    running = await replica.reserve(**timed(LONG, decode_load=400))
+    await line.add("next", LONG, decode_load=400)
+    running.reduce("prefill", 0)
+    assert (await line.granted())["next"].decode.backend == "large:1"
+
+
+async def test_tiny_prompts_do_not_skew_the_count_of_long_ones(start_line):
+    replica, _ = await start_line()
+    speeds = Speeds(replica.link, replica.view)
+    for _ in range(20):
+        for estimated in (2, 4000):
+            speeds.note_count("m", estimated, estimated + 35)  # a template adds its own
+        await speeds.report()
+    assert 1.005 < speeds.of("m").token_ratio < 1.02

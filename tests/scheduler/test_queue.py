@@ -10,6 +10,7 @@ import pytest
 from proxy.core.address import parse_address
 from proxy.core.placement import QueueFull
 from proxy.fleet.membership import Refused
+from proxy.store.endpoint import RedisUnavailable
 from tests.support.basics import until
 from tests.support.stepped import Stepped
 
@@ -375,3 +376,15 @@ async def test_an_error_in_a_step_leaves_the_others_and_their_load(start, any_re
     assert (any_redis.load(), set(replica.stored_leases())) == ({"d1:1": 20}, {"1", "3"})
     await replica.join()
     assert any_redis.is_idle()
+
+
+async def test_a_failed_reconnection_leaves_the_replicas_own_queue_alone(start):
+    replica = await start(ONE_SLOT)
+    replica.link.close()
+    running, waiting = await replica.reserve("whole"), await start.wait(replica)
+    ids = set(replica.ledger.waiters)
+    replica.heartbeat.go_degraded(RedisUnavailable("it is still away"))
+    await start.settle()
+    assert set(replica.ledger.waiters) == ids
+    running.release()
+    assert await waiting

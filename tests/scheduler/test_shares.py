@@ -108,3 +108,22 @@ async def test_more_tenants_at_their_caps_than_one_script_tries_hold_nobody_up(s
     await line.add("other", 1, **of("other"))
     running[0].release()
     assert set(await line.granted()) == {"other", 1}
+
+
+async def test_idling_earns_nothing_beside_a_tenant_with_sessions(start_line):
+    replica, line = await start_line()
+    lease = await replica.reserve(**timed(LONG))
+    for number in range(14):
+        await line.add(("a", number), LONG, session="s", **of("a"))
+    for _ in range(10):
+        lease.release()
+        (lease,) = (await line.granted()).values()
+    for number in range(4):
+        await line.add(("b", number), LONG, **of("b"))
+    assert "".join(name for name, _ in await line.order_after(lease))[:6].count("a") >= 2
+
+
+async def test_what_nothing_can_serve_does_not_wait_for_its_tenants_cap(start_line):
+    replica, _ = await start_line()
+    await replica.reserve(**of("a", max_inflight=1))
+    assert await replica.reserve(model="unknown", **of("a", max_inflight=1)) is None

@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
     @property
     def flags(self):
-        """The chats were measured at four times the speed, with these two left at their defaults."""
+        """The chats were measured at four times the speed, with these two at their defaults."""
         flags = "--first-token-target {} --token-target {}".format(*self.targets)
         return (flags + " --queue-timeout 240 --probe-interval 8" * bool(self.rate)).split()
 

@@ -26,6 +26,7 @@ async def new(any_redis):
     for kind, keys in STORED.items():
         for key, value in keys.items():
             writers[kind](key, value)
+    client.hset("pd:backend:p1:1", mapping={"learned": "{}", "slowness": 3})
     replica = Stepped(any_redis, "new", FLAGS)
     await replica.join()
     await replica.sweep()
@@ -74,3 +75,7 @@ async def test_an_old_replica_is_shut_out_and_its_load_goes_with_its_heartbeat(n
     await new.sweep()
     assert any_redis.is_idle()
     assert check_store(any_redis.command) == 0
+
+
+async def test_speeds_are_learned_anew(new):
+    assert {each.speed.slowness for each in (await new.membership.snapshot()).backends} == {1}

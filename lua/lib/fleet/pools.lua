@@ -12,8 +12,12 @@ function pools.key(tx, role, model, group)
   return tx:key('pool', role .. (group and cjson.encode(group) or '') .. (model and ':' .. model or ''))
 end
 
+function pools.cap_of(backend, config)
+  return config[backend.role == 'prefill' and 'max_prefill_inflight' or 'max_inflight']
+end
+
 function pools.is_full(backend, config)
-  local cap = config[backend.role == 'prefill' and 'max_prefill_inflight' or 'max_inflight']
+  local cap = pools.cap_of(backend, config)
   return cap and (backend.engine or backend).requests >= cap
 end
 

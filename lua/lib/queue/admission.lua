@@ -14,13 +14,15 @@ local function open_freed(tx)
   for address in pairs(tx.freed) do
     local backend = stats.of(tx, address)
     tx.freed[address], tx.opened[address] = nil, true
-    tx.offered[#tx.offered + 1], tx.offered[address] = not tx.offered[address] and address or nil, true
+    if not tx.offered[address] then
+      tx.offered[#tx.offered + 1], tx.offered[address] = address, true
+    end
     for _, rank in ipairs(backend.ranks or util.NONE) do
       tx.opened[rank.name] = true
     end
     for name, text in pairs(rooms) do
       local room = not tx.opened[name] and cjson.decode(text)
-      local helps = room and (room.leg == backend.role or room.leg == 'either' or backend.role == 'mixed')
+      local helps = room and (room.leg == backend.role or room.takes_any or backend.role == 'mixed')
       tx.opened[name] = tx.opened[name] or (helps and (not room.model or backend.models[room.model])) or nil
     end
   end
@@ -50,14 +52,14 @@ local function advance(tx, waiter, position, is_narrow)
   end
 
   request.order, request.reserved = position, util.set_of(listing.reserved)
-  request.lacked_memory, request.is_narrow = waiter.lacked_memory, is_narrow
+  request.keeps_decoder, request.is_narrow = waiter.keeps_decoder, is_narrow and attempt.is_narrow(listing)
   local route, wait = attempt.make(tx, request)
   if route then
     return waiters.answer(tx, waiter, grant.lease(tx, waiter.owner, waiter.id, request, route))
   end
   local is_same = table.concat(waiters.names_of(wait), ' ') == table.concat(waiters.names_of(listing), ' ')
-  if not is_same or wait.lacked_memory ~= waiter.lacked_memory or attempt.lane_of(request, wait) ~= waiter.lane then
-    waiter.lacked_memory = wait.lacked_memory
+  if not is_same or wait.keeps_decoder ~= waiter.keeps_decoder or attempt.lane_of(request, wait) ~= waiter.lane then
+    waiter.keeps_decoder, wait.kept_order = wait.keeps_decoder, position
     move(tx, waiter, request, wait)
   end
   return wait

@@ -1,11 +1,12 @@
 -- One attempt to place a request, and what it awaits if that fails.
 --
--- A request that waits for one backend reserves it: no later one that waits for room goes there.
--- Others use the rest. A request's standing in the queue is:
+-- A request that waits for one backend reserves it: later ones leave its room and its slots alone,
+-- and use the other backends. A request's standing in the queue is:
 --   order          its place in the whole queue; nil if the queue is empty
+--   is_new         it is not in the queue yet
 --   reserved       the names of the backends that it has reserved
---   lacked_memory  it has waited for a decoder's memory, and keeps that while it waits for a prefiller
---   is_narrow      all room has been offered to its lane before, so a shortlist will do
+--   keeps_decoder  it has waited for one decoder, and keeps that while it waits for a prefiller
+--   is_narrow      its lane awaits any decoder, and has been offered all their room: a shortlist will do
 local requests, routes = require('scheduling/request'), require('scheduling/routes')
 local budget, gate = require('budget'), require('fleet/gate')
 
@@ -38,25 +39,37 @@ local function reserve(wait, picked)
   wait.chosen = picked.is_tied and wait.chosen or wait.chosen .. ' @' .. name
 end
 
+-- Whether to wait for this busy backend, and not for any: it is cheaper than one with room, or it would
+-- take smaller requests for ever.
+local function is_worth_reserving(request, picked)
+  local backend = picked.backend
+  return picked.has_rival or request.reserved[backend.name] or backend.backlog < (request.timing.lead or 0)
+end
+
 -- No prefiller is kept while the decoder lacks room, since that may take long.
 local function wait_for_room(tx, request, route)
-  local lacking, wait = route.lack and route or route.partner, { reserved = {}, chosen = '' }
-  local lacks_memory = lacking.lack == 'memory'
-  local prefers_it = lacking.lack == 'time' -- to others that have room, or else smaller ones would take it
-    and (lacking.has_rival or request.reserved[lacking.backend.name] or lacking.backend.backlog < (request.timing.lead or 0))
-  wait.lacked_memory = lacks_memory or request.lacked_memory
-  if lacking ~= route and request.lacked_memory then
+  local lacking, leg = route.lack and route or route.partner, route.lack and 'decode' or 'prefill'
+  local needs_it = lacking.is_tied or (lacking.lack == 'time' and is_worth_reserving(request, lacking))
+  local reserves = needs_it or lacking.lack == 'memory' -- which any other decoder could give it too
+  local wait = { reserved = {}, chosen = '', keeps_decoder = request.keeps_decoder or (reserves and leg == 'decode') or nil }
+  if leg == 'prefill' and request.keeps_decoder then
     reserve(wait, route)
   end
-  if lacking.is_tied or lacks_memory or prefers_it then
+  if reserves then
     reserve(wait, lacking)
   end
-  if not (lacking.is_tied or prefers_it) then
-    local leg = (tx.config.pair_by_group and 'either') or (lacking == route and 'decode') or 'prefill'
-    wait.condition = (lacks_memory and 'other ' or '') .. leg .. ' room for ' .. requests.needs(request)
-    wait.room = { leg = leg, model = request.pool_model or request.model }
+  if not needs_it then
+    -- With groups or mixed backends, room for the other leg may open another route.
+    local takes_any = tx.config.pair_by_group or (leg == 'decode' and not route.partner)
+    wait.condition = (reserves and 'other ' or '') .. leg .. (takes_any and ' or any' or '') .. ' room for '
+      .. requests.needs(request)
+    wait.room = { leg = leg, takes_any = takes_any, model = request.pool_model or request.model }
   end
   return wait
+end
+
+function attempt.is_narrow(listing)
+  return listing and listing.room and listing.room.leg == 'decode'
 end
 
 -- An earlier waiter keeps its tenant's slots, or single sequences would starve one that needs several.
@@ -75,7 +88,7 @@ function attempt.make(tx, request)
   local wait = not gate.lets_in(tx, request.is_resumed) and attempt.waiting_for('the gate')
     or (has_own_cap and wait_for_tenant(tx, request))
   if wait then
-    return nil, wait
+    return nil, wait, request.is_new and wait.condition ~= 'the gate' and not routes.choose(tx, request)
   end
   local route = routes.choose(tx, request)
   if not route then

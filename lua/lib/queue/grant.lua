@@ -66,7 +66,7 @@ function grant.lease(tx, owner, id, request, route)
     require('affinity/sessions').bind(tx, request, lease)
   end
   if lease.decode.is_shared then
-    require('queue/tenants').charge_share(tx, tenant, not route.is_tied)
+    require('queue/tenants').charge_share(tx, tenant)
   end
   if request.prefix and prefilling.backend.role ~= 'decode' then
     remember_prefix(tx, request, prefilling)

@@ -27,7 +27,7 @@ local function enqueue(tx, waiter, request, wait)
     and not (waiter.tenant and waiters.turn_away_another(tx, waiter.tenant.name)) then
     return nil
   end
-  waiter.lane, waiter.lacked_memory = attempt.lane_of(request, wait), wait.lacked_memory
+  waiter.lane, waiter.keeps_decoder = attempt.lane_of(request, wait), wait.keeps_decoder
   local slack = wait.condition ~= 'the gate' and require('scheduling/order').slack(request)
   return { 'queued', waiter.request.arrived, waiters.add(tx, waiter, wait), slack or 0 }
 end
@@ -47,12 +47,13 @@ function reserve.run(tx, id, json)
   end
 
   local request = attempt.read(tx, json)
+  request.is_new = true
   -- A finished prefill cannot wait, as its prefiller keeps the KV for only a short time.
   local can_wait = request.plan ~= 'decode' and not request.is_overdue
   if can_wait and tx:has_queue() then
     waiter = waiter_for(tx, id, json, request)
     request.order = require('queue/waiters').order_of(tx, waiter, waiter.place)
-    request.is_narrow = redis.call('EXISTS', tx:key('lane', attempt.lane_of(request))) == 1
+    request.is_narrow = attempt.is_narrow(require('queue/waiters').listing_of(tx, attempt.lane_of(request)))
   end
   local route, wait, is_hopeless = attempt.make(tx, request)
   if route and not would_jump(tx, request) then

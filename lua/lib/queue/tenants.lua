@@ -64,15 +64,12 @@ function tenants.virtual_time(tx, tenant)
   return math.max(latest, tonumber(redis.call('HGET', tx:key('tenant', tenant.name), 'time ' .. tenant.scope)) or 0)
 end
 
--- A request that was tied to its backend may have overtaken others, and says nothing of their turn.
-function tenants.charge_share(tx, tenant, was_in_turn)
+function tenants.charge_share(tx, tenant)
   local start, scope = tenants.virtual_time(tx, tenant), tenant.scope
   local work = tenant.work + (tonumber(redis.call('HGET', tx:key('tenant', tenant.name), 'owed ' .. scope)) or 0)
   change(tx, tenant.name, 'time ' .. scope, start + math.max(0, work) / tenant.share,
     'owed ' .. scope, whole(math.min(0, work)))
-  if was_in_turn then
-    redis.call('HSET', tx:key('tenants', 'time'), tenant.priority .. ' ' .. scope, start)
-  end
+  redis.call('HSET', tx:key('tenants', 'time'), tenant.priority .. ' ' .. scope, start)
 end
 
 -- Corrects what a request was charged, by how much its `tokens` and its `work` were too low.

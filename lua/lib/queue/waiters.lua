@@ -2,8 +2,9 @@
 -- tenant that could use the same backends share a lane, in which none overtakes another. The head of
 -- each lane is listed under the names of what it awaits, so a release looks at no others.
 --
--- A waiter is {owner, id, ticket, place, lane, request, tenant, is_resumed, is_late, lacked_memory}.
--- A wait is {reserved: the names of backends, condition: one more name, room: the {leg, model} that it is about}.
+-- A waiter is {owner, id, ticket, place, lane, request, tenant, is_resumed, is_late, keeps_decoder}.
+-- A wait is {reserved: the names of backends, condition: one more name, room: what that is about,
+-- kept_order: that of a head which only changes its wait}.
 -- A lane's listing is its head's wait, with that one's `order` in the whole queue.
 local order, tenants = require('scheduling/order'), require('queue/tenants')
 local budget, util = require('budget'), require('util')
@@ -69,7 +70,7 @@ function waiters.list_head(tx, waiter, wait)
   end
   wait = wait or before
   local listing = { reserved = wait.reserved, condition = wait.condition, room = wait.room }
-  listing.order = waiters.order_of(tx, waiter, head)
+  listing.order = wait.kept_order or waiters.order_of(tx, waiter, head)
   for _, name in ipairs(waiters.names_of(listing)) do
     redis.call('ZADD', tx:key('awaiting', name), '0', listing.order)
     redis.call('SADD', tx:key('awaited'), name)

@@ -17,6 +17,7 @@ local cost, shortlist = require('scheduling/cost'), require('scheduling/shortlis
 local pools, stats = require('fleet/pools'), require('fleet/stats')
 local budget, tuning, util = require('budget'), require('tuning'), require('util')
 
+-- Those of a route's legs add up. Only a lack of memory makes that odd, and its price is in tokens.
 local OBSTACLES = { time = 0, memory = 1, reservation = 2, slot = 2 }
 local PRECISION = 1 -- in milliseconds; no prediction is finer
 
@@ -28,15 +29,16 @@ local function is_reserved(tx, request, backend)
     or (backend.rank and waiters.is_awaited_before(tx, backend.address, request.order)))
 end
 
-local function lack_on(tx, request, backend, is_special)
+-- One that an earlier waiter has reserved is merely busy, if the request has a reason to be next there.
+local function lack_on(tx, request, backend, has_reason)
   if pools.is_full(backend, tx.config) then
     return 'slot'
   elseif not request.waits_for_room then
-    return nil
+    return pools.cap_of(backend, tx.config) and is_reserved(tx, request, backend) and 'reservation' or nil
   end
   local lacks_memory = cost.missing_memory(request, backend) > 0
   if is_reserved(tx, request, backend) then
-    return is_special and not lacks_memory and 'time' or 'reservation'
+    return has_reason and not lacks_memory and 'time' or 'reservation'
   end
   return (lacks_memory and 'memory') or (cost.is_busy(request, backend) and 'time') or nil
 end
@@ -52,7 +54,7 @@ local function weigh(tx, request, search, best, backend, turn)
     return
   end
   local lack = lack_on(tx, request, backend, best.is_tied or (request.prefix and request.prefix.shares[backend.name]))
-  local obstacle = math.max(OBSTACLES[lack] or 0, partner and partner.obstacle or 0)
+  local obstacle = (OBSTACLES[lack] or 0) + (partner and partner.obstacle or 0)
   if lack == 'memory' then -- where it will fit soonest, and then it stays there
     price = request.reserved[backend.name] and 0 or cost.missing_memory(request, backend)
   elseif lack == 'time' then -- so that it never waits for much longer than it could gain
@@ -139,8 +141,8 @@ end
 function pick.best(tx, request, search)
   local best, has_more = pick_tied(tx, request, search), not request.pinned[search.leg]
   local size = tuning.SHORTLIST + #search.avoided
-  -- A shortlist without room does not prove that nothing has any, unless all room has been offered before.
-  local is_narrow = request.is_narrow and request.waits_for_room
+  -- A shortlist without room does not prove that no decoder has any, unless all room has been offered before.
+  local is_narrow = request.waits_for_room and (request.is_narrow or search.leg == 'prefill')
   while has_more and not (best and (best.is_tied or best.has_rival or is_narrow)) do
     best, has_more = pick_among(tx, request, search, size)
     size, is_narrow = 4 * size, is_narrow or (request.waits_for_room and not tx:has_time())

@@ -4,7 +4,7 @@
 -- A request is the SchedulingRequest of proxy/core/placement.py, and also has:
 --   waited  microseconds since it arrived
 --   prefix  who holds the start of its prompt; see affinity/prefixes.lua
---   order, reserved, lacked_memory, is_narrow  its standing in the queue; see queue/attempt.lua
+--   order, reserved, keeps_decoder, is_narrow  its standing in the queue; see queue/attempt.lua
 local util = require('util')
 
 local NONE = util.NONE
@@ -40,7 +40,8 @@ function requests.needs(request)
     request.plan, request.alone and 'alone' or '', request.waits_for_room and 'room' or '',
     request.pinned.prefill or '', request.pinned.decode or '', request.wanted.prefill or '', request.wanted.decode or '',
     table.concat(request.avoided, ','), table.concat(request.failed, ','), table.concat(request.excluded, ','),
-    request.pool_model or request.model or '',
+    request.rank or '', request.wanted_ranks.prefill or '', request.wanted_ranks.decode or '',
+    table.concat(request.avoided_ranks, ','), request.pool_model or request.model or '',
   }, '|')
 end
 
