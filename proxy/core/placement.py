@@ -28,7 +28,7 @@ class Timing(msgspec.Struct, omit_defaults=True):
 
     linear: int  # with `square`, its prefill on a usual engine that has nothing cached
     square: int
-    answer: int  # its tokens, on a usual decoder that is idle
+    answer: int  # of the usual length, on a usual decoder that is idle
     crowding: float  # the milliseconds that each unit of its decoder's load adds to that
     max_delay: int  # for which it may give way to later requests
     lead: int | None = None  # the backlog that keeps an engine busy; None until speeds are learned

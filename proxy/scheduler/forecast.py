@@ -7,7 +7,7 @@ from proxy.config.fleet import FleetConfig
 from proxy.core import tuning
 from proxy.core.aliases import Json
 from proxy.core.placement import Charge, Targets, Timing
-from proxy.scheduler.cost import OUTPUT_TOKENS, Cost
+from proxy.scheduler.cost import Cost
 from proxy.scheduler.speeds import USUAL_DECODE, USUAL_PREFILL, Speeds, predicted_prefill
 
 # One step of vLLM's under way and one ready. A longer backlog saves nothing.
@@ -68,8 +68,8 @@ class Forecast:
         timing = Timing(
             linear=_microseconds(prefill.per_token * self._tokens) + 1,
             square=_microseconds(prefill.per_square * self._tokens**2 / self._sequences),
-            answer=_microseconds(decode.step * OUTPUT_TOKENS),
-            crowding=decode.per_load * OUTPUT_TOKENS * 1000,
+            answer=_microseconds(decode.step * learned.usual_output),
+            crowding=decode.per_load * learned.usual_output * 1000,
             max_delay=_microseconds(config.queue_timeout / 2),
             is_newest_first=self._overload.is_on(),
         )
@@ -119,6 +119,7 @@ class Forecast:
         (target, token_target), decoder, load = self._targets, self._decoder, self._cost.decode
         traffic, tokens = self._speeds.traffic(self._model), tokens // self._sequences
         traffic.answers += 1
+        traffic.output += tokens
         traffic.decode_work += load * tokens
         traffic.decode_squared += load**2 * tokens
         elapsed = asyncio.get_running_loop().time() - self._placed

@@ -66,6 +66,7 @@ class Traffic(msgspec.Struct, array_like=True):
     reserved: float = 0  # their load times the seconds for which a decoder awaited them
     handoffs: float = 0
     handoff_seconds: float = 0  # from the end of a prefill to the first token
+    output: float = 0  # tokens of the answers
     estimated: float = 0  # tokens of prompts
     counted: float = 0  # of the same prompts, by their engines
 
@@ -79,6 +80,10 @@ class Learned(NamedTuple):
     @property
     def handoff(self) -> float:
         return self.traffic.handoff_seconds / (self.traffic.handoffs or 1)
+
+    @property
+    def usual_output(self) -> float:
+        return (self.traffic.output + OUTPUT_TOKENS) / (self.traffic.answers + 1)
 
     @property
     def token_ratio(self) -> float:

@@ -20,6 +20,7 @@ def check_seeds(args):
         for report in pool.imap(check, seeds):
             reports.append(report)
             faults.update(report.faults.keys())
+            print(f"{len(reports)} of {len(seeds)}", end="\r", file=sys.stderr)
             if report.faults or args.count == 1:
                 print(scenario_of(report.seed), *report.faults.items(), sep="\n  ", flush=True)
     worst, queued = (

@@ -1,10 +1,12 @@
 """The six properties, each checked on one scenario. docs/simulation.md says what they mean."""
 
 import asyncio
+import bisect
 import dataclasses
 import itertools
 import random
 import statistics
+from collections import defaultdict
 from typing import NamedTuple
 
 from proxy.sim.batching import HARDWARE
@@ -165,6 +167,10 @@ def surroundings(scenario, is_odd):
     return engines, config, [Client(0, (each._replace(headers=headers) for each in short))]
 
 
+def size_of(turn):
+    return turn.tokens + max(256, turn.output)
+
+
 def find_blocked(fleet, scenario):
     """Waiters with more backends that plainly have room than others can be keeping from them."""
     open_ones = [each for each in fleet.outcomes if each.ended is None]
@@ -172,20 +178,24 @@ def find_blocked(fleet, scenario):
     tied = sum(bool(each.turn.headers) for each in waiters)
     engines = [each for each in scenario.engines if each.slowness == 1]
 
+    sizes, lengths = defaultdict(list), sorted(each.turn.tokens for each in waiters)
+    for each in open_ones:
+        sizes[each.decoder].append(size_of(each.turn))
+
     def count_idle(role):
         batches = (fleet.engines[each.address].batches for each in engines if each.role == role)
         return sum(not any(batch.running for batch in each) for each in batches)
 
     def has_room(engine, turn):
-        turns = [each.turn for each in open_ones if each.decoder == engine.address]
-        tokens = sum(each.tokens + max(256, each.output) for each in (turn, *turns))
-        return tokens < engine.hardware.kv_tokens / 2 and len(turns) < (scenario.cap or 10**6)
+        own = sizes[engine.address]
+        tokens = sum(own) + size_of(turn)
+        return tokens < engine.hardware.kv_tokens / 2 and len(own) < (scenario.cap or 10**6)
 
     def is_blocked(waiter):
         turn = waiter.turn
         if turn.headers or turn.known or turn.priority or turn.tenant == "t2":
             return False  # it may be waiting for its own backend, its cache, its turn or its cap
-        larger = sum(each.turn.tokens > turn.tokens for each in waiters)
+        larger = len(lengths) - bisect.bisect_right(lengths, turn.tokens)
         decoders = sum(has_room(each, turn) for each in engines if each.role == "decode")
         return count_idle("prefill") > tied and decoders > tied + larger
 

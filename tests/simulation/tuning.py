@@ -22,13 +22,18 @@ def scaled(name, factor):
     return round(value * factor) if isinstance(value, int) and value > 3 else value * factor
 
 
+def _seconds(name):
+    return 240 if CASES[name].agents else 120
+
+
 def measure(folder, change):
     """In a process of its own, since the scripts are bundled only once."""
     if change:
         setattr(tuning, change[0], scaled(*change))
     scenarios = list(map(scenario_of, SEEDS))
     return (
-        100 * statistics.mean(share_in_time(folder, name)[0] for name in CASES),
+        100
+        * statistics.mean(share_in_time(folder, name, seconds=_seconds(name))[0] for name in CASES),
         sum(Run(each).answers for each in scenarios),
         100 * max(run_virtually(recover(each))[0] for each in scenarios),
     )

@@ -36,8 +36,9 @@ function speeds.kv_limit(reading, load, limit)
     return limit
   end
   limit = limit > 0 and limit or capacity
-  local running, is_overfull = math.max(1, reading.running or 0), usage > tuning.USABLE_MEMORY
-  local in_memory = is_overfull and running / (running + (reading.waiting or 0)) or 1
+  -- One request may wait there, so that the memory is not idle while the next is prefilled.
+  local wanted, is_overfull = (reading.running or 0) + 1, usage > tuning.USABLE_MEMORY
+  local in_memory = is_overfull and wanted / (wanted + math.max(0, (reading.waiting or 0) - 1)) or 1
   local estimate = load == 0 and capacity or load * in_memory * tuning.USABLE_MEMORY / usage
   if load < limit / 2 and not is_overfull then
     estimate = math.min(estimate, capacity) -- a light load is no proof that a heavy one would fit

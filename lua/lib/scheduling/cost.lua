@@ -62,8 +62,9 @@ local function lost_time(request, backend, config)
   if backend.role == 'prefill' then
     return burden + slow_prefill
   end
-  local crowding = burden * timing.crowding * backend.decode_slowness
-  local slow_answer = timing.answer / 1000 * (backend.decode_slowness - 1)
+  -- A mixed backend's answers are also slowed by its prefills, which says nothing of the engine.
+  local slowness = backend.role == 'mixed' and backend.slowness or backend.decode_slowness
+  local crowding, slow_answer = burden * timing.crowding * slowness, timing.answer / 1000 * (slowness - 1)
   local paused_streams = work * backend.requests * tuning.PAUSE_WEIGHT
   return backend.backlog / 1000 + slow_prefill + paused_streams + crowding + slow_answer
 end
