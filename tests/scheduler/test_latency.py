@@ -235,3 +235,14 @@ async def test_tiny_prompts_do_not_skew_the_count_of_long_ones(start_line):
             speeds.note_count("m", estimated, estimated + 35)  # a template adds its own
         await speeds.report()
     assert 1.005 < speeds.of("m").token_ratio < 1.02
+
+
+async def test_a_decoder_that_was_waited_for_is_not_kept_idle_for_a_backlog(start_line):
+    replica, line = await start_line()
+    replica.membership.report_load("d1:1", Reading(0, 0, 0.0, capacity=1000))
+    answering = await replica.reserve("whole", decode_load=800)
+    await replica.reserve(**timed(LONG, decode_load=100))
+    await line.add("large", LONG, decode_load=400)
+    assert not await line.granted()
+    answering.release()
+    assert list(await line.granted()) == ["large"]

@@ -85,7 +85,10 @@ class Run:
         self.outcomes = run_virtually(self._run(policy, is_odd))
         self.answers = sum(each.is_answered for each in self.outcomes)
         hardware = HARDWARE[scenario.hardware]
-        self.in_time = sum(is_in_time(each, hardware, scenario.targets) for each in self.outcomes)
+        # A longer run leaves out its start, which is the shortest run's, and as noisy.
+        start = self.outcomes[0].sent + scenario.seconds / scenario.stretch * (scenario.stretch > 1)
+        judged = [each for each in self.outcomes if each.sent >= start]
+        self.in_time = sum(is_in_time(each, hardware, scenario.targets) for each in judged)
 
     async def _run(self, policy, is_odd):
         scenario = self.scenario

@@ -99,9 +99,11 @@ end
 
 -- Nothing can reorder what waits inside an engine, so it gets one long prompt, or enough short ones to
 -- keep it busy. A long one would hold up short ones even if it came after them, by sharing their step.
+-- But no decoder is kept from others for a backlog's sake.
 function cost.is_busy(request, backend)
   local lead = backend.requests > 0 and backend.backlog > 0 and request.timing.lead
-  return lead and backend.backlog + cost.work(request, backend) > lead
+  return lead and not (request.keeps_decoder and backend.role == 'prefill')
+    and backend.backlog + cost.work(request, backend) > lead
 end
 
 return cost

@@ -66,7 +66,8 @@ class Fleet:
         settings = read_settings(flags, {})
         self.replicas = [Replica(settings, self.store, f"r{n}") for n in range(replicas)]
         self.outcomes: list[Outcome] = []
-        self._next_replica = itertools.cycle(self.replicas)
+        # By model, so that one model's requests do not change where another's go.
+        self._next_replica = {spec.model: itertools.cycle(self.replicas) for spec in engines}
 
     @contextlib.asynccontextmanager
     async def running(self, config: Json | None = None) -> AsyncIterator[None]:
@@ -95,7 +96,7 @@ class Fleet:
                 task.cancel()
 
     async def ask(self, turn: Turn) -> Outcome:
-        replica, outcome = next(self._next_replica), Outcome(turn, self.now())
+        replica, outcome = next(self._next_replica[turn.model]), Outcome(turn, self.now())
         self.outcomes.append(outcome)
         placer, request = replica.placer_for(turn)
         try:
