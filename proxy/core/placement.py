@@ -32,6 +32,7 @@ class Timing(msgspec.Struct, omit_defaults=True):
     crowding: float  # the milliseconds that each unit of its decoder's load adds to that
     max_delay: int  # for which it may give way to later requests
     lead: int | None = None  # the backlog that keeps an engine busy; None until speeds are learned
+    handoff: int = 0  # from the end of a prefill to the first token on a decoder
     deadline: int | None = None  # for the end of its prefill, after its arrival
     is_newest_first: bool = False
 

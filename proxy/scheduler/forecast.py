@@ -76,6 +76,7 @@ class Forecast:
         if learned.prefill:
             lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(MOST_LEAD_TOKENS))
             timing.lead = _microseconds(max(lead, ROUND_TRIP_SECONDS))
+            timing.handoff = _microseconds(learned.handoff)
         if target:
             after_prefill = min(prefill.base + learned.handoff, target / 2)
             timing.deadline = _microseconds(target + 2 * prefill.work(self._tokens) - after_prefill)

@@ -246,3 +246,10 @@ async def test_a_decoder_that_was_waited_for_is_not_kept_idle_for_a_backlog(star
     assert not await line.granted()
     answering.release()
     assert list(await line.granted()) == ["large"]
+
+
+@pytest.mark.parametrize(("handoff", "role"), [(0, "decode"), (200_000, "mixed")])
+async def test_a_split_route_pays_for_its_handoff(start_line, handoff, role):
+    replica, _ = await start_line("--prefill p1:1 --decode d1:1 --mixed m1:1")
+    await replica.reserve(pinned={"decode": "m1:1"}, decode_load=5000)
+    assert (await replica.reserve(**timed(SHORT, handoff=handoff))).decode.role == role

@@ -8,11 +8,12 @@ from proxy.core import tuning
 from proxy.sim.virtual.clock import run_virtually
 from tests.simulation.properties import Run, recover
 from tests.simulation.scenarios import scenario_of
-from tests.simulation.traces import CASES, share_in_time
+from tests.simulation.traces import share_in_time
 
 NAMES = [name for name in vars(tuning) if name.isupper()]
 SHARES_OF_A_WHOLE = ("USABLE_MEMORY", "KEPT_PER_READING")  # it is their rest that is scaled
-SEEDS = range(1, 13)
+SEEDS = range(1, 7)
+SECONDS = {"decode-bound": 120, "one-slow": 120, "mixed": 120, "agents": 240}  # of these loads
 
 
 def scaled(name, factor):
@@ -22,10 +23,6 @@ def scaled(name, factor):
     return round(value * factor) if isinstance(value, int) and value > 3 else value * factor
 
 
-def _seconds(name):
-    return 240 if CASES[name].agents else 120
-
-
 def measure(folder, change):
     """In a process of its own, since the scripts are bundled only once."""
     if change:
@@ -33,7 +30,9 @@ def measure(folder, change):
     scenarios = list(map(scenario_of, SEEDS))
     return (
         100
-        * statistics.mean(share_in_time(folder, name, seconds=_seconds(name))[0] for name in CASES),
+        * statistics.mean(
+            share_in_time(folder, name, seconds=each)[0] for name, each in SECONDS.items()
+        ),
         sum(Run(each).answers for each in scenarios),
         100 * max(run_virtually(recover(each))[0] for each in scenarios),
     )

@@ -62,8 +62,8 @@ local function lost_time(request, backend, config)
   if backend.role == 'prefill' then
     return burden + slow_prefill
   end
-  -- A mixed backend's answers are also slowed by its prefills, which says nothing of the engine.
-  local slowness = backend.role == 'mixed' and backend.slowness or backend.decode_slowness
+  -- On a mixed backend, prefills and answers slow each other. An engine that is slow is so at both.
+  local slowness = math.min(backend.decode_slowness, backend.role == 'mixed' and backend.slowness or math.huge)
   local crowding, slow_answer = burden * timing.crowding * slowness, timing.answer / 1000 * (slowness - 1)
   local paused_streams = work * backend.requests * tuning.PAUSE_WEIGHT
   return backend.backlog / 1000 + slow_prefill + paused_streams + crowding + slow_answer

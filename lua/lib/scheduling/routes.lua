@@ -53,7 +53,8 @@ local function split(tx, request, avoided, by_group)
   end
   local is_time = cost.is_time(request, 'prefill') and cost.is_time(request, 'decode')
   local search = { pools = { pool_for(request, 'decode'), mixed or nil }, prefill = prefill }
-  search.least_price = is_time and prefill.cost or 0
+  local handoff = is_time and (request.timing.handoff or 0) / 1000
+  search.least_price = is_time and prefill.cost and prefill.cost + handoff or 0
   -- The loads of two roles do not add up. So without times, a prefiller counts only if the request has a history there.
   local home = by_group and prefill.backend
     and (prefill.is_tied or cost.cache_worth(request, prefill.backend, tx.config) > 0) and prefill.backend.group
@@ -62,7 +63,8 @@ local function split(tx, request, avoided, by_group)
   local partners = { [false] = { prefill } }
   function search.partner_of(decoder)
     local partner = pick_partner(tx, request, decoder, avoided, partners, by_group and decoder.group or nil)
-    return partner, partner and (is_time and partner.cost or (home and home ~= decoder.group and OUTWEIGHS_ANY_LOAD) or 0)
+    return partner, partner and (is_time and partner.cost and partner.cost + handoff
+      or (home and home ~= decoder.group and OUTWEIGHS_ANY_LOAD) or 0)
   end
   return pick_decoder(tx, request, search)
 end
