@@ -253,3 +253,11 @@ async def test_a_split_route_pays_for_its_handoff(start_line, handoff, role):
     replica, _ = await start_line("--prefill p1:1 --decode d1:1 --mixed m1:1")
     await replica.reserve(pinned={"decode": "m1:1"}, decode_load=5000)
     assert (await replica.reserve(**timed(SHORT, handoff=handoff))).decode.role == role
+
+
+async def test_a_waiter_that_has_reserved_one_prefiller_takes_another_that_frees_first(start_line):
+    replica, line = await start_line("--prefill p1:1 p2:1 --decode d1:1")
+    _, longer = [await replica.reserve(**timed(work)) for work in (SHORT, LONG)]
+    await line.add("long", LONG)
+    longer.reduce("prefill", 1)
+    assert (await line.granted())["long"].prefill.backend == longer.prefill.backend

@@ -49,16 +49,17 @@ end
 -- No prefiller is kept while the decoder lacks room, since that may take long.
 local function wait_for_room(tx, request, route)
   local lacking, leg = route.lack and route or route.partner, route.lack and 'decode' or 'prefill'
-  local needs_it = lacking.is_tied or (lacking.lack == 'time' and is_worth_reserving(request, lacking))
-  local reserves = needs_it or lacking.lack == 'memory' -- which any other decoder could give it too
-  local wait = { reserved = {}, chosen = '', keeps_decoder = request.keeps_decoder or (reserves and leg == 'decode') or nil }
+  local reserves = lacking.is_tied or lacking.lack == 'memory'
+    or (lacking.lack == 'time' and is_worth_reserving(request, lacking))
+  local wait = { reserved = {}, chosen = '' }
+  wait.keeps_decoder = request.keeps_decoder or (reserves and leg == 'decode') or nil
   if leg == 'prefill' and request.keeps_decoder then
     reserve(wait, route)
   end
   if reserves then
     reserve(wait, lacking)
   end
-  if not needs_it then
+  if not lacking.is_tied then -- so it is also offered the room of others
     -- With groups or mixed backends, room for the other leg may open another route.
     local takes_any = tx.config.pair_by_group or (leg == 'decode' and not route.partner)
     wait.condition = (reserves and 'other ' or '') .. leg .. (takes_any and ' or any' or '') .. ' room for '
