@@ -10,7 +10,7 @@ docs/simulation.md says what each is worth when it is halved and doubled.
 PREFILLER_AFFINITY = 12
 MIXED_AFFINITY = 4
 # The part of a prefill's time that counts for each stream that it pauses.
-PAUSE_WEIGHT = 0.25
+PAUSE_WEIGHT = 0.5
 # The backends of a pool that are looked at first.
 SHORTLIST = 8
 
