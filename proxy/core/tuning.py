@@ -1,4 +1,4 @@
-"""Every constant that tunes scheduling. Lua reads them as the module `tuning`.
+"""The constants that tune scheduling. Lua reads them as the module `tuning`.
 
 docs/simulation.md says what each is worth when it is halved and doubled.
 """
