@@ -141,11 +141,8 @@ class Placer:
         if self.account:
             self.account.placed(self.decoder)
         if self.decoder.work:  # an unstreamed answer does not show when its prefill ends
-            seconds, loop = (
-                (self.decoder.ahead + self.decoder.work) / 1e6,
-                asyncio.get_running_loop(),
-            )
-            self._prefill_end = loop.call_later(seconds, self.got_first_token)
+            seconds = (self.decoder.ahead + self.decoder.work) / 1e6
+            self._prefill_end = asyncio.get_running_loop().call_later(seconds, self.got_first_token)
         if self.on_prefilled and not self.prefiller:
             self.on_prefilled(self.decoder)
 

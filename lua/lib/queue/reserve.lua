@@ -4,6 +4,11 @@ local attempt, grant, util = require('queue/attempt'), require('queue/grant'), r
 
 local reserve = {}
 
+-- The rates and the queue's size refuse a request only the first time that it asks.
+local function may_be_refused(request)
+  return not (request.is_resumed or request.is_accepted)
+end
+
 local function waiter_for(tx, id, json, request)
   local order, tenant = require('scheduling/order'), request.tenant
   json.arrived = util.whole(request.arrived)
@@ -22,8 +27,7 @@ end
 
 local function enqueue(tx, waiter, request, wait)
   local waiters = require('queue/waiters')
-  local is_new = not (request.is_resumed or request.is_accepted)
-  if is_new and redis.call('ZCARD', tx:key('queue')) >= tx.config.queue_size
+  if may_be_refused(request) and redis.call('ZCARD', tx:key('queue')) >= tx.config.queue_size
     and not (waiter.tenant and waiters.turn_away_another(tx, waiter.tenant.name)) then
     return nil
   end
@@ -40,8 +44,7 @@ function reserve.run(tx, id, json)
   if granted or waiter then
     return granted or { 'queued', waiter.request.arrived, 0, 0 }
   end
-  local is_new = not (json.is_resumed or json.is_accepted)
-  local refusal = json.tenant and is_new and require('queue/tenants').take_rates(tx, json.tenant)
+  local refusal = json.tenant and may_be_refused(json) and require('queue/tenants').take_rates(tx, json.tenant)
   if refusal then
     return { 'limited', unpack(refusal) }
   end
