@@ -103,7 +103,7 @@ def isolated(request: Request, tenant: Tenant, view: View) -> Request:
     if tenant.isolate_cache and route.generates and (ignoring := view.ignoring_salt(route.path)):
         _check_one_is_left(request, ignoring, view)
         request.hints.unfit = ignoring
-    return request._replace(body=body)
+    return request.with_body(body)
 
 
 def _with_salt(body: Body, tenant: Tenant) -> Body:

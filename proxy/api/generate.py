@@ -20,7 +20,7 @@ class TokenInference(Inference):
             # A completion cannot go without a limit: absent or null, it is 16.
             context = await self._contexts.of(order.model, request.headers)
             limit = max(1, context - len(order.token_ids))
-        completion = request._replace(body=order.completion(request.body, limit))
+        completion = request.with_body(order.completion(request.body, limit))
         # Not the order itself, whose ids take much memory.
         hidden_ids, continuation = order.hidden_ids, self._relay.config.continuation
         return completion, lambda each: TokenAnswer(each, hidden_ids, continuation)

@@ -1,5 +1,6 @@
 """The routes that reach engines, as plain ASGI endpoints."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -99,14 +100,21 @@ class Inference:
             if account:
                 self._billing.close(account, answer, trace)
                 self._note_terms(account, trace)
-            if answer and self._route.generates and trace.attempts and trace.outcome != "rejected":
-                trace.shape = self._shape_of(answer, account, trace)
-            trace.log(client.status)
-            self._recorder.record(trace, client.status)
-            if trace.spans:
-                view = self._relay.scheduler.view
-                asked = answer and describe(answer.asked, *answer.count_prompt(), trace, view)
-                end_span(trace, client.status, asked or {})
+            # After the last bytes have been written, so that the client does not wait for it.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self._record, trace, client.status, answer, account)
+
+    def _record(
+        self, trace: Trace, status: int, answer: Answer | None, account: Account | None
+    ) -> None:
+        if answer and self._route.generates and trace.attempts and trace.outcome != "rejected":
+            trace.shape = self._shape_of(answer, account, trace)
+        trace.log(status)
+        self._recorder.record(trace, status)
+        if trace.spans:
+            view = self._relay.scheduler.view
+            asked = answer and describe(answer.asked, *answer.count_prompt(), trace, view)
+            end_span(trace, status, asked or {})
 
     def _note_terms(self, account: Account, trace: Trace) -> None:
         tenant = account.tenant

@@ -1,7 +1,7 @@
 """The one budget for all that open requests hold. Past it they wait, or are refused."""
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 
 REQUEST_BYTES = 48 * 1024  # of an open request, besides its body and its answer
@@ -33,7 +33,7 @@ class Room:
 class _Budget:
     def __init__(self, size: int) -> None:
         self.free = size
-        self._held: Counter[Hashable] = Counter()
+        self._held: dict[Hashable, int] = {}
 
     def fits(self, owner: Hashable, size: int, instead_of: int = 0) -> bool:
         """What it has already must not count as others of its owner, or it could never grow."""
@@ -42,9 +42,8 @@ class _Budget:
 
     def change(self, owner: Hashable, size: int) -> None:
         self.free -= size
-        self._held[owner] += size
-        if not self._held[owner]:
-            del self._held[owner]
+        if held := self._held.pop(owner, 0) + size:
+            self._held[owner] = held
 
 
 class Memory:

@@ -110,7 +110,10 @@ def _pool_of(members: Sequence[BackendLoad]) -> Pool:
 
 
 def _describe_routes(traffic: Traffic) -> Json:
-    placed, uses = traffic.placed, {name: getattr(traffic, name) for name in CacheUse._fields}
+    placed, uses = (
+        traffic.placed,
+        {name: getattr(traffic, name) for name in CacheUse.__struct_fields__},
+    )
     tokens, cached = sum(uses.values()), uses.pop("cached")
     return {
         "whole": _share(traffic.on_decoder + traffic.on_prefiller, placed),

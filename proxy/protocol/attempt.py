@@ -1,7 +1,7 @@
 """What came of one attempt at a request. Retrying, learning, billing and logging read it."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -12,7 +12,7 @@ from proxy.protocol.request import Request
 _ROUTES = {"decode": "decoder", "prefill": "prefiller", "mixed": "mixed"}
 
 
-class Handoff(NamedTuple):
+class Handoff(msgspec.Struct, frozen=True):
     """A finished prefill whose parameters no decoder has seen. They work only once."""
 
     request: Request
@@ -27,6 +27,7 @@ class Attempt(msgspec.Struct, frozen=True):
     began_at: float
     prefiller: Charge | None = None
     decoder: Charge | None = None  # None if it never left the queue
+    backends: tuple[str, str] = ("", "")  # the addresses of those two, if it has them
     route_reason: str = ""
     placed_at: float = 0
     prefilled_at: float = 0
@@ -49,12 +50,6 @@ class Attempt(msgspec.Struct, frozen=True):
     @property
     def is_degraded(self) -> bool:
         return self.route_reason == "no-prefiller"
-
-    @property
-    def backends(self) -> tuple[str, str]:
-        """The addresses of its prefiller and its decoder, each of which may be empty."""
-        prefiller, decoder = self.prefiller, self.decoder
-        return prefiller.backend if prefiller else "", decoder.backend if decoder else ""
 
     @property
     def failed_backend(self) -> str:

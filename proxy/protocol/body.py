@@ -66,13 +66,14 @@ def _decode_fields(text: Raw | bytes | bytearray | memoryview) -> Fields:
 
 
 class Body:
-    __slots__ = ("__weakref__", "_prompt", "fields", "is_crowded")
+    __slots__ = ("__weakref__", "_prefix_hashes", "_prompt", "fields", "is_crowded")
 
     def __init__(self, fields: Fields, is_crowded: bool = False) -> None:
         self.fields = fields
         # It may have so many elements that looking at each would stall other requests.
         self.is_crowded = is_crowded
         self._prompt: Prompt | None = None
+        self._prefix_hashes: list[str] | None = None
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> "Body":
@@ -100,6 +101,12 @@ class Body:
         return self._prompt
 
     @property
+    def prefix_hashes(self) -> list[str]:
+        if self._prefix_hashes is None:
+            self._prefix_hashes = self.prompt.prefixes.salted(self.salt)
+        return self._prefix_hashes
+
+    @property
     def salt(self) -> bytes:
         """All besides the prompt that decides which cached prefixes a request can use."""
         return b"\n".join([self.setting(name) if name in self.fields else b"" for name in _SALTS])
@@ -114,8 +121,14 @@ class Body:
         if (raw := self.fields.get(name)) is None:
             return default
         if len(raw) > MAX_OPTION_BYTES:
-            raise Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
+            raise _too_large(name)
         return decode_or(default, raw, shape)
+
+    def check_sizes(self, names: frozenset[str]) -> None:
+        """Refuses now what `get` would refuse later."""
+        for name in names.intersection(self.fields):
+            if len(self.fields[name]) > MAX_OPTION_BYTES:
+                raise _too_large(name)
 
     def inner(self, name: str) -> "Body":
         """The object in a field, or an empty one."""
@@ -176,7 +189,9 @@ class Body:
 
     def count_prompts(self, name: str) -> int:
         """Of too many to take apart, it counts the brackets or the quotes."""
-        count = len(self.prompts(name)) or 1
+        if name not in self.fields:
+            return 1
+        count = len(self.prompts(name))
         if count > 1 and self.is_crowded:
             listed = bytes(self.fields[name])
             if _has_countless_items(listed):
@@ -185,6 +200,10 @@ class Body:
 
     def _copy(self) -> "Body":
         return Body(self.fields.copy(), self.is_crowded)
+
+
+def _too_large(name: str) -> Failure:
+    return Failure(Fault.REJECTED, 400, f"`{name}` is over {MAX_OPTION_BYTES} bytes")
 
 
 def _is_crowded(data: bytes | bytearray) -> bool:

@@ -1,7 +1,6 @@
 """Why an attempt ended without an answer, and the reply that says so in OpenAI's shape."""
 
 import enum
-from typing import NamedTuple
 
 import httpx
 import msgspec
@@ -13,10 +12,13 @@ JSON_TYPE = (b"content-type", b"application/json")
 RETRY_AFTER_SECONDS = 1
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, frozen=True):
     status: int
     headers: Headers
     body: bytes
+
+    def with_body(self, body: bytes) -> "Reply":
+        return Reply(self.status, self.headers, body)
 
 
 def error_reply(status: int, message: str) -> Reply:
@@ -77,7 +79,9 @@ class Failure(Exception):
     @property
     def reply(self) -> Reply:
         reply = self.engines_reply or error_reply(self.status, self.message)
-        return reply._replace(headers=[JSON_TYPE, *self.headers]) if self.headers else reply
+        return (
+            Reply(reply.status, [JSON_TYPE, *self.headers], reply.body) if self.headers else reply
+        )
 
     def of_prefiller(self) -> "Failure":
         self.is_prefillers = True

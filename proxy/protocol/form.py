@@ -8,6 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from proxy.protocol.body import MAX_FIELDS, MAX_OPTION_BYTES, TRANSFER_PARAMS, Body, Fields
@@ -85,7 +86,7 @@ class Form(Body):
     @property
     def prompt(self) -> Prompt:
         text = super().prompt
-        return text._replace(tokens=text.tokens + MEDIA_TOKENS * len(self._uploads))
+        return replace(text, tokens=text.tokens + MEDIA_TOKENS * len(self._uploads))
 
     def pieces(self) -> list[bytes | memoryview]:
         parts = [

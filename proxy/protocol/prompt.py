@@ -9,7 +9,7 @@ import itertools
 import operator
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import xxhash
@@ -56,7 +56,7 @@ _BYTES_OF_A_STEP = 50  # an element takes as long as so many bytes, however shor
 _MOST_ESCAPING = 3  # `\u0436` for two bytes
 
 
-class Prefixes(NamedTuple):
+class Prefixes(msgspec.Struct, frozen=True):
     """Hashes by which Redis knows a prompt again without seeing any of its text."""
 
     digests: list[bytes]
@@ -86,7 +86,7 @@ def hash_prefixes(pieces: list[bytes], turn_ends: list[int], answer_end: int = 0
     if len(turn_ends) < 2 or answer_end <= turn_ends[-2]:
         return prefixes
     last_turn = lengths.index(ends[turn_ends[-2]]) + 1
-    return prefixes._replace(last_turn=last_turn, answered=ends[answer_end])
+    return msgspec.structs.replace(prefixes, last_turn=last_turn, answered=ends[answer_end])
 
 
 def _digests_at(lengths: list[int], pieces: list[bytes]) -> dict[int, bytes]:
@@ -102,7 +102,7 @@ def _digests_at(lengths: list[int], pieces: list[bytes]) -> dict[int, bytes]:
     return digests
 
 
-class Prompt(NamedTuple):
+class Prompt(msgspec.Struct, frozen=True):
     tokens: int  # estimated, unless they are given as ids
     prefixes: Prefixes
     # Two engines may not read it alike: each fetches a link by itself, or makes up a missing id.

@@ -1,4 +1,4 @@
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -31,7 +31,7 @@ class Hints(msgspec.Struct):
     repeats_prompt: bool = False  # of an earlier choice, which has paid for it
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True):
     """What is asked of the engines. A continuation is a new one."""
 
     route: Route
@@ -40,12 +40,15 @@ class Request(NamedTuple):
     body: Body
     # The whole context of a continuation, which the engines must use as it is: a list in JSON.
     prompt_ids: bytes | None = None
-    hints: Hints = Hints()
+    hints: Hints = msgspec.field(default_factory=Hints)
 
     @property
     def target(self) -> bytes:
         path = self.route.path.encode()
         return b"%s?%s" % (path, self.query) if self.query else path
+
+    def with_body(self, body: Body) -> "Request":
+        return msgspec.structs.replace(self, body=body)
 
     def aside(self, route: Route, **fields: Any) -> "Request":
         """Another request to the same model, with the same key, and in the same cache."""

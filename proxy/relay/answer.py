@@ -81,7 +81,7 @@ class Answer:
         """Its client is not sent a usage that it has not asked for."""
         counted = request.route.with_usage(request.body)
         self.is_usage_ours |= counted is not request.body
-        return request._replace(body=counted)
+        return request.with_body(counted)
 
     @property
     def is_silent_by_choice(self) -> bool:
@@ -251,7 +251,7 @@ class Answer:
         return None
 
     def _complete_with(self, reply: Reply) -> None:
-        self.whole, self.is_complete = reply._replace(body=self._corrected(reply.body)), True
+        self.whole, self.is_complete = reply.with_body(self._corrected(reply.body)), True
         self._note_usage(reply.body)
 
     def _note_usage(self, data: bytes) -> None:

@@ -220,7 +220,7 @@ def _shared(headers: Headers) -> Headers:
 
 
 def _choice_of(request: Request, index: int) -> Request:
-    return request._replace(body=request.route.one_choice(request.body, index))
+    return request.with_body(request.route.one_choice(request.body, index))
 
 
 def _later_choice_of(request: Request, index: int, first: Charge | None) -> Request:
@@ -230,7 +230,7 @@ def _later_choice_of(request: Request, index: int, first: Charge | None) -> Requ
         leg: Leg = "prefill" if first.role == "prefill" else "decode"
         hints.wanted = hints.wanted | {leg: first.backend}
         hints.wanted_ranks = {} if first.rank is None else {leg: first.rank}
-    return _choice_of(request, index)._replace(hints=hints)
+    return msgspec.structs.replace(_choice_of(request, index), hints=hints)
 
 
 def _with_all_usage(replies: dict[int, Json], per_prompt: int) -> Json:

@@ -45,7 +45,7 @@ class CheckedResponse(ResponsesAnswer):
     def __init__(
         self, request: Request, continuation: str, holds_calls: bool, end_tokens: EndTokens
     ) -> None:
-        with_ids = request._replace(body=request.body.changed(enable_response_messages=True))
+        with_ids = request.with_body(request.body.changed(enable_response_messages=True))
         super().__init__(with_ids, continuation, holds_calls)
         self.asked = request
         self._end_tokens = end_tokens
@@ -71,7 +71,7 @@ class CheckedResponse(ResponsesAnswer):
         if response.output_messages and not self.asked.body.is_set("enable_response_messages"):
             data = msgspec.json.encode(_fields_of(data) | _ECHOES)
         if isinstance(end, Reply):
-            super().take_reply(end._replace(body=data))
+            super().take_reply(end.with_body(data))
         else:
             event["response"] = Raw(data)
             data = msgspec.json.encode(event)

@@ -41,7 +41,7 @@ _ADAPTERS: dict[type[Route], Callable[[Request, str, bool], Answer]] = {
 def answer_for(request: Request, relay: Relay) -> Answer:
     counted = request.route.with_usage(request.body) if request.hints.tenant else request.body
     is_usage_ours, continuation = counted is not request.body, relay.config.continuation
-    request = request._replace(body=counted) if is_usage_ours else request
+    request = request.with_body(counted) if is_usage_ours else request
     tenant = relay.config.tenant_named(request.hints.tenant or "")
     holds_calls = relay.config.hold_tool_calls
     if tenant and tenant.hold_tool_calls is not None:

@@ -18,7 +18,6 @@ from proxy.config.fleet import FleetConfig
 from proxy.config.settings import Settings
 from proxy.connectors.base import Connector, Params
 from proxy.core.aliases import Headers, Json
-from proxy.core.backend import Backend
 from proxy.core.placement import Charge, Leg
 from proxy.core.tasks import Tasks
 from proxy.fleet.progress import Progress
@@ -31,6 +30,7 @@ from proxy.protocol.prompt import is_list
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
 from proxy.relay.answer import Answer
+from proxy.relay.dialects import in_dialect_of
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.evictions import EndTokens
 from proxy.relay.hints import NO_TAG
@@ -102,8 +102,7 @@ class Legs:
         self._view = self._relay.scheduler.view
         self._decoders_params: Params = {}  # where the decode does not wait for the prefill
         self._asks_for_own_ids = self._is_prefill_orphaned = self.has_prefilled = False
-        self._attempt = Attempt(time.monotonic())
-        self._trace.note(self._attempt)
+        self._attempt = self._trace.latest = Attempt(time.monotonic())
 
     async def run(self, handoff: Handoff | None) -> None:
         """On the backends that the placer has now."""
@@ -112,12 +111,13 @@ class Legs:
         self._note(
             prefiller=prefiller,
             decoder=self.decoder,
+            backends=(prefiller.backend if prefiller else "", self.decoder.backend),
             route_reason=self._placer.route_reason,
             placed_at=now,
             decoder_awaited_at=now if handoff or not prefiller else 0,
             handoff=handoff,
         )
-        self._trace.note(self._attempt)
+        self._trace.placed = self._attempt
         self._retry_state.placed(self._attempt)
         trace = self._trace
         self._request = self._request_for_engines()
@@ -166,7 +166,7 @@ class Legs:
     def prefill_anywhere(self, body: Body, headers: Headers) -> None:
         relay, headers = self._relay, [*headers, (b"x-request-id", self._request_id)]
         if len(relay.lasting_prefills) < MAX_LASTING_PREFILLS:
-            leg = self._request._replace(body=body, headers=headers)
+            leg = replace(self._request, body=body, headers=headers)
             relay.lasting_prefills.start(
                 prefill_anywhere(leg, relay.engines, self._view, self._placer.avoidance)
             )
@@ -208,19 +208,13 @@ class Legs:
 
     def _request_for_engines(self) -> Request:
         request, decoder = self._answer.request, self.decoder
-        backend = self._view.backends.get(decoder.backend)
-        if backend and backend.capabilities.takes_adapter_after_base:
-            request = _with_base_before_adapter(request, backend, self._placer.model)
-        if backend and backend.capabilities.puts_high_priority_first and request.hints.priority:
-            request = request._replace(body=request.body.changed(priority=-request.hints.priority))
-        is_back = any(each.decode == decoder.backend for each in self._trace.attempts)
-        if backend and backend.capabilities.refuses_ids_in_use and is_back:
-            request = request._replace(body=request.body.changed(without=("rid", "request_id")))
+        if backend := self._view.backends.get(decoder.backend):
+            request = in_dialect_of(backend, request, self._placer.model, self._trace.attempts)
         if self._placer.awaits_counts:
             request = self._answer.asking_for_usage(request)
         if request.route.stores_answers and not request.body.is_set("request_id"):
             response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints)
-            return request._replace(body=request.body.changed(request_id=response_id))
+            return request.with_body(request.body.changed(request_id=response_id))
         # SGLang refuses a streamed chat that asks for token ids.
         is_streamed_chat = "messages" in request.body.fields and request.body.is_set("stream")
         self._asks_for_own_ids = self._answer.are_ids_ours and is_streamed_chat
@@ -231,7 +225,7 @@ class Legs:
             or not (decoder.role == "mixed" or self._relay.connector.streams_chat_ids)
         ):
             self._asks_for_own_ids = False
-            return request._replace(body=request.body.changed(without=("return_token_ids",)))
+            return request.with_body(request.body.changed(without=("return_token_ids",)))
         return request
 
     def _await_decoder(self) -> None:
@@ -252,7 +246,7 @@ class Legs:
     async def _send_prefill(self, body: Body, headers: Headers) -> bytes:
         relay, request, prefiller = self._relay, self._request, self._attempt.prefiller
         assert prefiller
-        watch = relay.watchdog.watch(prefiller, relay.config.prefill_timeout, "the prefill")
+        watch = relay.watchdog.watch(prefiller, self._view.config.prefill_timeout, "the prefill")
         span = self._span("prefill", prefiller, headers)
         with span as headers, watch, Call(relay.engines, prefiller.url) as call:
             await call.post(request.target, headers, body)
@@ -275,7 +269,7 @@ class Legs:
         elif not attempt.decode_sent_at:
             params = params if has_dropped_kv else params or given or {}
             connector.check_params(params)
-            has_ids = self._may_tokenize_once() and is_list(answer.prompt_token_ids)
+            has_ids = is_list(answer.prompt_token_ids) and self._may_tokenize_once()
             ids = bytes(answer.prompt_token_ids) if has_ids else b""
             handoff = Handoff(self._answer.request, params, now + HANDOFF_SECONDS, ids)
 
@@ -308,9 +302,9 @@ class Legs:
         request = self._request
         return (
             self._relay.connector.hands_over_ids
-            and self._context_of_decoder() > 0
-            and not request.prompt_ids
             and request.body.prompt.tokens >= LONG_PROMPT_TOKENS
+            and not request.prompt_ids
+            and self._context_of_decoder() > 0
             and request.route.takes_prompt_ids(request.body)
         )
 
@@ -324,7 +318,7 @@ class Legs:
             # An engine that is given ids skips its own check of the length.
             needed = ids.count(b",") + 1 + request.route.output_limit(request.body)
             if needed < self._context_of_decoder():
-                request = request._replace(prompt_ids=ids)
+                request = replace(request, prompt_ids=ids)
         return self._relay.connector.decode_body(request, params)
 
     async def _check_gate(self) -> None:
@@ -372,15 +366,6 @@ class Legs:
             self._placer.prefilled(attempt.first_token_at - self._sent_at)
         self._placer.got_first_token()
         self._retry_state.got_first_token(attempt)
-
-
-def _with_base_before_adapter(request: Request, backend: Backend, model: str | None) -> Request:
-    """SGLang lists an adapter by its own name, but answers that name with the base model."""
-    if model not in backend.models[1:]:
-        return request
-    if request.route.stores_answers:
-        raise Failure(Fault.REJECTED, 400, "SGLang would answer /v1/responses without the adapter")
-    return request._replace(body=request.body.changed(model=f"{backend.base_model}:{model}"))
 
 
 def _usage_event(request: Request, events: bytes) -> bytes:

@@ -114,10 +114,11 @@ class Placer:
     @property
     def tags(self) -> bytes:
         """By which a later request can ask for the same backends."""
-        addresses = (self.prefiller.backend if self.prefiller else "", self.decoder.backend)
+        prefiller, decoder = self.prefiller.backend if self.prefiller else "", self.decoder.backend
         if self.decoder.role == "prefill":
-            addresses = (self.decoder.backend, "")
-        return b"".join([tag_for(self._hints.tenant, each, self._view) for each in addresses])
+            prefiller, decoder = decoder, ""
+        tenant, view = self._hints.tenant, self._view
+        return tag_for(tenant, prefiller, view) + tag_for(tenant, decoder, view)
 
     async def reserve(self, request: Request, is_last_attempt: bool) -> None:
         self.cost = cost_of(request, self._view.config)
@@ -129,7 +130,7 @@ class Placer:
         if self._view.config.uses_prefixes and request.route.generates:
             # A continuation keeps the prefixes of its first attempt, which the index knows.
             prefixes = self._first.body.prompt.prefixes
-            scheduling.prefix_hashes = prefixes.salted(self._first.body.salt)
+            scheduling.prefix_hashes = self._first.body.prefix_hashes
             scheduling.lengths, scheduling.length = prefixes.lengths, prefixes.length
             scheduling.last_turn, scheduling.answered = prefixes.last_turn, prefixes.answered
         if self._view.has_unlike_contexts:

@@ -133,7 +133,8 @@ class Trials:
         except TimeoutError:
             trial.problem = f"no answer within {TRIAL_SECONDS} s"
         except Failure as failure:
-            said = decode_or(_Error(), failure.engines_reply and failure.engines_reply.body, _Error)
+            reply = failure.engines_reply
+            said = decode_or(_Error(), reply.body if reply else None, _Error)
             first = next((each.cause for each in trace.attempts if each.cause), failure.cause)
             trial.problem = ": ".join(filter(None, (first, (said.error or said).message[:200])))
             if not pair.prefiller and failure.status in (400, 404, 405, 501):

@@ -1,6 +1,6 @@
 """How much load a request puts on its backends."""
 
-from typing import NamedTuple
+import msgspec
 
 from proxy.config.fleet import FleetConfig
 from proxy.protocol.request import Request
@@ -10,7 +10,7 @@ OUTPUT_TOKENS = 256
 HOLDING_SHARE = 0.3
 
 
-class Cost(NamedTuple):
+class Cost(msgspec.Struct, frozen=True):
     tokens: int
     prefill: int
     decode: int

@@ -1,7 +1,10 @@
 """One request under the `latency` policy: its targets, what is predicted, and how it went."""
 
 import asyncio
+import functools
 import math
+
+from msgspec.structs import asdict, replace
 
 from proxy.config.fleet import FleetConfig
 from proxy.core import tuning
@@ -12,6 +15,7 @@ from proxy.scheduler.speeds import (
     USUAL_DECODE,
     USUAL_HANDOFF,
     USUAL_PREFILL,
+    Learned,
     Speeds,
     predicted_prefill,
 )
@@ -33,9 +37,10 @@ class Overload:
 
     def __init__(self) -> None:
         self._arrived = self._lost = self._time = 0.0
+        self._now = asyncio.get_running_loop().time
 
     def note(self, arrived: int = 0, lost: int = 0) -> None:
-        now = asyncio.get_running_loop().time()
+        now = self._now()
         kept, self._time = math.exp((self._time - now) / LATELY_SECONDS), now
         self._arrived, self._lost = self._arrived * kept + arrived, self._lost * kept + lost
 
@@ -70,37 +75,23 @@ class Forecast:
         self._held_share = 0.0  # that some engine had cached
         self._predicted_prefill: float | None = None
         self._pace: float | None = None
-        self._placed = asyncio.get_running_loop().time()
+        self._now = asyncio.get_running_loop().time
+        self._placed = 0.0
 
     def timing(self, cost: Cost, config: FleetConfig, follows_decoders: bool) -> Timing:
         """It depends on no other request's targets."""
         learned, target = self._learned, self._targets.first_token
         self._cost, self._tokens = cost, cost.tokens * learned.token_ratio
-        prefill, decode = learned.prefill or USUAL_PREFILL, learned.decode or USUAL_DECODE
-        fleets_target = config.first_token_target or USUAL_TARGET_SECONDS
-        pause = (
-            tuning.PAUSE_TARGETS * fleets_target if config.max_pause is None else config.max_pause
-        )
-        timing = Timing(
+        prefill = learned.prefill or USUAL_PREFILL
+        settings = config.first_token_target, config.max_pause, config.queue_timeout
+        timing = replace(
+            _shared_timing(learned, *settings, follows_decoders),
             linear=_microseconds(prefill.per_token * self._tokens) + 1,
             square=_microseconds(prefill.per_square * self._tokens**2 / self._sequences),
-            answer=_microseconds(decode.step * learned.usual_output),
-            crowding=decode.per_load * learned.usual_output * 1000,
-            max_delay=_microseconds(config.queue_timeout / 2),
-            reuse=round(learned.reuse, 3),
-            half_life=_microseconds(tuning.HALF_LIFE_GAPS * learned.usual_gap) + 1,
-            split_preference=_microseconds(tuning.SPLIT_PREFERENCE * fleets_target),
-            max_pause=_microseconds(pause),
             is_newest_first=self._overload.is_on(),
         )
-        handoff = learned.pull or USUAL_HANDOFF
         if follows_decoders:
-            timing.pull = _microseconds(handoff.per_token * self._tokens)
-        if learned.prefill:
-            lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(MOST_LEAD_TOKENS))
-            timing.lead = _microseconds(max(lead, ROUND_TRIP_SECONDS))
-            timing.handoff = _microseconds(handoff.base if follows_decoders else learned.handoff)
-            timing.split_preference = max(timing.split_preference, timing.lead)
+            timing.pull = _microseconds((learned.pull or USUAL_HANDOFF).per_token * self._tokens)
         if target:
             timing.deadline = _microseconds(
                 target - min(prefill.base + learned.handoff, target / 2)
@@ -117,8 +108,9 @@ class Forecast:
 
     def note_waiting(self, is_waiting: bool) -> None:
         """For an engine, so that more of them would help."""
-        self._speeds.waiting[self._model] += is_waiting - self._is_waiting
-        self._is_waiting = is_waiting
+        if is_waiting != self._is_waiting:
+            self._speeds.waiting[self._model] += 1 if is_waiting else -1
+            self._is_waiting = is_waiting
 
     def wait_behind(self, requests: int) -> float:
         """Seconds, at the rate at which the fleet has lately answered."""
@@ -130,7 +122,7 @@ class Forecast:
             self._note_placement(prefiller or decoder)
         self._is_clean = self._sequences == 1 and not self._decoder
         self._prefilling, self._decoder = prefiller or decoder, decoder
-        self._work, self._placed = self._prefilling.work or 0, asyncio.get_running_loop().time()
+        self._work, self._placed = self._prefilling.work or 0, self._now()
         if self._learned.prefill and self._work:
             self._predicted_prefill = predicted_prefill(self._learned.prefill, self._prefilling)
 
@@ -161,10 +153,8 @@ class Forecast:
         self._note_cache_use()
         traffic.answers += 1
         traffic.output += tokens
-        demand, elapsed = (
-            self._speeds.demand(self._model),
-            asyncio.get_running_loop().time() - self._placed,
-        )
+        demand = self._speeds.demand(self._model)
+        elapsed = self._now() - self._placed
         demand.answers += 1
         demand.held += elapsed
         demand.decode_work += load * tokens
@@ -208,7 +198,7 @@ class Forecast:
             pace = curve.pace(decoder.beside + self._cost.decode) * decoder.decode_slowness
             fields["predicted_token_ms"] = round(pace * 1000, 1)
         if self.cache_use:
-            fields["cache"] = self.cache_use._asdict()
+            fields["cache"] = asdict(self.cache_use)
         if self.is_in_time is not None:
             fields["in_time"] = self.is_in_time
         return fields
@@ -253,6 +243,36 @@ class Forecast:
         traffic.judged += 1
         traffic.in_time += is_in_time
         note_length(self._speeds.lengths(self._model), self._tokens, is_in_time)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_timing(
+    learned: Learned,
+    first_token_target: float | None,
+    max_pause: float | None,
+    queue_timeout: float,
+    follows_decoders: bool,
+) -> Timing:
+    """The part that is the same for all of a model's requests, until more is learned."""
+    decode, target = learned.decode or USUAL_DECODE, first_token_target or USUAL_TARGET_SECONDS
+    timing = Timing(
+        linear=0,
+        square=0,
+        answer=_microseconds(decode.step * learned.usual_output),
+        crowding=decode.per_load * learned.usual_output * 1000,
+        max_delay=_microseconds(queue_timeout / 2),
+        reuse=round(learned.reuse, 3),
+        half_life=_microseconds(tuning.HALF_LIFE_GAPS * learned.usual_gap) + 1,
+        split_preference=_microseconds(tuning.SPLIT_PREFERENCE * target),
+        max_pause=_microseconds(tuning.PAUSE_TARGETS * target if max_pause is None else max_pause),
+    )
+    if prefill := learned.prefill:
+        lead = min(tuning.LEAD_STEPS * prefill.base, prefill.work(MOST_LEAD_TOKENS))
+        handoff = (learned.pull or USUAL_HANDOFF).base if follows_decoders else learned.handoff
+        timing.lead = _microseconds(max(lead, ROUND_TRIP_SECONDS))
+        timing.handoff = _microseconds(handoff)
+        timing.split_preference = max(timing.split_preference, timing.lead)
+    return timing
 
 
 def _microseconds(seconds: float) -> int:

@@ -6,6 +6,8 @@ only collects samples; Redis adds them up, and every replica fits the curves to 
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict, deque
@@ -64,21 +66,22 @@ USUAL_PREFILL, USUAL_DECODE = PrefillCurve(7e-3, 20e-6, 0.4e-9), DecodeCurve(7e-
 USUAL_HANDOFF = HandoffCurve(20e-3, 3e-6)
 
 
-class Learned(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learned:
     prefill: PrefillCurve | None = None
     decode: DecodeCurve | None = None
     pull: HandoffCurve | None = None
-    traffic: Traffic = Traffic()
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
     lengths: Sequence[float] = ()  # see note_length
     seconds: float = 1  # that those two stand for
-    demand: Demand = Demand()
+    demand: Demand = dataclasses.field(default_factory=Demand)
     age: float = 0  # seconds since the model's first request
 
     @property
     def demand_seconds(self) -> float:
         return tuning.DEMAND_SECONDS * -math.expm1(-max(1, self.age) / tuning.DEMAND_SECONDS)
 
-    @property
+    @functools.cached_property
     def handoff(self) -> float:
         return self.traffic.handoff_seconds / (self.traffic.handoffs or 1)
 
@@ -95,7 +98,7 @@ class Learned(NamedTuple):
         """Seconds between two turns of a conversation."""
         return self.traffic.return_seconds / (self.traffic.returns or 1)
 
-    @property
+    @functools.cached_property
     def token_ratio(self) -> float:
         return self.traffic.counted / self.traffic.estimated if self.traffic.estimated else 1
 
@@ -133,9 +136,6 @@ class _Unreported:
         self.lengths = [0.0] * 2 * LENGTH_CLASSES
 
 
-_NOTHING = Learned()
-
-
 class Speeds:
     def __init__(self, link: Link, view: View) -> None:
         self.learned: dict[str, Learned] = {}  # by base model
@@ -145,9 +145,10 @@ class Speeds:
         self._models: defaultdict[str, _Unreported] = defaultdict(_Unreported)
         self._backends: defaultdict[str, _OfBackend] = defaultdict(lambda: _OfBackend({}))
         self._texts: dict[str, str] = {}
+        self._nothing = Learned()
 
     def of(self, model: str) -> Learned:
-        return self.learned.get(model, _NOTHING)
+        return self.learned.get(model, self._nothing)
 
     def traffic(self, model: str) -> Traffic:
         """For the caller to add to."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self, get_args
+from typing import Self, get_args
 
 import msgspec
 
@@ -13,7 +13,7 @@ _SHORTEST, _GROWTH, LENGTH_CLASSES = 256, 1.25, 36
 _REASONS = {each: f"for_{each.replace('-', '_')}" for each in get_args(Reason)}
 
 
-class CacheUse(NamedTuple):
+class CacheUse(msgspec.Struct):
     """A prompt's tokens: those that its engine had, and those that it lacked, by cause."""
 
     cached: int = 0
@@ -28,6 +28,12 @@ class CacheUse(NamedTuple):
         known = max(held, charge.known)
         shares = cached_share, 1 - known, known - held, held - cached_share
         return cls(*[round(each * tokens) for each in shares])
+
+    def add(self, other: "CacheUse") -> None:
+        self.cached += other.cached
+        self.new += other.new
+        self.evicted += other.evicted
+        self.elsewhere += other.elsewhere
 
 
 class Traffic(msgspec.Struct, array_like=True):

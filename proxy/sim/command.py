@@ -1,6 +1,5 @@
 """`pd-proxy sim`."""
 
-import asyncio
 import logging
 import socket
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from proxy.core.address import join_host_port
 from proxy.server.processes import BACKLOG, interrupt_on_sigterm, listen
 from proxy.sim.app import SimApp
 from proxy.sim.engine import Engine, SimSettings
-from proxy.telemetry.logs import configure_logging
+from proxy.telemetry.logs import configure_logging, hide_cancellations
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +30,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
 
 
 def run_engine(settings: SimSettings, listener: socket.socket) -> None:
-    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
+    hide_cancellations()
     uvicorn.Server(server_config(SimApp(Engine(settings)))).run([listener])
-
-
-def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """uvicorn reports a request that it has cut off at shutdown as a crash."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def server_config(app: ASGIApp) -> uvicorn.Config:

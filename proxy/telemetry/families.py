@@ -5,6 +5,7 @@ import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
+from msgspec.structs import asdict
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
@@ -47,7 +48,7 @@ def replica_families(tally: Tally, labels: Labels) -> Iterator[Metric]:
         routes.add_metric(name.split(), count)
     text = "Tokens of answered prompts: cached, or else new, evicted or cached elsewhere."
     cache_use = CounterMetricFamily("pd_proxy_prompt_tokens", text, labels=["cache"])
-    for name, count in tally.cache_use.items():
+    for name, count in asdict(tally.cache_use).items():
         cache_use.add_metric([name], count)
     yield from (routes, cache_use)
     for field, (name, text) in _COUNTERS.items():

@@ -14,7 +14,7 @@ import msgspec
 # JSON leaves these alone, but terminals and some log readers do not.
 _CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
 
-_encode = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
 
 
 def _escaped(line: bytes) -> str:
@@ -41,7 +41,7 @@ def _template(*names: str) -> bytes:
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
-        values = _template(*fields) % tuple(map(_encode, fields.values()))
+        values = _template(*fields) % tuple(_encoder.encode_lines(fields.values()).splitlines())
         return f"{_timestamp(record)} {record.levelname} {super().format(record)}{_escaped(values)}"
 
 
@@ -49,7 +49,7 @@ class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _timestamp(record), "level": record.levelname}
         line |= {"message": super().format(record)} | getattr(record, "fields", {})
-        return _escaped(_encode(line))
+        return _escaped(_encoder.encode(line))
 
 
 class BatchingHandler(logging.StreamHandler[TextIO]):
@@ -91,3 +91,13 @@ def configure_logging(level: str, log_format: str = "text") -> None:
     # The level is for our own lines: httpx would otherwise log every probe.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("proxy").setLevel(level)
+    hide_cancellations()
+
+
+def hide_cancellations() -> None:
+    """uvicorn reports a request that it has cut off at shutdown as a crash."""
+    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

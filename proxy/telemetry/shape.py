@@ -1,5 +1,7 @@
 """What a replay needs to know of a request, for its log line. It has no text of the prompt."""
 
+import bisect
+
 import msgspec
 
 from proxy.config.tenants import Tenant
@@ -41,13 +43,13 @@ class Shape(msgspec.Struct, omit_defaults=True):
     @classmethod
     def of(cls, request: Request, model: str, tokens: int, cached: int) -> "Shape":
         body, prefixes = request.body, request.body.prompt.prefixes
-        first = sum(length < MIN_PREFIX_BYTES for length in prefixes.lengths)
+        first = bisect.bisect_left(prefixes.lengths, MIN_PREFIX_BYTES)
         return cls(
             model,
             tokens or body.prompt.tokens,
             prefixes.length,
             cached,
-            prefixes.salted(body.salt)[first:],
+            body.prefix_hashes[first:],
             prefixes.lengths[first:],
             prefixes.lengths[prefixes.last_turn - 1] if prefixes.last_turn else 0,
             prefixes.answered,

@@ -82,7 +82,7 @@ class Tally(msgspec.Struct):
         default_factory=lambda: dict.fromkeys(get_args(Outcome), 0)
     )
     routes: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(_ROUTES, 0))
-    cache_use: dict[str, int] = msgspec.field(default_factory=lambda: CacheUse()._asdict())
+    cache_use: CacheUse = msgspec.field(default_factory=CacheUse)
     backends: dict[str, BackendTally] = {}
     tenants: dict[str, TenantTally] = {}
     queue: Histogram = msgspec.field(default_factory=Histogram)
@@ -112,8 +112,8 @@ class Tally(msgspec.Struct):
         self.backends = {name: each for name, each in self.backends.items() if name in addresses}
 
     def add(self, other: "Tally") -> None:
-        for name in ("outcomes", "routes", "cache_use"):
-            add_counts(getattr(self, name), getattr(other, name))
+        add_counts(self.outcomes, other.outcomes)
+        add_counts(self.routes, other.routes)
         for address, backend in other.backends.items():
             self.of(address).first_token.add(backend.first_token)
             self.of(address).errors += backend.errors
@@ -123,7 +123,7 @@ class Tally(msgspec.Struct):
             own.in_time, own.late = own.in_time + tenant.in_time, own.late + tenant.late
         for name in self.__struct_fields__:
             ours = getattr(self, name)
-            if isinstance(ours, Histogram):
+            if isinstance(ours, Histogram | CacheUse):
                 ours.add(getattr(other, name))
             elif not isinstance(ours, dict):
                 setattr(self, name, ours + getattr(other, name))

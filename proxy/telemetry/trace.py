@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-from collections import deque
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -28,6 +27,7 @@ FAILURES = ("failed", "broken")
 _REPLY_ID = re.compile(rb'"id": ?"([ -!#-~]{1,%d})"' % MAX_LOGGED_CHARACTERS)
 _REPLY_ID_BYTES = 400  # it comes early
 _TIMING = b"queue;dur=%.1f, prefill;dur=%.1f, decoder_wait;dur=%.1f"
+_TIMES = ("queue_ms", "prefill_ms", "decoder_wait_ms", "streaming_ms", "total_ms")
 _NO_ERRORS = (Fault.MOVED, Fault.PARKED, Fault.REFUSED)  # of a backend's, though they are retried
 
 
@@ -54,9 +54,7 @@ class Trace(msgspec.Struct, eq=False):
     is_turned_away: bool = False  # by a limit, or by the queue
     gives_way: bool = False  # its tenant's cap or priority is meant to make it wait
     is_judged: bool = True  # by whether it is in time: not if it gives way without a target
-    attempts: deque[Logged] = msgspec.field(
-        default_factory=lambda: deque(maxlen=MAX_LOGGED_ATTEMPTS)
-    )
+    attempts: list[Logged] = []  # the latest
     latest: Attempt | None = None  # which may be under way, as when a stream's headers are sent
     placed: Attempt | None = None  # the latest that left the queue
     is_refused: bool = False  # the client got an engine's 401, 403 or 404
@@ -113,15 +111,13 @@ class Trace(msgspec.Struct, eq=False):
             self._untagged_id = self._untagged_id or self.request_id
             self.request_id = b"%s-%s" % (self._untagged_id, tags)
 
-    def note(self, attempt: Attempt) -> None:
-        self.latest, self.placed = attempt, attempt if attempt.decoder else self.placed
-
     def add(self, attempt: Attempt) -> None:
         """One that has ended."""
-        self.note(attempt)
+        self.latest, self.placed = attempt, attempt if attempt.decoder else self.placed
         (prefill, decode), failure = attempt.backends, attempt.failure
         logged = Logged(prefill or None, decode or None, failure.cause if failure else None)
         self.attempts.append(logged)
+        del self.attempts[:-MAX_LOGGED_ATTEMPTS]
         self.seconds = self._seconds_with(attempt)
         if failure and failure.can_retry and failure.fault not in _NO_ERRORS:
             self.erred += filter(None, [attempt.failed_backend])
@@ -179,45 +175,38 @@ class Trace(msgspec.Struct, eq=False):
         if logger.isEnabledFor(level):
             # Most of the time of `logger.log` goes to finding out where it was called.
             record = logger.makeRecord(logger.name, level, "", 0, "request", (), None)
-            record.fields = self.fields(status) | ({"shape": self.shape} if self.shape else {})
+            record.fields = fields = self.fields(status)
+            if self.shape:
+                fields["shape"] = self.shape
             logger.handle(record)
 
     def fields(self, status: int) -> dict[str, Any]:
-        queue, prefill, decoder_wait = self.seconds
-        return {
-            "id": _cut(self.request_id),
-            **({"traceparent": _cut(self.traceparent)} if self.traceparent else {}),
-            **({"reply_id": self.reply_id} if self.reply_id else {}),
-            "path": self.path,
-            "model": self.model and self.model[:MAX_LOGGED_CHARACTERS],
-            **({"served_model": self.served_model} if self.served_model != self.model else {}),
-            **(self._usage() if self.tenant else {}),
-            "outcome": self.outcome,
-            **({"cause": self.cause} if self.cause else {}),
-            "status": status or None,
-            "tokens": self.output_tokens or None,
-            "queue_ms": _milliseconds(queue),
-            "prefill_ms": _milliseconds(prefill),
-            "decoder_wait_ms": _milliseconds(decoder_wait),
-            "streaming_ms": _milliseconds(self.streaming),
-            "total_ms": _milliseconds(self.total),
-            **(self.forecast.fields() if self.forecast else {}),
-            **(_placement_of(self.placed) if self.placed else {}),
-            "attempts": [*self.attempts, *self._other_attempts][:MAX_LOGGED_ATTEMPTS],
-        }
-
-    def _usage(self) -> dict[str, Any]:
-        prompt, cached = self.used_prompt
-        return {"tenant": self.tenant, "prompt_tokens": prompt, "cached_tokens": cached}
-
-
-def _placement_of(attempt: Attempt) -> dict[str, Any]:
-    won_by = tuple(each and each.why for each in (attempt.prefiller, attempt.decoder))
-    return {"route": attempt.route, "route_reason": attempt.route_reason, "won_by": won_by}
-
-
-def _milliseconds(seconds: float) -> float:
-    return round(seconds * 10_000) / 10  # `round` with digits goes by way of a string
+        fields: dict[str, Any] = {"id": _cut(self.request_id)}
+        if self.traceparent:
+            fields["traceparent"] = _cut(self.traceparent)
+        if self.reply_id:
+            fields["reply_id"] = self.reply_id
+        fields["path"] = self.path
+        fields["model"] = self.model and self.model[:MAX_LOGGED_CHARACTERS]
+        if self.served_model != self.model:
+            fields["served_model"] = self.served_model
+        if self.tenant:
+            fields["tenant"] = self.tenant
+            fields["prompt_tokens"], fields["cached_tokens"] = self.used_prompt
+        fields["outcome"] = self.outcome
+        if self.cause:
+            fields["cause"] = self.cause
+        fields["status"], fields["tokens"] = status or None, self.output_tokens or None
+        for name, seconds in zip(_TIMES, (*self.seconds, self.streaming, self.total), strict=True):
+            fields[name] = round(seconds * 10_000) / 10  # with digits, it goes by way of a string
+        if self.forecast:
+            fields |= self.forecast.fields()
+        if placed := self.placed:
+            prefiller, decoder = placed.prefiller, placed.decoder
+            fields["route"], fields["route_reason"] = placed.route, placed.route_reason
+            fields["won_by"] = prefiller and prefiller.why, decoder and decoder.why
+        fields["attempts"] = [*self.attempts, *self._other_attempts][:MAX_LOGGED_ATTEMPTS]
+        return fields
 
 
 def _cut(header: bytes) -> str:

@@ -10,6 +10,7 @@ from tests.support.cluster import PD_PROXY
 PORTS = ("8000", "8001", "8002", "8100", "8101", "8200", "8201", "6390", "9095")
 # A reader is slower than a script. A request's log line is written before its usage.
 UNTIL_RECORDED = "until pd-proxy usage | grep -q ^chat; do sleep 0.1; done\n"
+STOP_ON_ERROR = "trap 'kill 0' ERR\n"  # its own process group, with all that it has started
 DEBIANS = ROOT / ".tools" / "debian-nginx" / "usr" / "sbin"
 
 
@@ -32,7 +33,7 @@ async def test_the_production_guide(cluster):
         [str(DEBIANS), *(str(Path(e).parent) for e in programs), os.environ["PATH"]]
     )
     environ = {"PATH": path, "PD_PROXY_URL": moved("127.0.0.1:8000"), "no_proxy": "*"}
-    shell = cluster.spawn(["bash", "-e", "-c", commands], environ, cwd=folder)
+    shell = cluster.spawn(["bash", "-e", "-c", STOP_ON_ERROR + commands], environ, cwd=folder)
 
     assert await shell.ended(100) == 0, shell.log
     promised = re.search(r"The line has `(.*?)`", guide)[1]

@@ -84,7 +84,7 @@ end
 -- The parts of the prompt that the backend has been sent before, beyond what all have.
 local function reused_parts(request, prefix, backend)
   local parts, start = {}, request.lengths[prefix.common] or 0
-  for i = prefix.common + 1, #request.lengths do
+  for i = prefix.common + 1, prefix.deepest or 0 do
     for _, holder in ipairs(prefix.entries[i] or util.NONE) do
       if holder.backend.name == backend.name then
         parts[#parts + 1], start = { holder.stamp, request.tokens * (request.lengths[i] - start) / request.length }, request.lengths[i]
@@ -94,26 +94,31 @@ local function reused_parts(request, prefix, backend)
   return parts
 end
 
+-- The text of an entry whose first holder is now `own`. At a prompt's end or fork, it gains some pressure.
+local function written_entry(entry, backend, own, gained)
+  local words, count, pressure = own, 1, 0
+  for _, holder in ipairs(entry) do
+    if holder.backend.name == backend.name then
+      pressure = entry.spill_pressure + (gained or 0)
+    elseif count < tuning.MAX_HOLDERS then
+      words, count = words .. holder.words, count + 1
+    end
+  end
+  local forks = math.min(tuning.MAX_HOLDERS, (entry.forks or 0) + (gained and 1 or 0))
+  return (pressure + forks > 0 and string.format('%.3f/%d', math.min(1, pressure), forks) or '0') .. words
+end
+
 -- Enters a backend as a holder of each of the request's hashes. `output` is the tokens that it will add, and
 -- `used_up` the part of its cache's worth that the request has paid to be there.
 function prefixes.remember(tx, request, prefix, backend, output, used_up)
   local hashes, entries = request.prefix_hashes, {}
   lru.use(tx, backend, request.tokens * (1 - prefix.common_share) + output, reused_parts(request, prefix, backend))
-  local own = ' ' .. backend.name .. ' ' .. backend.cache .. ' ' .. util.whole(backend.written)
+  local own = string.format(' %s %s %d', backend.name, backend.cache, backend.written)
+  local unseen = written_entry(util.NONE, backend, own)
   for i = math.max(prefix.common, 1), #hashes do
-    local entry, words, pressure = prefix.entries[i] or util.NONE, { own }, 0
-    local is_end = i == prefix.deepest or i == prefix.common
-    for _, holder in ipairs(entry) do
-      if holder.backend.name ~= backend.name then
-        words[#words + 1] = #words < tuning.MAX_HOLDERS and holder.words or nil
-      else
-        pressure = entry.spill_pressure + (is_end and used_up + (i < #hashes and tuning.FORK_PRESSURE or 0) or 0)
-      end
-    end
-    local forks = math.min(tuning.MAX_HOLDERS, (entry.forks or 0) + (is_end and 1 or 0))
+    local gained = (i == prefix.deepest or i == prefix.common) and used_up + (i < #hashes and tuning.FORK_PRESSURE or 0)
     entries[#entries + 1] = hashes[i]
-    entries[#entries + 1] = (pressure + forks > 0 and string.format('%.3f/%d', math.min(1, pressure), forks) or '0')
-      .. table.concat(words)
+    entries[#entries + 1] = prefix.entries[i] and written_entry(prefix.entries[i], backend, own, gained) or unseen
   end
   recent.write(prefix.key, entries, tx.config.prefix_index_size)
 end

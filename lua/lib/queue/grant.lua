@@ -31,6 +31,9 @@ end
 local function note_history(tx, charge, request)
   local one, other = request.prefixes.prefill, request.prefixes.decode or request.prefixes.prefill
   local deeper = other.known_share > one.known_share and other or one
+  if deeper.known_share == 0 then
+    return
+  end
   charge.known, charge.held, charge.common = deeper.known_share, cost.cached_share(request), one.common_share
   charge.idle = deeper.used_at and deeper.used_at > 0 and deeper.deepest > deeper.common and tx:now_ms() - deeper.used_at or nil
 end
@@ -70,7 +73,7 @@ end
 local function remember_prefix(tx, request, picked, prefix)
   local backend = picked.backend
   local worth = cost.cache_worth(request, backend, picked.job, tx.config)
-  local paid = (pools.burden(backend, tx.config) / backend.weight - picked.lowest) * cost.unit(request, cost.leg_of(backend))
+  local paid = worth > 0 and (pools.burden(backend, tx.config) / backend.weight - picked.lowest) * cost.unit(request, cost.leg_of(backend))
   local holder = not backend.rank and backend.engine or backend -- the engine, where that chooses the rank
   local displacing = cost.displaces(request, backend)
   if displacing then
@@ -78,7 +81,7 @@ local function remember_prefix(tx, request, picked, prefix)
     holder.displaced_until = math.max(holder.displaced_until, tx:now_ms() + hold)
   end
   local output = picked.job == 'prefill' and 0 or request.decode_load - request.tokens
-  require('affinity/prefixes').remember(tx, request, prefix, holder, output, worth > 0 and paid / worth or 0)
+  require('affinity/prefixes').remember(tx, request, prefix, holder, output, paid and paid / worth or 0)
 end
 
 -- Returns the lease as JSON.

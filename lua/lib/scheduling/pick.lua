@@ -6,16 +6,6 @@
 --   prefill              the pick among all prefillers
 --   partner_of(decoder)  the pick of that decoder's prefiller, and what it adds to the cost
 --   also                 optionally, a decoder to look at
---
--- A pick is nil if no backend could take the leg, and otherwise:
---   backend, partner  the winner or its rank, and its prefiller's pick; no backend if all are full
---   lack              why it has no room: see room.lua
---   obstacle, cost    of the whole route, by which picks compare in this order
---   job               see cost.lua
---   is_drawn          whether it is worth waiting for, as a tie or a history makes it
---   is_tied, turn     whether there was no choice; the turn that it takes, if it won a tie
---   has_rival         whether any candidate has room
---   lowest            the lowest score that the request could have had
 local cost, room, shortlist = require('scheduling/cost'), require('scheduling/room'), require('scheduling/shortlist')
 local pools, stats = require('fleet/pools'), require('fleet/stats')
 local budget, tuning, util = require('budget'), require('tuning'), require('util')
@@ -25,6 +15,21 @@ local OBSTACLES = { time = 0, memory = 1, reservation = 2, slot = 2, cache = 2 }
 local PRECISION = 1 -- in milliseconds; no prediction is finer
 
 local pick = {}
+
+-- A pick is nil if no backend could take the leg, and otherwise has these fields.
+local function no_pick(pool, is_tied)
+  return {
+    backend = nil, partner = nil, -- the winner or its rank, and its prefiller's pick; no backend if all are full
+    lack = nil, -- why it has no room: see room.lua
+    obstacle = nil, cost = nil, -- of the whole route, by which picks compare in this order
+    job = nil, -- see cost.lua
+    is_drawn = nil, -- whether it is worth waiting for, as a tie or a history makes it
+    is_tied = is_tied, -- whether there was no choice
+    pool = pool, turn = nil, -- the turn that it takes in that pool, if it won among equals
+    has_rival = nil, -- whether any candidate has room
+    lowest = nil, -- the lowest score that the request could have had
+  }
+end
 
 local function job_of(search, role)
   return (search.is_whole or role == 'mixed') and 'whole' or role
@@ -93,7 +98,7 @@ end
 
 -- Of equals the first wins: the drawn backend, then the shortlist, then the prefix's holders.
 local function pick_among(tx, request, search, size)
-  local best, unit = { pool = search.pools[1] }, cost.unit(request, search.leg)
+  local best, unit = no_pick(search.pools[1]), cost.unit(request, search.leg)
   local is_time, least = cost.is_time(request, search.leg), {}
   local visited = {}
   for _, pool in ipairs(search.pools) do
@@ -143,7 +148,7 @@ local function pick_tied(tx, request, search)
   local pinned = request.pinned[search.leg]
   local address = pinned or request.wanted[search.leg]
   if address and not (pinned and request.excluded or request.failed)[address] then
-    local best = { is_tied = true }
+    local best = no_pick(nil, true)
     consider(tx, request, search, best, address, nil, not pinned and request.wanted_ranks[search.leg])
     return (best.backend or (search.is_optional and best.lowest)) and best
   end

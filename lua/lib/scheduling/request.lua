@@ -1,15 +1,9 @@
 -- The files of this folder are the rules of scheduling. routes.lua chooses a request's route, pick.lua
 -- a backend for each of its legs, cost.lua says what that costs, and room.lua whether it can go now.
---
--- A request is the SchedulingRequest of proxy/core/placement.py, and also has:
---   waited    microseconds since it arrived
---   prefixes  by role, who holds the start of its prompt; see affinity/prefixes.lua
---   outlooks  by a backend's name; see cost.lua
---   is_long   its prefill would pause any decoder for too long
---   order, reserved, keeps_decoder, is_narrow  its standing in the queue; see queue/attempt.lua
 local util = require('util')
 
 local NONE = util.NONE
+local IS_SET = { excluded = true, failed = true, avoided = true, avoided_ranks = true }
 local DEFAULTS = {
   __index = {
     tokens = 0, priority = 0, pinned = NONE, wanted = NONE, wanted_ranks = NONE, heaviest = NONE, drawn = NONE,
@@ -20,13 +14,17 @@ local DEFAULTS = {
 
 local requests = {}
 
+-- A request is the SchedulingRequest of proxy/core/placement.py, and also has these fields.
 function requests.read(json, config, now)
-  local request = setmetatable({ outlooks = {} }, DEFAULTS)
+  local request = setmetatable({
+    arrived = nil, waited = nil, -- in microseconds
+    prefixes = nil, -- by role, who holds the start of its prompt; see affinity/prefixes.lua
+    outlooks = {}, -- by a backend's name; see cost.lua
+    is_long = nil, -- its prefill would pause any decoder for too long
+    order = nil, is_new = nil, reserved = nil, keeps_decoder = nil, is_narrow = nil, -- see queue/attempt.lua
+  }, DEFAULTS)
   for name, value in pairs(json) do
-    request[name] = value
-  end
-  for _, name in ipairs({ 'excluded', 'failed', 'avoided', 'avoided_ranks' }) do
-    request[name] = json[name] and util.set_of(json[name])
+    request[name] = IS_SET[name] and util.set_of(value) or value
   end
   request.arrived = tonumber(json.arrived) or now
   request.waited = math.max(0, now - request.arrived)

@@ -68,8 +68,8 @@ local function split(tx, request, avoided, by_group)
 end
 
 function routes.choose(tx, request)
-  local decoders, mixed = pool_for(request, 'decode', request.group), pool_for(request, 'mixed')
   if request.plan ~= 'split' then
+    local decoders, mixed = pool_for(request, 'decode', request.group), pool_for(request, 'mixed')
     local by_plan = { whole = { decoders, mixed }, mixed = { mixed }, decode = { decoders } }
     return pick_decoder(tx, request, { pools = by_plan[request.plan], is_whole = request.plan ~= 'decode' })
   end
@@ -82,7 +82,7 @@ function routes.choose(tx, request)
     return request.whole_on[1] and require('scheduling/whole').instead_of(tx, request, route) or route
   end
   local may_go_alone = request.alone and not request.pinned.prefill
-  return may_go_alone and pick_decoder(tx, request, { pools = { decoders }, is_whole = true }) or nil
+  return may_go_alone and pick_decoder(tx, request, { pools = { pool_for(request, 'decode', request.group) }, is_whole = true }) or nil
 end
 
 return routes

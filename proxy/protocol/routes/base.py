@@ -181,9 +181,10 @@ class Tokenizer(Route):
     generates = runs_model = False
 
 
-def without_early_end(options: Body) -> Body:
+def without_early_end(options: Body, without: tuple[str, ...] = (), **limits: Any) -> Body:
     """`min_tokens` alone lets these end an answer where a grammar or a list allows nothing else."""
-    return options.changed(without=("stop_token_ids", "allowed_token_ids"), ignore_eos=True)
+    without = ("stop_token_ids", "allowed_token_ids", *without)
+    return options.changed(without=without, ignore_eos=True, **limits)
 
 
 def error_json(failure: Failure) -> bytes:

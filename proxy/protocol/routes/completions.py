@@ -54,7 +54,8 @@ class _WithChoices(Route):
         return max(1, self.sampling(body).get("n", 1, int))
 
     def count_sequences(self, body: Body) -> int:
-        candidates = max(self.count_choices(body), self.sampling(body).get("best_of", 1, int))
+        options = self.sampling(body)
+        candidates = max(1, options.get("n", 1, int), options.get("best_of", 1, int))
         return self.count_prompts(body) * candidates
 
     def can_take_apart(self, body: Body) -> bool:
@@ -88,8 +89,8 @@ class _WithChoices(Route):
 
     def obstacle(self, body: Body, *, batches: bool = False) -> Obstacle | None:
         options = self.sampling(body)
-        for name in options.fields:
-            if name in _UNTRANSFERABLE and options.is_set(name, besides=_UNTRANSFERABLE[name]):
+        for name in filter(_UNTRANSFERABLE.get, options.fields):
+            if options.is_set(name, besides=_UNTRANSFERABLE[name]):
                 is_listed = name == "n" and self.count_prompts(body) > 1
                 return Obstacle("this `n` with several prompts" if is_listed else f"this `{name}`")
         if options.is_set("echo") and options.is_set("logprobs"):
@@ -109,7 +110,7 @@ class _WithChoices(Route):
         limits: Json = {"max_tokens": 1, "min_tokens": 1}
         if "max_completion_tokens" in body.fields:
             limits["max_completion_tokens"] = 1
-        return without_early_end(body).changed(**limits)
+        return without_early_end(body, **limits)
 
     def kind_of(self, data: bytes, body: Body) -> Kind:
         if data == b"[DONE]":

@@ -69,7 +69,7 @@ class Messages(Route):
         usage["cache_read_input_tokens"] = cached
 
     def error_reply(self, failure: Failure) -> Reply:
-        return failure.engines_reply or failure.reply._replace(body=_error(failure))
+        return failure.engines_reply or failure.reply.with_body(_error(failure))
 
     def error_events(self, failure: Failure, opening: Json, last_events: bytes) -> bytes:
         if failure.status >= 500:  # the one error in a stream that Claude Code tries again

@@ -79,8 +79,8 @@ class Responses(Route):
         return body.is_set("previous_response_id")
 
     def one_token(self, body: Body) -> Body:
-        return without_early_end(body).changed(
-            without=("enable_response_messages",), max_output_tokens=1, store=False
+        return without_early_end(
+            body, without=("enable_response_messages",), max_output_tokens=1, store=False
         )
 
     def kind_of(self, data: bytes, body: Body) -> Kind:

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from proxy.core.aliases import Json
 from proxy.protocol import sse
@@ -290,10 +291,10 @@ class BlockAnswer(Answer, abc.ABC):
         context = await context_for(self._first, told, self._with_turn, ask)
         if not (context and context.ids):
             return context and self._resume(Resumption(self._request_again()))
-        request = self._request_again()._replace(prompt_ids=context.ids)
+        request = replace(self._request_again(), prompt_ids=context.ids)
         if self._is_grammar_under_way(context.given) or not await takes_ids(request, ask):
             return None
-        request = request._replace(body=with_penalties(request.body, context.answer_ids))
+        request = request.with_body(with_penalties(request.body, context.answer_ids))
         resumption = Resumption(
             request, context.given, context.prompt_tokens, len(context.answer_ids)
         )
@@ -313,7 +314,7 @@ class BlockAnswer(Answer, abc.ABC):
         given = [*map(dataclasses.replace, resumption.given)]
         resumption = resumption._replace(given=given, is_spent=0 < limit <= generated)
         body = self._body_for_the_rest(resumption, limit and max(1, limit - generated))
-        return resumption._replace(request=request._replace(body=body))
+        return resumption._replace(request=request.with_body(body))
 
 
 def _add_text(parts: list[Part], said: list[str]) -> None:

@@ -39,7 +39,7 @@ class CompletionAnswer(Answer):
         is_ours = not request.body.is_set("return_token_ids")
         # vLLM leaves the echo out when it is asked for ids.
         if continuation != "never" and not self._options.echoes:
-            request = request._replace(body=request.body.changed(return_token_ids=True))
+            request = request.with_body(request.body.changed(return_token_ids=True))
         self._collector: Collector | None = None
         super().__init__(request, continuation)
         self.are_ids_ours = is_ours
@@ -95,9 +95,9 @@ class CompletionAnswer(Answer):
         bare, prompt_ids = split_off_prompt_ids(reply.body)
         bare, is_sglang_chat = split_off_sglang_ids(bare)
         wants_ids = self._options.wants_ids
-        reply = reply if wants_ids else reply._replace(body=bare)
+        reply = reply if wants_ids else reply.with_body(bare)
         try:
-            super().take_reply(reply if wants_ids else reply._replace(body=without_ids(bare)))
+            super().take_reply(reply if wants_ids else reply.with_body(without_ids(bare)))
         except Failure as failure:
             # Half a tool call comes back as text, and SGLang streams no ids in a chat.
             options, body = self._options, self._first.body
@@ -167,7 +167,7 @@ class CompletionAnswer(Answer):
     def _go_on_as_a_stream(self, reply: Reply, prompt_ids: bytes) -> None:
         """That way, the next interruption loses nothing either."""
         streamed = self._first.body.changed(stream=True, stream_options={"include_usage": True})
-        self._first = self._first._replace(body=streamed)
+        self._first = self._first.with_body(streamed)
         self._collector = Collector(reply)
         self._start_over()
         self._take_prompt_ids(prompt_ids)
@@ -324,4 +324,4 @@ class Collector:
         usage = {**(self.chunks[-1].fields.get("usage") or {})} if self.chunks else {}
         usage.pop("prompt_tokens_details", None)
         whole.fields["usage"] = (whole.fields.get("usage") or {}) | usage
-        return self._reply._replace(body=whole.encode())
+        return self._reply.with_body(whole.encode())

@@ -86,7 +86,7 @@ class TokenAnswer(Answer):
             self._tell(0, [], "length")
             return self._complete_if_finished()
         prompt: list[int] = decode_or([], first.body.fields["prompt"], list[int])
-        self.request = first._replace(body=first.body.changed(prompt=prompt + told, **limits))
+        self.request = first.with_body(first.body.changed(prompt=prompt + told, **limits))
         self._begin_segment()
         return True
 

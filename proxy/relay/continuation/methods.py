@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from proxy.core.aliases import Json
 from proxy.protocol.body import Body, Fields, decode_or
@@ -255,7 +256,7 @@ class Methods:
 
     async def _count(self, body: Body, ask: Ask) -> int | None:
         """An event may hold any number of tokens, so only an engine can count them."""
-        return await count_prompt(self._first._replace(body=body), ask)
+        return await count_prompt(self._first.with_body(body), ask)
 
     async def _restore_prompt_ids(self, ask: Ask) -> bool:
         """The prefill that this takes is not lost, since the continuation finds it cached."""
@@ -269,7 +270,7 @@ class Methods:
     async def _one_token(self, body: Body, ask: Ask) -> Json:
         body = self._first.route.one_token(body)
         body = body.changed(without=("stream_options", "echo"), stream=False)
-        return await ask(self._first._replace(body=body)) or {}
+        return await ask(self._first.with_body(body)) or {}
 
     def _resume_point(
         self, body: Body, ids: bytes | None, prompt: int, generated: int, untold: str
@@ -277,7 +278,7 @@ class Methods:
         request = None
         if (limits := self._options.limits_after(generated)) is not None:
             body = body.changed(without=("echo", "return_prompt_text"), **limits)
-            request = self._first._replace(body=body, prompt_ids=ids)
+            request = replace(self._first, body=body, prompt_ids=ids)
         return ResumePoint(request, self._options, self._transcript, prompt, generated, untold)
 
 

@@ -10,44 +10,77 @@ DEFAULT_COMPLETION_TOKENS = 16
 _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"} | {
     f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")
 }
+_READ_LATER = frozenset(
+    (
+        *("continue_final_message", "include_reasoning", "tool_choice", "stream_options"),
+        *("min_tokens", "max_tokens", "max_completion_tokens"),
+    )
+)
 
 
 class Options:
-    """All are read at once, since a refusal for their size has to come before the answer."""
+    """Most are read only once an answer breaks, but a refusal for their size must come first."""
 
     def __init__(self, request: Request) -> None:
         body = self._body = request.body
+        body.check_sizes(_READ_LATER)
         self.is_chat = "chat" in request.route.path
         self.wants_ids: bool = body.get("return_token_ids", False, bool)
-        # Such a client would notice a token that is taken back.
-        self.sees_tokens = self.wants_ids or body.is_set("logprobs")
         self.echoes: bool = body.get("echo", False, bool)
-        self.extends_final_message: bool = body.get("continue_final_message", False, bool)
-        self.hides_reasoning = not body.get("include_reasoning", True, bool)
-        has_tools = body.is_set("tools", besides=b"[]")
-        self.may_call_tools = has_tools and body.get("tool_choice", None, Any) != "none"
-        self.has_grammar = (
-            any(map(body.is_set, _GRAMMARS & body.fields.keys()))
-            or body.inner("response_format").get("type", "text", Any) != "text"
-            or body.get("tool_choice", None, Any) not in (None, "none", "auto")
-        )
-        stream_options: Json = body.get("stream_options", {}, Json)
-        self.wants_usage = bool(stream_options.get("include_usage")) or not body.is_set("stream")
         self.includes_stop: bool = body.get("include_stop_str_in_output", False, bool)
-        self.longest_stop = max(map(len, self.stops), default=1)
+        self.longest_stop = max(map(len, self.stops), default=1) if "stop" in body.fields else 1
         # How many characters an engine holds back, in case they begin a stop string.
         self.lag = 0 if self.includes_stop else self.longest_stop - 1
-        self.min_tokens: int = body.get("min_tokens", 0, int)
-        is_chat = "messages" in body.fields
-        limit = body.get("max_tokens", None if is_chat else DEFAULT_COMPLETION_TOKENS, int)
-        chats_limit = body.get("max_completion_tokens", limit, int)
-        self._limit: int | None = chats_limit if is_chat else limit
+        self._has_format = "response_format" in body.fields and (
+            body.inner("response_format").get("type", "text", Any) != "text"
+        )
+
+    @property
+    def sees_tokens(self) -> bool:
+        """Such a client would notice a token that is taken back."""
+        return self.wants_ids or self._body.is_set("logprobs")
+
+    @property
+    def extends_final_message(self) -> bool:
+        return self._body.get("continue_final_message", False, bool)
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return not self._body.get("include_reasoning", True, bool)
+
+    @property
+    def may_call_tools(self) -> bool:
+        return self._body.is_set("tools", besides=b"[]") and self._tool_choice != "none"
+
+    @property
+    def has_grammar(self) -> bool:
+        is_forced = self._tool_choice not in (None, "none", "auto")
+        return self._has_format or is_forced or any(map(self._body.is_set, _GRAMMARS))
+
+    @property
+    def wants_usage(self) -> bool:
+        stream_options: Json = self._body.get("stream_options", {}, Json)
+        return bool(stream_options.get("include_usage")) or not self._body.is_set("stream")
+
+    @property
+    def min_tokens(self) -> int:
+        return self._body.get("min_tokens", 0, int)
 
     @property
     def stops(self) -> list[str]:
         """They are not kept, as a long list takes many times its bytes."""
         stop: str | list[str] = self._body.get("stop", [], str | list[str])
         return [each for each in ([stop] if isinstance(stop, str) else stop) if each]
+
+    @property
+    def _tool_choice(self) -> Any:
+        return self._body.get("tool_choice", None, Any)
+
+    @property
+    def _limit(self) -> int | None:
+        if "messages" not in self._body.fields:
+            return self._body.get("max_tokens", DEFAULT_COMPLETION_TOKENS, int)
+        return self._body.get("max_completion_tokens", self._body.get("max_tokens", None, int), int)
 
     def limits_after(self, generated: int) -> Json | None:
         """For the rest of the answer. None if nothing is left."""

@@ -132,7 +132,7 @@ class ResponsesAnswer(BlockAnswer):
         return [*super()._all_methods(), self._by_text]
 
     def _request_again(self) -> Request:
-        return self._first._replace(body=self._first.body.changed(request_id=self.opening["id"]))
+        return self._first.with_body(self._first.body.changed(request_id=self.opening["id"]))
 
     async def _by_template(self, told: list[Part], ask: Ask) -> Resumption | None:
         return await super()._by_template(told, ask) if self._begins_a_turn() else None
@@ -144,7 +144,7 @@ class ResponsesAnswer(BlockAnswer):
             return None
         first, item = self._request_again(), _item_of(told[0])
         left_open, closed = (
-            first._replace(body=extended(first.body, "input", [item | {"status": status}]))
+            first.with_body(extended(first.body, "input", [item | {"status": status}]))
             for status in ("incomplete", "completed")
         )
         counts = [await count_prompt(each, ask) for each in (first, left_open, closed)]

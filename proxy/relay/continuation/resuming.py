@@ -120,7 +120,7 @@ async def count_prompt(request: Request, ask: Ask) -> int:
     unwanted = ("stream_options", "echo", "return_token_ids", "thinking", "request_id")
     body = request.route.one_token(request.body).changed(without=unwanted, stream=False)
     body = body.changed(without=("tool_choice",)) if request.prompt_ids else body
-    usage = (await ask(request._replace(body=body)) or {}).get("usage")
+    usage = (await ask(request.with_body(body)) or {}).get("usage")
     return request.route.prompt_tokens(usage) if isinstance(usage, dict) else 0
 
 
