@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
 
 from proxy.config.fleet import FleetConfig
@@ -26,10 +25,10 @@ from proxy.protocol.attempt import Attempt, Handoff
 from proxy.protocol.body import Body, Fields, decode_or
 from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK, find
-from proxy.protocol.prompt import is_list
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
 from proxy.relay.answer import Answer
+from proxy.relay.continuation.chunk import split_off_prompt_ids
 from proxy.relay.dialects import in_dialect_of
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.evictions import EndTokens
@@ -52,7 +51,6 @@ USUAL_OUTPUT_LIMIT = 32_000
 # Tokenizing this many takes an engine about 10 ms.
 LONG_PROMPT_TOKENS = 4096
 MAX_LASTING_PREFILLS = 1000
-_NULL = Raw(b"null")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +76,6 @@ class Relay:
 class _PrefillAnswer(msgspec.Struct):
     usage: Json | None = None
     kv_transfer_params: Fields | None = None
-    prompt_token_ids: Raw = _NULL
 
     def cached_tokens(self, route: Route) -> int | None:
         """NIXL's own count needs no flag on the engine, and that in the usage does."""
@@ -254,7 +251,8 @@ class Legs:
         return _usage_event(request, data) if is_stream else data
 
     def _take_prefill(self, data: bytes, given: Params | None) -> Params:
-        answer: _PrefillAnswer | None = decode_or(None, data, _PrefillAnswer)
+        bare, ids = split_off_prompt_ids(data) if self._may_tokenize_once() else (data, b"")
+        answer: _PrefillAnswer | None = decode_or(None, bare, _PrefillAnswer)
         if answer is None:
             raise Failure(Fault.ERROR, 502, "the prefiller's answer is not JSON")
         route, connector, attempt = self._request.route, self._relay.connector, self._attempt
@@ -263,14 +261,12 @@ class Legs:
         # Copies, or they would keep the whole answer with its ids for as long as the stream lasts.
         own: Params = {name: raw.copy() for name, raw in (answer.kv_transfer_params or {}).items()}
         params = self._decoders_params or own
-        has_dropped_kv = not params and route.has_ended_early(data)
+        has_dropped_kv = not params and route.has_ended_early(bare)
         if has_dropped_kv and not (connector.decoders_can_prefill or attempt.decode_sent_at):
             self.decoder = attempt.prefiller  # the answer is most likely empty again
         elif not attempt.decode_sent_at:
             params = params if has_dropped_kv else params or given or {}
             connector.check_params(params)
-            has_ids = is_list(answer.prompt_token_ids) and self._may_tokenize_once()
-            ids = bytes(answer.prompt_token_ids) if has_ids else b""
             handoff = Handoff(self._answer.request, params, now + HANDOFF_SECONDS, ids)
 
         tokens, cached = route.prompt_tokens(answer.usage or {}), answer.cached_tokens(route)
