@@ -18,7 +18,12 @@ def in_dialect_of(
             problem = "SGLang would answer /v1/responses without the adapter"
             raise Failure(Fault.REJECTED, 400, problem)
         body = body.changed(model=f"{decoder.base_model}:{model}")
-    if capabilities.puts_high_priority_first and request.hints.priority:
+    # A tenant's has been taken out of the body, and must stay out.
+    if (
+        capabilities.puts_high_priority_first
+        and request.hints.priority
+        and "priority" in body.fields
+    ):
         body = body.changed(priority=-request.hints.priority)
     if capabilities.refuses_ids_in_use and any(
         each.decode == decoder.address for each in earlier_attempts

@@ -5,6 +5,7 @@ import pytest
 from tests.support.basics import free_port, until
 from tests.support.connectors import up
 from tests.support.requests import assert_right, chat, completion, events_of, expected, text_of
+from tests.support.tenants import add_tenants, key
 
 at_once = pytest.mark.parametrize("connector", ["mooncake", "sglang", "ascend-layerwise"])
 cannot_prefill = pytest.mark.parametrize("connector", ["ascend", "ascend-layerwise", "sglang"])
@@ -189,6 +190,13 @@ async def test_sglang_serves_several_choices_for_a_list_and_for_a_rid(fleet):
         assert [each["index"] for each in reply.json()["choices"]] == list(range(choices))
     assert len({each.body["rid"] for each in fleet.decoders[0].requests[-2:]}) == 2
     assert "several prompts" in (await fleet.ask(completion(prompt=["One", "Two"], n=100))).text
+
+
+async def test_a_tenants_priority_does_not_reach_sglang(fleet):
+    await up(fleet, "sglang", flags="--require-key")
+    await add_tenants(fleet, a={})
+    assert (await fleet.ask(chat(priority=-1000), headers=key("a"))).is_success
+    assert not any("priority" in e.requests[0].body for e in fleet.prefillers + fleet.decoders)
 
 
 async def test_sglang_gets_priorities_its_own_way_round_and_has_a_version(fleet):
