@@ -113,6 +113,8 @@ class Body:
 
     def setting(self, name: str) -> bytes:
         """An option in one spelling, which is empty if it says nothing."""
+        if len(raw := self.fields.get(name, b"")) > MAX_OPTION_BYTES:
+            return bytes(raw)  # the log reads it too, when it is too late to refuse the request
         spelling = _encode_sorted(self.get(name, None, Any))
         return b"" if spelling in _NOTHING else spelling
 

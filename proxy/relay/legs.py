@@ -27,8 +27,8 @@ from proxy.protocol.errors import Failure, Fault
 from proxy.protocol.headers import RANK, find
 from proxy.protocol.request import Request
 from proxy.protocol.routes.base import Route
+from proxy.protocol.token_ids import split_off_prompt_ids
 from proxy.relay.answer import Answer
-from proxy.relay.continuation.chunk import split_off_prompt_ids
 from proxy.relay.dialects import in_dialect_of
 from proxy.relay.engines import BlockReleaser, Call, Engines
 from proxy.relay.evictions import EndTokens

@@ -245,7 +245,7 @@ class Forecast:
         note_length(self._speeds.lengths(self._model), self._tokens, is_in_time)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _shared_timing(
     learned: Learned,
     first_token_target: float | None,

@@ -66,7 +66,7 @@ USUAL_PREFILL, USUAL_DECODE = PrefillCurve(7e-3, 20e-6, 0.4e-9), DecodeCurve(7e-
 USUAL_HANDOFF = HandoffCurve(20e-3, 3e-6)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, for what is derived from it
 class Learned:
     prefill: PrefillCurve | None = None
     decode: DecodeCurve | None = None

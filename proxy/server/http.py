@@ -20,6 +20,7 @@ import uvicorn
 from proxy.app import Replica
 from proxy.protocol.shortcut import ShortcutProtocol
 from proxy.server.processes import BACKLOG
+from proxy.telemetry.logs import hide_cancellations
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ class Server(uvicorn.Server):
         await self._stop_accepting(sockets or [])
         await self._wait_until_quiet()
         self._replica.watchdog.cut_off()
+        hide_cancellations()
         await super().shutdown()
 
     async def _stop_accepting(self, listeners: list[socket.socket]) -> None:

@@ -91,7 +91,6 @@ def configure_logging(level: str, log_format: str = "text") -> None:
     # The level is for our own lines: httpx would otherwise log every probe.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("proxy").setLevel(level)
-    hide_cancellations()
 
 
 def hide_cancellations() -> None:

@@ -1,10 +1,12 @@
 """Turns OpenTelemetry on if its variables name a collector, and describes a request's span."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from proxy.core.aliases import Json
+from proxy.protocol.errors import Failure
 from proxy.protocol.request import Request
 from proxy.store.view import View
 from proxy.telemetry.trace import FAILURES, MAX_LOGGED_CHARACTERS, Trace
@@ -37,10 +39,12 @@ def tracer_for(environ: Mapping[str, str]) -> "Tracer | None":
 
 def describe(request: Request, prompt: int, cached: int, trace: Trace, view: View) -> Json:
     """The attributes of a request that could be read, with its prompt's tokens."""
-    decoder = view.backends.get(trace.decoder or "")
+    decoder, limit = view.backends.get(trace.decoder or ""), 0
+    with contextlib.suppress(Failure):  # it is too late to refuse an option for its size
+        limit = request.route.output_limit(request.body)
     return {
         "gen_ai.provider.name": (decoder.owned_by or None) if decoder else None,
-        "gen_ai.request.max_tokens": min(request.route.output_limit(request.body), 2**62) or None,
+        "gen_ai.request.max_tokens": min(limit, 2**62) or None,
         "gen_ai.request.stream": request.body.is_set("stream"),
         "gen_ai.usage.input_tokens": prompt or None,
         "gen_ai.usage.cache_read.input_tokens": cached if prompt else None,

@@ -10,7 +10,8 @@ from openai._streaming import SSEDecoder
 
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure
-from proxy.relay.continuation.chunk import Chunk, split_off_prompt_ids, without_ids
+from proxy.protocol.token_ids import split_off_prompt_ids, without_ids
+from proxy.relay.continuation.chunk import Chunk
 from proxy.relay.continuation.transcript import Transcript
 from tests.support.fuzz import cut_up, damaged, fuzzed, made_of
 

@@ -236,8 +236,18 @@ async def test_keep_alive_comments_do_not_hide_a_stall(fleet):
 
 async def test_an_option_that_a_continuation_would_read_is_checked_at_once(fleet):
     await fleet.up()
-    reply = await fleet.ask(chat(stream=True, stop=["x" * 2**20]))
-    assert (reply.status_code, "`stop` is over" in reply.text) == (400, True)
+    for name in ("stop", "tool_choice", "stream_options", "min_tokens"):
+        reply = await fleet.ask(chat(stream=True, **{name: ["x" * 2**20]}))
+        assert (reply.status_code, f"`{name}` is over" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize("policy", ["latency", "least-load"])
+async def test_a_request_with_a_huge_template_is_answered_and_logged(fleet, caplog, policy):
+    caplog.set_level("INFO", "proxy.request")
+    await fleet.up(flags=f"--policy {policy}")
+    assert (await fleet.ask(chat(chat_template="x" * 2**20))).is_success
+    (line,) = await until(lambda: [e.fields for e in caplog.records if e.name == "proxy.request"])
+    assert (line["outcome"], line["shape"].model) == ("ok", "sim")
 
 
 async def test_an_error_in_one_watch_leaves_the_others_timed(fleet):

@@ -16,7 +16,7 @@ local PRECISION = 1 -- in milliseconds; no prediction is finer
 
 local pick = {}
 
--- A pick is nil if no backend could take the leg, and otherwise has these fields.
+-- A pick is nil if no backend could take the leg, and otherwise has these fields. Naming them sizes the table.
 local function no_pick(pool, is_tied)
   return {
     backend = nil, partner = nil, -- the winner or its rank, and its prefiller's pick; no backend if all are full

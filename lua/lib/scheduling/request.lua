@@ -14,7 +14,7 @@ local DEFAULTS = {
 
 local requests = {}
 
--- A request is the SchedulingRequest of proxy/core/placement.py, and also has these fields.
+-- A request is the SchedulingRequest of proxy/core/placement.py, and also has these fields. Naming them sizes the table.
 function requests.read(json, config, now)
   local request = setmetatable({
     arrived = nil, waited = nil, -- in microseconds

@@ -1,6 +1,5 @@
-"""One parsed event of a completion with one choice, and the token ids in an unparsed one."""
+"""One parsed event of a completion with one choice."""
 
-import re
 
 import msgspec
 
@@ -12,11 +11,6 @@ TEXT_FIELDS = (*REASONING_FIELDS, "content", "text")
 
 _KNOWN_FIELDS = frozenset(("role", "tool_calls", *TEXT_FIELDS))
 _HEAD_FIELDS = ("id", "object", "created", "model")
-
-# These find ids without parsing. A quote inside a JSON string is escaped, so no text can match.
-_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[)')
-_SGLANG_IDS = re.compile(rb', ?"response_token_ids": ?\[[^\]]*\]')  # of an unstreamed chat
 
 _decode_object = msgspec.json.Decoder(Json).decode
 
@@ -85,23 +79,3 @@ def function_of(call: Json) -> tuple[str, str]:
     """The name and the arguments in a piece of a tool call."""
     function = call.get("function") or {}
     return function.get("name") or "", function.get("arguments") or ""
-
-
-def split_off_prompt_ids(data: bytes) -> tuple[bytes, bytes]:
-    """The data with null in their place, and the ids as a JSON list, or empty."""
-    # They may be megabytes, which `find` passes over many times faster than a pattern does.
-    found = _PROMPT_IDS.search(data)
-    end = found and data.find(b"]", found.end()) + 1
-    if not (found and end):
-        return data, b""
-    return b"%snull%s" % (data[: found.end()], data[end:]), data[found.end() : end]
-
-
-def without_ids(data: bytes) -> bytes:
-    return _IDS.sub(b'"token_ids":null', data)
-
-
-def split_off_sglang_ids(reply: bytes) -> tuple[bytes, bool]:
-    """The reply without them, and whether it had any."""
-    bare, count = _SGLANG_IDS.subn(b"", reply)
-    return bare, count > 0

@@ -12,16 +12,10 @@ from proxy.protocol import sse
 from proxy.protocol.attempt import Attempt
 from proxy.protocol.errors import Failure, Fault, Reply
 from proxy.protocol.request import Request
+from proxy.protocol.token_ids import split_off_prompt_ids, split_off_sglang_ids, without_ids
 from proxy.relay.answer import FALSE_FINISHES, Answer, Ask, check_held
 from proxy.relay.continuation.calls import CallHolder, ChunkSplice
-from proxy.relay.continuation.chunk import (
-    REASONING_FIELDS,
-    TEXT_FIELDS,
-    Chunk,
-    split_off_prompt_ids,
-    split_off_sglang_ids,
-    without_ids,
-)
+from proxy.relay.continuation.chunk import REASONING_FIELDS, TEXT_FIELDS, Chunk
 from proxy.relay.continuation.methods import Methods, ResumePoint
 from proxy.relay.continuation.options import Options
 from proxy.relay.continuation.parts import Splice

@@ -10,7 +10,8 @@ import xxhash
 from proxy.core.aliases import Json
 from proxy.protocol import sse
 from proxy.protocol.errors import Failure, Fault
-from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk, function_of, without_ids
+from proxy.protocol.token_ids import without_ids
+from proxy.relay.continuation.chunk import REASONING_FIELDS, Chunk, function_of
 from proxy.relay.continuation.parts import Part
 
 # About 2,500 tokens. A longer prompt's are asked for again by the few answers that need them.
