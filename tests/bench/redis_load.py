@@ -63,7 +63,7 @@ async def _cpu(options, name):
     case, flags, answered = CASES[name], ["--tenant-header", "x-tenant", *options.flags], 0
     if case.waiting:
         cap = -(-options.clients // (case.backends // 2))
-        flags += [f"--max-inflight={cap}", "--queue-size=100000"]
+        flags += [f"--max-inflight={cap}", "--queue-size=100000", "--body-memory=2GiB"]
 
     def request():
         nonlocal answered

@@ -1,6 +1,5 @@
 """One parsed event of a completion with one choice."""
 
-
 import msgspec
 
 from proxy.core.aliases import Json
