@@ -27,7 +27,6 @@ class Attempt(msgspec.Struct, frozen=True):
     began_at: float
     prefiller: Charge | None = None
     decoder: Charge | None = None  # None if it never left the queue
-    backends: tuple[str, str] = ("", "")  # the addresses of those two, if it has them
     route_reason: str = ""
     placed_at: float = 0
     prefilled_at: float = 0
@@ -50,6 +49,12 @@ class Attempt(msgspec.Struct, frozen=True):
     @property
     def is_degraded(self) -> bool:
         return self.route_reason == "no-prefiller"
+
+    @property
+    def backends(self) -> tuple[str, str]:
+        """The addresses of its prefiller and its decoder, each of which may be empty."""
+        prefiller, decoder = self.prefiller, self.decoder
+        return prefiller.backend if prefiller else "", decoder.backend if decoder else ""
 
     @property
     def failed_backend(self) -> str:

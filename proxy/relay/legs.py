@@ -108,7 +108,6 @@ class Legs:
         self._note(
             prefiller=prefiller,
             decoder=self.decoder,
-            backends=(prefiller.backend if prefiller else "", self.decoder.backend),
             route_reason=self._placer.route_reason,
             placed_at=now,
             decoder_awaited_at=now if handoff or not prefiller else 0,

@@ -9,7 +9,7 @@ import msgspec
 from proxy.core.aliases import Json
 from proxy.store.journal import fair_share
 from proxy.store.view import View
-from proxy.telemetry.tally import Histogram, Tally
+from proxy.telemetry.tally import Histogram, Tally, add_counts
 from proxy.telemetry.trace import ANSWERS, FAILURES, Trace
 
 # Between two reports. In a storm of failures, the newest are as good as any.
@@ -53,8 +53,7 @@ class Recorder:
             self._count_times(trace)
             self.pulse.abandoned += outcome == "disconnected" and not trace.first_token
         if placed := trace.placed:
-            route = f"{placed.route} {placed.route_reason}"
-            tally.routes[route] = tally.routes.get(route, 0) + 1
+            add_counts(tally.routes, {f"{placed.route} {placed.route_reason}": 1})
         if trace.forecast and trace.forecast.cache_use:
             tally.cache_use.add(trace.forecast.cache_use)
         if trace.cached_share is not None:

@@ -54,8 +54,7 @@ class _WithChoices(Route):
         return max(1, self.sampling(body).get("n", 1, int))
 
     def count_sequences(self, body: Body) -> int:
-        options = self.sampling(body)
-        candidates = max(1, options.get("n", 1, int), options.get("best_of", 1, int))
+        candidates = max(self.count_choices(body), self.sampling(body).get("best_of", 1, int))
         return self.count_prompts(body) * candidates
 
     def can_take_apart(self, body: Body) -> bool:

@@ -28,12 +28,10 @@ class Options:
         self.wants_ids: bool = body.get("return_token_ids", False, bool)
         self.echoes: bool = body.get("echo", False, bool)
         self.includes_stop: bool = body.get("include_stop_str_in_output", False, bool)
-        self.longest_stop = max(map(len, self.stops), default=1) if "stop" in body.fields else 1
+        self.longest_stop = max(map(len, self.stops), default=1)
         # How many characters an engine holds back, in case they begin a stop string.
         self.lag = 0 if self.includes_stop else self.longest_stop - 1
-        self._has_format = "response_format" in body.fields and (
-            body.inner("response_format").get("type", "text", Any) != "text"
-        )
+        self._has_format = body.inner("response_format").get("type", "text", Any) != "text"
 
     @property
     def sees_tokens(self) -> bool:

@@ -48,7 +48,7 @@ class PromptIds:
         listed = compact(listed)
         self.count = listed.count(b",") + 1 if listed else 0
         self.kept = listed if must_keep or len(listed) <= MAX_KEPT_BYTES else b""
-        self._digest = 0 if self.kept or not listed else xxhash.xxh3_128_intdigest(listed)
+        self._digest = 0 if self.kept else xxhash.xxh3_128_intdigest(listed)
 
     def restore(self, listed: bytes) -> None:
         """Takes them back, if they are the same."""
