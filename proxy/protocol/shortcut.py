@@ -20,6 +20,8 @@ MAX_UNSENT_BYTES = 4 * 1024**2
 THROTTLED_BYTES = 16 * 1024  # in its place, while memory is short
 MAX_UNTAKEN_BYTES = 320 * 1024  # of a body that nobody reads: uvicorn's limit, and one more read
 MAX_HEAD_BYTES = 64 * 1024
+# Longer than balancers and httpx keep an idle connection: a request that crosses our close is lost.
+KEEP_ALIVE_SECONDS = 75
 
 _CHUNK = b"%x\r\n%s\r\n"
 _HEAD_TOO_LARGE = (
@@ -89,6 +91,7 @@ class ShortcutProtocol(HttpToolsProtocol):
     _head_room = MAX_HEAD_BYTES
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.timeout_keep_alive = KEEP_ALIVE_SECONDS
         self._batched = BatchedTransport(transport)
         super().connection_made(cast(asyncio.Transport, self._batched))
         transport.set_write_buffer_limits(MAX_UNSENT_BYTES)

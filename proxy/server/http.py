@@ -24,8 +24,6 @@ from proxy.telemetry.logs import hide_cancellations
 
 logger = logging.getLogger(__name__)
 
-# Longer than the usual balancers keep an idle connection, for the same reason.
-KEEP_ALIVE_SECONDS = 75
 # Longer than keepalive_timeout in the upstream block of deploy/nginx.conf.
 LINGER_SECONDS = 3
 LAST_WORDS_SECONDS = 1
@@ -56,7 +54,6 @@ class Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,  # the admin guard must see the true peer
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=LAST_WORDS_SECONDS,
         )
         super().__init__(config)

@@ -64,6 +64,19 @@ async def test_a_callback_acts_once_and_then_expires(fleet):
     await until(has_expired)
 
 
+async def test_an_idle_callback_connection_is_kept_as_long_as_a_clients(fleet, monkeypatch):
+    """uvicorn would close it after 5 s, just when the decoder's httpx may still use it."""
+    monkeypatch.setattr("proxy.protocol.shortcut.KEEP_ALIVE_SECONDS", 0.1)
+    await up(fleet, NAME)
+    assert_right(await fleet.ask(body := chat()), body)
+    for url in map(httpx.URL, (callback_of(fleet.decoders[0]), fleet.replicas[0].url)):
+        reader, writer = await asyncio.open_connection(url.host, url.port)
+        writer.write(b"GET /no/such/route HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        async with asyncio.timeout(4):
+            assert (await reader.read()).startswith(b"HTTP/1.1 404")
+        writer.close()
+
+
 @pytest.mark.parametrize(
     "content", [b"[]", b'{"remote_block_ids": []}', b" " * 2 * MAX_CALLBACK_BYTES], ids=len
 )

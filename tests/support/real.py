@@ -29,7 +29,13 @@ class RealFleet:
         self.url = (await cluster.nginx()).url
         await cluster.answers(f"{self.url}/health")
         self.proxy, self.plain = (
-            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
+            openai.AsyncOpenAI(
+                base_url=f"{url}/v1",
+                api_key=KEY,
+                max_retries=0,
+                timeout=600,
+                http_client=cluster.http,
+            )
             for url in (self.url, urls["plain"][0])
         )
         card = (await self.proxy.models.list()).data[0]

@@ -8,6 +8,7 @@ import json
 import httpx
 
 from proxy.sim import model, template, tokens
+from proxy.upstream.transport import KEEP_ALIVE_SECONDS
 
 _serial = itertools.count(100000)
 
@@ -88,7 +89,8 @@ def assert_right(response, body):
 
 
 def http_client(**options):
-    limits = httpx.Limits(max_connections=None)
+    """httpx would keep an idle connection for 5 s, and race with the engine that closes it then."""
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
     return httpx.AsyncClient(timeout=30, limits=limits, trust_env=False, **options)
 
 
