@@ -95,6 +95,10 @@ class Body:
         return b"application/json"
 
     @property
+    def is_streamed(self) -> bool:
+        return decode_or(False, self.fields.get("stream"), bool)
+
+    @property
     def prompt(self) -> Prompt:
         if self._prompt is None:
             self._prompt = read_prompt(self.fields, self.is_crowded)

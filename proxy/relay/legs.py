@@ -212,7 +212,7 @@ class Legs:
             response_id = new_id(self._view.tags.get(decoder.backend, NO_TAG), request.hints)
             return request.with_body(request.body.changed(request_id=response_id))
         # SGLang refuses a streamed chat that asks for token ids.
-        is_streamed_chat = "messages" in request.body.fields and request.body.is_set("stream")
+        is_streamed_chat = "messages" in request.body.fields and request.body.is_streamed
         self._asks_for_own_ids = self._answer.are_ids_ours and is_streamed_chat
         if self._asks_for_own_ids and (
             (backend and not backend.capabilities.streams_chat_ids)
@@ -288,7 +288,7 @@ class Legs:
                 else:
                     self._stream.take_reply(await call.read(self._answer.note_arriving))
         except asyncio.CancelledError:
-            if self._may_hold_output_back() or not request.body.get("stream", False, bool):
+            if self._may_hold_output_back() or not request.body.is_streamed:
                 self._note(unseen_seconds=watch.silence)
             raise
 
@@ -324,7 +324,7 @@ class Legs:
     def _watch_decoder(self) -> Watch:
         config, body = self._view.config, self._answer.request.body
         # With its reasoning hidden, a model may be silent for as long as for a whole answer.
-        is_heard = body.get("stream", False, bool) and body.get("include_reasoning", True, bool)
+        is_heard = body.is_streamed and body.get("include_reasoning", True, bool)
         has_kv = self._attempt.handoff is not None
         seconds = config.first_token_timeout if has_kv or not is_heard else config.prefill_timeout
         watch = self._relay.watchdog.watch(self.decoder, seconds, "the first token")

@@ -163,7 +163,7 @@ class Placer:
             self.account.placed(self.decoder)
         # An unstreamed answer does not show when its prefill ends. A cap is not left to a guess.
         is_capped = self.decoder.role == "prefill" and self._view.config.max_prefill_inflight
-        if self.decoder.work and not (is_capped and request.body.is_set("stream")):
+        if self.decoder.work and not (is_capped and request.body.is_streamed):
             seconds = (self.decoder.ahead + self.decoder.work) / 1e6
             self._prefill_end = asyncio.get_running_loop().call_later(seconds, self.got_first_token)
         if self.on_prefilled and not self.prefiller:

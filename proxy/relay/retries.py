@@ -182,7 +182,7 @@ class RetryState:
         self._got_through("prefill", attempt)
 
     def decode_sent(self, attempt: Attempt) -> None:
-        if (self._unconfirmed or self._trials) and not self._request.body.is_set("stream"):
+        if (self._unconfirmed or self._trials) and not self._request.body.is_streamed:
             ejections = filter(None, map(self._outliers.ejections.get, self._trials))
             times = [each.incident.took for each in self._unconfirmed]
             times += [each.incident.took for each in ejections]

@@ -35,7 +35,7 @@ class EventStream:
     @property
     def _is_wanted(self) -> bool:
         asked = self._answer.asked
-        return asked.route.generates and asked.body.get("stream", False, bool)
+        return asked.route.generates and asked.body.is_streamed
 
     def keep_alive(self, seconds: float | None) -> None:
         """Starts sending a comment whenever the client has had nothing for this long."""

@@ -45,7 +45,7 @@ def describe(request: Request, prompt: int, cached: int, trace: Trace, view: Vie
     return {
         "gen_ai.provider.name": (decoder.owned_by or None) if decoder else None,
         "gen_ai.request.max_tokens": min(limit, 2**62) or None,
-        "gen_ai.request.stream": request.body.is_set("stream"),
+        "gen_ai.request.stream": request.body.is_streamed,
         "gen_ai.usage.input_tokens": prompt or None,
         "gen_ai.usage.cache_read.input_tokens": cached if prompt else None,
     }

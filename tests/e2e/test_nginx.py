@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 
+import httpx
 import pytest
 
 from tests.support.basics import until
@@ -108,6 +109,20 @@ async def test_sigterm_fails_readiness_and_ends_late_streams_with_an_error(fleet
     assert await replica.ended() == 0
     assert fleet.redis.is_idle()
     assert "Traceback" not in replica.log
+
+
+async def test_an_upload_that_sigterm_cuts_off_is_not_logged_as_a_crash(stack):
+    replica = await stack.start_replica("--shutdown-grace", "0")
+    url = httpx.URL(replica.url)
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    writer.write(b"PUT /config HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n")
+    writer.write(b"content-length: 2\r\nexpect: 100-continue\r\n\r\n")
+    assert b"100 Continue" in await reader.readline()
+    replica.send_signal(signal.SIGTERM)
+    assert await replica.ended() == 0
+    assert "Cancel 1 running task" in replica.log
+    assert "Traceback" not in replica.log
+    writer.close()
 
 
 async def test_cells_share_a_redis_and_nothing_else(cluster):

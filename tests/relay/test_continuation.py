@@ -339,6 +339,12 @@ async def test_sglang_goes_on_from_the_ids_of_a_completion(pair):
     await pair.assert_seamless(body, ("cut", 9))
 
 
+@pytest.mark.parametrize("no", [False, 0, "false"])
+async def test_sglang_streams_a_chat_that_declines_ids_in_any_spelling(fleet, no):
+    await fleet.up(0, 0, mixed=1, **SGLANG)
+    assert_right(await fleet.ask(body := chat(stream=True, return_token_ids=no)), body)
+
+
 async def test_sglangs_ids_reach_only_the_client_that_asked(pair):
     await pair.up(0, 0, mixed=1, **SGLANG)
     body = chat(**LONG, return_token_ids=True)

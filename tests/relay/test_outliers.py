@@ -66,11 +66,13 @@ async def test_an_ejection_is_shown_and_ends_by_trials(fleet, caplog):
     assert caplog.text.count("is ejected") == 1
 
 
-async def test_a_long_unstreamed_answer_confirms_a_refusal_before_it_ends(fleet):
+@pytest.mark.parametrize("no", [False, 0, "false"])
+async def test_a_long_unstreamed_answer_confirms_a_refusal_before_it_ends(fleet, no):
     await fleet.up(1, 2, token_time=0.01)
     sick = fleet.decoders[0]
     sick.fail("status", status=401, times=None)
-    asking = [fleet.later(fleet.ask(chat(max_tokens=10000, ignore_eos=True))) for _ in range(2)]
+    bodies = [chat(max_tokens=10000, ignore_eos=True, stream=no) for _ in range(2)]
+    asking = [fleet.later(fleet.ask(each)) for each in bodies]
     await until(lambda: ejected(fleet) == {sick.address})
     assert not any(each.done() for each in asking)
 

@@ -65,6 +65,13 @@ async def test_a_request_that_is_refused_has_a_span_too(fleet, collector):
     assert attributes_of(span)["http.response.status_code"] == 400
 
 
+async def test_a_limit_that_is_too_large_to_read_costs_no_span(fleet, collector):
+    await fleet.up(1, 1)
+    await fleet.ask(chat(max_output_tokens="9" * 2**21, max_tokens=None))
+    [span] = await until(lambda: collector.named("chat sim"))
+    assert "gen_ai.request.max_tokens" not in attributes_of(span)
+
+
 @pytest.mark.parametrize(
     "more", [None, {"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}]
 )

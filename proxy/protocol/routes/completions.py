@@ -82,7 +82,7 @@ class _WithChoices(Route):
 
     def with_usage(self, body: Body) -> Body:
         options: Json = body.get("stream_options", {}, Json)
-        if not body.get("stream", False, bool) or options.get("include_usage"):
+        if not body.is_streamed or options.get("include_usage"):
             return body
         return body.changed(stream_options={"include_usage": True})
 

@@ -30,13 +30,12 @@ MAX_SILENT_EVENTS = 8
 class CompletionAnswer(Answer):
     def __init__(self, request: Request, continuation: str, holds_calls: bool = False) -> None:
         self._options, self._holds_calls = Options(request), holds_calls
-        is_ours = not request.body.is_set("return_token_ids")
         # vLLM leaves the echo out when it is asked for ids.
         if continuation != "never" and not self._options.echoes:
             request = request.with_body(request.body.changed(return_token_ids=True))
         self._collector: Collector | None = None
         super().__init__(request, continuation)
-        self.are_ids_ours = is_ours
+        self.are_ids_ours = not self._options.wants_ids
 
     def _start_over(self) -> None:
         self._resume_point: ResumePoint | None = None

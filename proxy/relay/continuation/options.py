@@ -58,7 +58,7 @@ class Options:
     @property
     def wants_usage(self) -> bool:
         stream_options: Json = self._body.get("stream_options", {}, Json)
-        return bool(stream_options.get("include_usage")) or not self._body.is_set("stream")
+        return bool(stream_options.get("include_usage")) or not self._body.is_streamed
 
     @property
     def min_tokens(self) -> int:
