@@ -42,7 +42,7 @@ class Sglang(Connector):
         found = [route.obstacle(body, batches=True)]
         if route.path == "/v1/messages":  # older releases drop the bootstrap fields there
             found.append(Obstacle("/v1/messages on SGLang"))
-        found += [Obstacle(f"`{name}`") for name in _OF_THE_PROMPT if body.is_set(name)]
+        found += [Obstacle(f"`{name}`") for name in _OF_THE_PROMPT if body.is_on(name)]
         if max(body.get(name, 0, int) for name in ("logprobs", "top_logprobs")) > MAX_LOGPROBS:
             found.append(Obstacle(f"over {MAX_LOGPROBS} logprobs of a token"))
         return found

@@ -147,10 +147,14 @@ class Body:
         raw = self.fields.get(name)
         if raw is None or memoryview(raw) in (*_UNSET, besides):
             return False
-        if besides in _UNSET or len(raw) > _MAX_SPELLING_BYTES:
+        if besides == b"null" or len(raw) > _MAX_SPELLING_BYTES:
             return True
         usual = msgspec.json.decode(besides)  # to an engine, 1.0 and "1" are 1 too
         return bool(decode_or(None, raw, type(usual)) != usual)
+
+    def is_on(self, name: str) -> bool:
+        """Of a switch. Only a clear no is off, since an engine also takes "yes" and "on"."""
+        return self.is_set(name, besides=b"false")
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
         body = self._copy()

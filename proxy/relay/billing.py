@@ -144,4 +144,4 @@ class Billing:
 
 
 def _goes_on_alone(request: Request) -> bool:
-    return request.route.stores_answers and request.body.is_set("background")
+    return request.route.stores_answers and request.body.is_on("background")

@@ -68,7 +68,7 @@ class CheckedResponse(ResponsesAnswer):
         is_in_doubt = may_be_evicted and response.status == "completed"
         if is_in_doubt and not await self._is_whole(response, ask):
             raise Failure(Fault.EVICTED, 503, "the decoder ran out of room for this request")
-        if response.output_messages and not self.asked.body.is_set("enable_response_messages"):
+        if response.output_messages and not self.asked.body.is_on("enable_response_messages"):
             data = msgspec.json.encode(_fields_of(data) | _ECHOES)
         if isinstance(end, Reply):
             super().take_reply(end.with_body(data))

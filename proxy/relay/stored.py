@@ -72,7 +72,7 @@ class Finder:
                 hints.pinned = {"decode": engine.address}
         tenant = self.view.config.tenant_named(hints.tenant or "")
         is_limited = tenant and (tenant.max_inflight or tenant.tokens_per_minute)
-        if is_limited and body.is_set("background"):  # it would go on after its lease, uncounted
+        if is_limited and body.is_on("background"):  # it would go on after its lease, uncounted
             message = "a tenant with max-inflight or tokens-per-minute cannot use background"
             raise Failure(Fault.REJECTED, 400, message)
         chosen = body.get("request_id", None, str)

@@ -53,6 +53,8 @@ def test_a_clients_transfer_parameters_are_dropped_however_written(data):
         ({"n": 1, "best_of": None, "use_beam_search": False, "echo": True}, True),
         ({"n": 1.0, "best_of": "1"}, True),
         ({"logprobs": 1}, True),
+        ({"use_beam_search": 0, "echo": "false", "logprobs": 1}, True),
+        ({"use_beam_search": "yes"}, False),
         ({"prompt": ["a", "b"]}, False),
         ({"prompt": [[1], [2]]}, False),
         ({"n": 2}, False),

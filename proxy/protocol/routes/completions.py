@@ -19,11 +19,11 @@ from proxy.protocol.routes.base import (
 _UNTRANSFERABLE = {
     "n": b"1",
     "best_of": b"1",
-    "use_beam_search": b"null",
+    "use_beam_search": b"false",
     "prompt_embeds": b"null",
     "prompt_logprobs": b"null",
     "prompt_logprob_token_ids": b"null",
-    "skip_reading_prefix_cache": b"null",
+    "skip_reading_prefix_cache": b"false",
     "trace_decode_token_ids": b"null",
 }
 _FOR_EACH_PROMPT = ("lora_path", "rid", "cache_salt", "extra_key")  # SGLang takes lists of these
@@ -59,7 +59,7 @@ class _WithChoices(Route):
 
     def can_take_apart(self, body: Body) -> bool:
         options = self.sampling(body)
-        compete = options.is_set("best_of", besides=b"1") or options.is_set("use_beam_search")
+        compete = options.is_set("best_of", besides=b"1") or options.is_on("use_beam_search")
         are_listed = self.count_prompts(body) == max(1, len(body.prompts()))
         return self.generates and are_listed and not (compete or body.is_set("prompt_embeds"))
 
@@ -92,7 +92,7 @@ class _WithChoices(Route):
             if options.is_set(name, besides=_UNTRANSFERABLE[name]):
                 is_listed = name == "n" and self.count_prompts(body) > 1
                 return Obstacle("this `n` with several prompts" if is_listed else f"this `{name}`")
-        if options.is_set("echo") and options.is_set("logprobs"):
+        if options.is_on("echo") and options.is_set("logprobs"):
             return Obstacle("the logprobs of a prompt")
         if not batches and self.count_prompts(body) > 1:
             return Obstacle("several prompts")
@@ -101,7 +101,7 @@ class _WithChoices(Route):
     def vllm_obstacle(self, body: Body) -> Obstacle | None:
         if self.sampling(body).get("truncate_prompt_tokens", 0, int) < 0:
             return Obstacle("a prompt that is cut to fit the answer; give a number of tokens")
-        if body.is_set("echo") and "messages" in body.fields:
+        if body.is_on("echo") and "messages" in body.fields:
             return Obstacle("a chat with `echo`, for which vLLM computes the prompt's logprobs")
         return None
 
@@ -130,7 +130,7 @@ class Completions(_WithChoices):
     """Chat and text completions: the answers that can be continued."""
 
     def takes_prompt_ids(self, body: Body) -> bool:
-        needs_text = body.prompt.has_media or body.is_set("return_prompt_text")
+        needs_text = body.prompt.has_media or body.is_on("return_prompt_text")
         return "chat" in self.path and not needs_text
 
 

@@ -61,7 +61,7 @@ class Responses(Route):
     hides_evictions = True
 
     def obstacle(self, body: Body, *, batches: bool = False) -> Obstacle | None:
-        if self.needs_one_engine(body) or body.is_set("background"):
+        if self.needs_one_engine(body) or body.is_on("background"):
             return Obstacle("a stored response")
         if body.is_crowded and len(body.fields.get("tools", b"")) > MAX_OPTION_BYTES:
             return Obstacle("more tools than can be looked at")

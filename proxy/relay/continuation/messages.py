@@ -111,4 +111,4 @@ class MessagesAnswer(BlockAnswer):
         return is_forced or body.inner("output_config").is_set("format")
 
     def _allows_several_calls(self) -> bool:
-        return not self._first.body.inner("tool_choice").is_set("disable_parallel_tool_use")
+        return not self._first.body.inner("tool_choice").is_on("disable_parallel_tool_use")
