@@ -62,6 +62,10 @@ async def logs_of(fleet, cluster, agents, turns):
     return list(map(str, paths))
 
 
+def by_fleet_and_traffic(plan, figure):
+    return {(each["fleet"], each["traffic"]): each[figure] for each in plan["fleets"]}
+
+
 async def test_it_finds_the_turns_and_the_speeds_and_ranks_fleets(fleet, cluster, tmp_path):
     paths, chart = await logs_of(fleet, cluster, 8, 8), tmp_path / "plan.svg"
     log = read_log([*paths, paths[0]], None, 1000, lambda: None)
@@ -70,8 +74,9 @@ async def test_it_finds_the_turns_and_the_speeds_and_ranks_fleets(fleet, cluster
 
     more = ["--fleet", "1+1", "12+4", "--traffic", "1", "10", "--keep-roles", "--chart", str(chart)]
     plan = json.loads((await run("plan", *paths, *more, "--json")).stdout)
-    shares = {(each["fleet"], each["traffic"]): each["in_time"] for each in plan["fleets"]}
-    assert shares["12+4", 10] > shares["1+1", 10] + 0.3
+    # The logged speeds are this machine's, so the order is certain, but not what is in time.
+    waits = by_fleet_and_traffic(plan, "first_token_p95")
+    assert waits["12+4", 10] < waits["1+1", 10]
     assert plan["engine"]["kv_tokens"] == 200_000
     assert plan["replayed"]["cache_hit_rate"] == pytest.approx(
         plan["logged"]["cache_hit_rate"], abs=0.15
@@ -126,6 +131,13 @@ async def test_it_searches_for_the_smallest_fleet(tmp_path):
         "At 1x, 4+1 is the smallest"
         in (await run("plan", str(log), "--fleet", "1+1", "4+1,5+2")).stdout
     )
+
+    more = ["--fleet", "3+1", "6+1", "--traffic", "1", "2", "--keep-roles", "--json"]
+    shares = by_fleet_and_traffic(
+        json.loads((await run("plan", str(log), *more)).stdout), "in_time"
+    )
+    assert shares.pop(("3+1", 2)) < 0.5
+    assert min(shares.values()) > 0.9
 
     # A batch that waited long is only load.
     waited = {"queue_ms": 20_000, "total_ms": 20_520, "tenant": "batch"}
