@@ -10,6 +10,7 @@ import anthropic
 import openai
 
 from proxy.sim import model, template, tokens
+from tests.support.requests import TRUSTING_NOBODY
 
 CHAT, MESSAGES, RESPONSES = PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 SCHEMA = {
@@ -60,12 +61,15 @@ async def assemble(url, path, body, key="unused"):
     known = ("model", "messages", "input", "max_tokens", "max_output_tokens")
     arguments = {name: body[name] for name in known if name in body}
     arguments["extra_body"] = {name: each for name, each in body.items() if name not in known}
+    options = {"api_key": key, "max_retries": 0}
     if path == MESSAGES:
-        client = anthropic.AsyncAnthropic(base_url=url, api_key=key, max_retries=0)
+        http = anthropic.DefaultAsyncHttpxClient(verify=TRUSTING_NOBODY)
+        client = anthropic.AsyncAnthropic(base_url=url, http_client=http, **options)
         async with client, client.messages.stream(**arguments) as stream:
             events = [each.to_dict(warnings=False) async for each in stream]
             return _of_message((await stream.get_final_message()).to_dict()), events
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client:
+    http = openai.DefaultAsyncHttpxClient(verify=TRUSTING_NOBODY)
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", http_client=http, **options) as client:
         if path == RESPONSES:
             async with client.responses.stream(**arguments) as stream:
                 events = [each.to_dict(warnings=False) async for each in stream]

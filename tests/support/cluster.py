@@ -25,7 +25,8 @@ class Process(subprocess.Popen):
     def __init__(self, command, log_path, **options):
         self.log_path = log_path
         with log_path.open("w") as log:
-            super().__init__(command, stdout=log, stderr=log, start_new_session=True, **options)
+            # Not a session: Linux would give each as much CPU as all the tests together.
+            super().__init__(command, stdout=log, stderr=log, process_group=0, **options)
 
     @property
     def log(self):

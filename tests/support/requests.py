@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import ssl
 
 import httpx
 
@@ -11,6 +12,8 @@ from proxy.sim import model, template, tokens
 from proxy.upstream.transport import KEEP_ALIVE_SECONDS
 
 _serial = itertools.count(100000)
+# By default each client loads all certificates, which takes longer than most tests.
+TRUSTING_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 TEXT_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses")
 
@@ -91,6 +94,7 @@ def assert_right(response, body):
 def http_client(**options):
     """httpx would keep an idle connection for 5 s, and race with the engine that closes it then."""
     limits = httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
+    options.setdefault("verify", TRUSTING_NOBODY)
     return httpx.AsyncClient(timeout=30, limits=limits, trust_env=False, **options)
 
 
