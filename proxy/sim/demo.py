@@ -8,6 +8,7 @@ import logging.handlers
 import random
 import shlex
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -112,7 +113,14 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> None:
             decoder=addresses[2].name,
             prefiller_pid=engines[0].pid,
         )
-        asyncio.run(_drive(urls, guide))
+        with asyncio.Runner() as runner:
+            # An interrupt inside one of the clients' tasks would be logged as its crash.
+            runner.get_loop().add_signal_handler(signal.SIGTERM, _interrupt)
+            runner.run(_drive(urls, guide))
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
 
 
 def _start_engine(engines: list[BaseProcess]) -> Address:

@@ -143,7 +143,9 @@ async def test_the_installed_demo_does_what_it_says(cluster, installed, has_redi
 
     if has_redis:  # which is quick enough for the traffic that a plan needs
         await until(has_a_plan, 60)
-    os.killpg(demo.pid, signal.SIGINT)
+        os.killpg(demo.pid, signal.SIGINT)
+    else:
+        demo.terminate()
     assert await demo.ended() == 0
     await until(lambda: not any(map(is_running, children)))
     assert "Traceback" not in demo.log
