@@ -59,7 +59,7 @@ def main(arguments: Sequence[str], environ: Mapping[str, str]) -> None:
         raise CommandError(
             f"{output.failed} of {total} lines failed; {given.output} has their errors"
         )
-    print(f"{output.answered} lines are answered in {given.output}, {len(left)} by this run")
+    print(f"lines answered in {given.output}: {output.answered}, of them {len(left)} by this run")
 
 
 def _allowed(connections: int) -> int:
