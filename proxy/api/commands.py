@@ -92,7 +92,7 @@ class Commands:
             raise AdminError(400, "lora_name is the name of a base model")
         engines = [each for each in self.view.engines() if each.base_model == base]
         # An engine refuses one that it has, so the command can be repeated after a failure.
-        replaces = body.get("load_inplace", False, bool)
+        replaces = body.is_on("load_inplace")
         lacking = [each for each in engines if replaces or name not in each.models]
         if not lacking:
             raise AdminError(409, "every engine has that adapter; set load_inplace to replace it")

@@ -26,6 +26,8 @@ _decode_few_fields = msgspec.json.Decoder(Fields).decode
 _encode = msgspec.json.Encoder().encode
 _UNSET = (b"null", b"false")
 _MAX_SPELLING_BYTES = 16
+# What engines take for false, since pydantic does.
+_NO = frozenset(("false", "f", "no", "n", "off", "0", "0.0"))
 # vLLM also takes transfer parameters from these.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params", "extra_args")
 # Under another value of one of these, an engine finds nothing in its cache.
@@ -96,7 +98,11 @@ class Body:
 
     @property
     def is_streamed(self) -> bool:
-        return decode_or(False, self.fields.get("stream"), bool)
+        return self.is_on("stream")
+
+    @property
+    def streams_usage(self) -> bool:
+        return Body(self.get("stream_options", {}, Fields)).is_on("include_usage")
 
     @property
     def prompt(self) -> Prompt:
@@ -152,9 +158,12 @@ class Body:
         usual = msgspec.json.decode(besides)  # to an engine, 1.0 and "1" are 1 too
         return bool(decode_or(None, raw, type(usual)) != usual)
 
-    def is_on(self, name: str) -> bool:
-        """Of a switch. Only a clear no is off, since an engine also takes "yes" and "on"."""
-        return self.is_set(name, besides=b"false")
+    def is_on(self, name: str, default: bool = False) -> bool:
+        """Of a switch. What is neither yes nor no counts as on, and is left to the engine."""
+        if (raw := self.fields.get(name)) is None:
+            return default
+        value = len(raw) > _MAX_SPELLING_BYTES or decode_or(True, raw, Any)
+        return default if value is None else str(value).lower() not in _NO
 
     def changed(self, *, without: tuple[str, ...] = (), **changes: Any) -> "Body":
         body = self._copy()

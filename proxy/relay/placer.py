@@ -272,7 +272,7 @@ class Placer:
             return []
         roles: list[Role] = [] if self.is_pinned("prefill") else ["decode"]
         # A stored response is looked for on decoders.
-        is_stored = request.route.stores_answers and request.body.get("store", True, bool)
+        is_stored = request.route.stores_answers and request.body.is_on("store", default=True)
         return roles if is_stored or self.is_pinned("decode") else [*roles, "prefill"]
 
     def _has_mixed_backend(self) -> bool:

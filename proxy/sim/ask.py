@@ -1,7 +1,7 @@
 """A request to generate. Every route's body is turned into this one form."""
 
 import random
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 
@@ -14,6 +14,11 @@ from proxy.sim.tokens import tokenize
 
 TokenIds = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
 MAX_LOGPROBS = 20
+
+
+class StreamOptions(TypedDict, total=False):
+    include_usage: bool | None
+    continuous_usage_stats: bool | None
 
 
 class Ask(msgspec.Struct):
@@ -45,7 +50,7 @@ class Ask(msgspec.Struct):
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
     stream: bool | None = False
-    stream_options: Json | None = None
+    stream_options: StreamOptions | None = None
     return_token_ids: bool | None = False
     cache_salt: str | None = None
     kv_transfer_params: Json | None = None

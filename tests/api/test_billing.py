@@ -42,6 +42,16 @@ async def test_counting_tokens_spends_none_and_works_in_debt(fleet, path):
     assert (await fleet.post(path, body, headers=key("a"))).is_success
 
 
+@pytest.mark.parametrize("no", [False, "false"])
+async def test_a_stream_that_declines_its_usage_is_billed_by_the_engines_count(fleet, no):
+    await with_tenants(fleet, up=(0, 0, 1), a=RATE)
+    body = completion(prompt="word " * 200, stream=True, stream_options={"include_usage": no})
+    for _ in range(2):
+        reply = await fleet.ask(body, headers=key("a"))
+        assert not any(each.get("usage") for each in events_of(reply))
+    assert (await usage_of(fleet, "a", 2))["cached_tokens"] > 0
+
+
 @pytest.mark.parametrize("side", ["prefillers", "decoders"])
 @pytest.mark.parametrize("status", [400, 500])
 async def test_an_error_costs_nothing_whichever_engine_gives_it(fleet, side, status):

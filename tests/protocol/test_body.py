@@ -1,5 +1,6 @@
 import json
 
+import pydantic
 import pytest
 
 from proxy.config.fleet import FleetConfig
@@ -19,6 +20,40 @@ def body(**fields):
 
 def request(**fields):
     return Request(COMPLETIONS, b"", [], body(**fields))
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        True,
+        False,
+        1,
+        0,
+        1.0,
+        0.0,
+        "1",
+        "0",
+        "True",
+        "FALSE",
+        "t",
+        "f",
+        "y",
+        "n",
+        "yes",
+        "No",
+        "on",
+        "off",
+    ],
+)
+def test_a_switch_means_what_it_does_to_an_engine(word):
+    meant = pydantic.TypeAdapter(bool).validate_python(word)
+    given = body(stream=word, store=word, stream_options={"include_usage": word})
+    assert {given.is_streamed, given.streams_usage, given.is_on("store", default=True)} == {meant}
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_a_switch_that_is_null_or_absent_has_its_default(default):
+    assert body(echo=None).is_on("echo", default) == body().is_on("echo", default) == default
 
 
 def test_values_keep_their_bytes():

@@ -81,8 +81,7 @@ class _WithChoices(Route):
         return super().output_limit(self.sampling(body))
 
     def with_usage(self, body: Body) -> Body:
-        options: Json = body.get("stream_options", {}, Json)
-        if not body.is_streamed or options.get("include_usage"):
+        if not body.is_streamed or body.streams_usage:
             return body
         return body.changed(stream_options={"include_usage": True})
 

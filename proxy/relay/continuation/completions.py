@@ -55,7 +55,8 @@ class CompletionAnswer(Answer):
         if (point := self._resume_point) and point.given is not None:
             splice = Splice(self._transcript.parts, point.given, self._options.stops)
             told_ids = self._transcript.count_ids()
-            several = point.repeats_all or self._first.body.get("parallel_tool_calls", True, bool)
+            is_parallel = self._first.body.is_on("parallel_tool_calls", default=True)
+            several = point.repeats_all or is_parallel
             self._splice = ChunkSplice(splice, told_ids * point.repeats_all, several)
 
     @property

@@ -11,10 +11,7 @@ _GRAMMARS = {"structured_outputs", "structural_tag", "json_schema", "regex", "eb
     f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")
 }
 _READ_LATER = frozenset(
-    (
-        *("continue_final_message", "include_reasoning", "tool_choice", "stream_options"),
-        *("min_tokens", "max_tokens", "max_completion_tokens"),
-    )
+    ("tool_choice", "stream_options", "min_tokens", "max_tokens", "max_completion_tokens")
 )
 
 
@@ -25,9 +22,9 @@ class Options:
         body = self._body = request.body
         body.check_sizes(_READ_LATER)
         self.is_chat = "chat" in request.route.path
-        self.wants_ids: bool = body.get("return_token_ids", False, bool)
-        self.echoes: bool = body.get("echo", False, bool)
-        self.includes_stop: bool = body.get("include_stop_str_in_output", False, bool)
+        self.wants_ids = body.is_on("return_token_ids")
+        self.echoes = body.is_on("echo")
+        self.includes_stop = body.is_on("include_stop_str_in_output")
         self.longest_stop = max(map(len, self.stops), default=1)
         # How many characters an engine holds back, in case they begin a stop string.
         self.lag = 0 if self.includes_stop else self.longest_stop - 1
@@ -40,11 +37,11 @@ class Options:
 
     @property
     def extends_final_message(self) -> bool:
-        return self._body.get("continue_final_message", False, bool)
+        return self._body.is_on("continue_final_message")
 
     @property
     def hides_reasoning(self) -> bool:
-        return not self._body.get("include_reasoning", True, bool)
+        return not self._body.is_on("include_reasoning", default=True)
 
     @property
     def may_call_tools(self) -> bool:
@@ -57,8 +54,7 @@ class Options:
 
     @property
     def wants_usage(self) -> bool:
-        stream_options: Json = self._body.get("stream_options", {}, Json)
-        return bool(stream_options.get("include_usage")) or not self._body.is_streamed
+        return self._body.streams_usage or not self._body.is_streamed
 
     @property
     def min_tokens(self) -> int:

@@ -91,7 +91,7 @@ class ResponsesAnswer(BlockAnswer):
 
     def _body_for_the_rest(self, resumption: Resumption, limit: int) -> Body:
         body, first = resumption.request.body, self._first.body
-        is_stored, self._attempts = first.get("store", True, bool), self._attempts + 1
+        is_stored, self._attempts = first.is_on("store", default=True), self._attempts + 1
         told = self._read_told() if is_stored else []
         beginning = Beginning(
             attempt=self._attempts,
@@ -117,7 +117,7 @@ class ResponsesAnswer(BlockAnswer):
         return is_forced or has_format or body.is_set("structured_outputs")
 
     def _allows_several_calls(self) -> bool:
-        return self._first.body.get("parallel_tool_calls", True, bool)
+        return self._first.body.is_on("parallel_tool_calls", default=True)
 
     def _is_continuable(self) -> bool:
         """An engine's own tools would run again, and the last events would lack logprobs."""
@@ -157,7 +157,7 @@ class ResponsesAnswer(BlockAnswer):
         items: list[Raw] = decode_or([], body.fields.get("input"), list[Raw])
         last: Json = decode_or({}, items[-1], Json) if items else {}
         is_extending = last.get("status") in ("in_progress", "incomplete")
-        return not is_extending and body.get("include_reasoning", True, bool)
+        return not is_extending and body.is_on("include_reasoning", default=True)
 
 
 def _content_of(part: Part) -> Json:
