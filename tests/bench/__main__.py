@@ -10,7 +10,7 @@ from tests.bench.report import BenchError, machine
 
 
 async def main(options):
-    # The servers have sessions of their own, so only unwinding stops them.
+    # The servers have process groups of their own, so only unwinding stops them.
     for number in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
     print(f"{machine()}\n", flush=True)
