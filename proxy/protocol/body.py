@@ -105,6 +105,10 @@ class Body:
         return Body(self.get("stream_options", {}, Fields)).is_on("include_usage")
 
     @property
+    def hides_reasoning(self) -> bool:
+        return not self.is_on("include_reasoning", default=True)
+
+    @property
     def prompt(self) -> Prompt:
         if self._prompt is None:
             self._prompt = read_prompt(self.fields, self.is_crowded)

@@ -324,7 +324,7 @@ class Legs:
     def _watch_decoder(self) -> Watch:
         config, body = self._view.config, self._answer.request.body
         # With its reasoning hidden, a model may be silent for as long as for a whole answer.
-        is_heard = body.is_streamed and body.is_on("include_reasoning", default=True)
+        is_heard = body.is_streamed and not body.hides_reasoning
         has_kv = self._attempt.handoff is not None
         seconds = config.first_token_timeout if has_kv or not is_heard else config.prefill_timeout
         watch = self._relay.watchdog.watch(self.decoder, seconds, "the first token")
@@ -337,8 +337,7 @@ class Legs:
     def _may_hold_output_back(self) -> bool:
         """A parser may keep a tool's whole argument, or reasoning, while the model goes on."""
         body = self._answer.request.body
-        hides_reasoning = not body.is_on("include_reasoning", default=True)
-        return hides_reasoning or body.is_set("tools", besides=b"[]")
+        return body.hides_reasoning or body.is_set("tools", besides=b"[]")
 
     def _extension_of_silence(self, silence: float) -> float:
         request, ranks = self._answer.request, self._relay.scheduler.rank_health

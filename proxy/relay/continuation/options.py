@@ -41,7 +41,7 @@ class Options:
 
     @property
     def hides_reasoning(self) -> bool:
-        return not self._body.is_on("include_reasoning", default=True)
+        return self._body.hides_reasoning
 
     @property
     def may_call_tools(self) -> bool:

@@ -157,7 +157,7 @@ class ResponsesAnswer(BlockAnswer):
         items: list[Raw] = decode_or([], body.fields.get("input"), list[Raw])
         last: Json = decode_or({}, items[-1], Json) if items else {}
         is_extending = last.get("status") in ("in_progress", "incomplete")
-        return not is_extending and body.is_on("include_reasoning", default=True)
+        return not (is_extending or body.hides_reasoning)
 
 
 def _content_of(part: Part) -> Json:
