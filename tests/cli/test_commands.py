@@ -110,8 +110,8 @@ async def test_a_simulated_engine_that_is_stopped_during_an_answer_prints_no_tra
     assert "Traceback" not in engine.log
 
 
-@pytest.mark.parametrize("has_redis", [True, False])
-async def test_the_installed_demo_does_what_it_says(cluster, installed, has_redis):
+@pytest.mark.parametrize(("has_redis", "by_ctrl_c"), [(True, True), (False, True), (False, False)])
+async def test_the_installed_demo_does_what_it_says(cluster, installed, has_redis, by_ctrl_c):
     environ = {"PYTHONPATH": str(installed)} | ({} if has_redis else {"PATH": "/nonexistent"})
     where = [sys.executable, "-c", "import proxy; print(proxy.__file__)"]
     found = subprocess.check_output(where, env=os.environ | environ, cwd=cluster.folder, text=True)
@@ -143,6 +143,7 @@ async def test_the_installed_demo_does_what_it_says(cluster, installed, has_redi
 
     if has_redis:  # which is quick enough for the traffic that a plan needs
         await until(has_a_plan, 60)
+    if by_ctrl_c:
         os.killpg(demo.pid, signal.SIGINT)
     else:
         demo.terminate()
